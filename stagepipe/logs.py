@@ -1,0 +1,51 @@
+"""Log lines as text or JSON. Pass `extra={"job": ..., "stage": ..., "worker": ...}` to tag one."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+_TAGS = ("stage", "worker", "job")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool, tags: dict[str, str]) -> None:
+        super().__init__()
+        self._as_json = as_json
+        self._tags = tags
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        tags = self._tags | {tag: value for tag in _TAGS if (value := record.__dict__.get(tag))}
+        message = record.getMessage()
+        trace = self.formatException(record.exc_info) if record.exc_info else None
+        if self._as_json:
+            line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": message, **tags}
+            return json.dumps(line | ({"traceback": trace} if trace else {}))
+        labels = "".join(f" {tag}={value}" for tag, value in tags.items())
+        indented = "".join(f"\n    {_printable(row)}" for row in trace.split("\n")) if trace else ""
+        return f"{time} {record.levelname:<7} {_printable(message)}{labels}{indented}"
+
+
+def _printable(text: str) -> str:
+    """Escape line breaks and terminal codes, so that a user's text cannot pose as a log line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def configure(level: str, log_format: str, **tags: str) -> None:
+    """Send this process's logs to stderr. Libraries are held to warnings unless the level is debug."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_format == "json", tags))
+    ours = logging.getLevelNamesMapping()[level.upper()]
+    theirs = logging.INFO if ours <= logging.DEBUG else max(ours, logging.WARNING)
+    logging.basicConfig(level=theirs, handlers=[handler], force=True)
+    logging.getLogger("stagepipe").setLevel(ours)
+    logging.captureWarnings(True)
+
+
+def adopt(*libraries: str) -> None:
+    """Make libraries that install their own handler log through ours."""
+    for name in libraries:
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True

@@ -1,0 +1,1 @@
+"""Plain data that crosses a boundary: requests, job records, events and control messages."""

@@ -1,0 +1,107 @@
+"""Control messages from a worker to the front process."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stagepipe.protocol.jobs import FileFacts
+from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.rules import PoolFacts
+
+FailureKind = Literal["stage_error", "out_of_memory", "input_lost", "storage"]
+StartupPhase = Literal["importing", "downloading", "loading", "warming up"]
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    pass
+
+
+class Phase(Message, frozen=True):
+    name: StartupPhase
+
+
+class Described(Message, frozen=True):
+    """Sent before any weights are fetched, so that a config that cannot work fails early."""
+
+    facts: PoolFacts
+
+
+class Loaded(Message, frozen=True):
+    trials: tuple[Parcel, ...]
+    """A test payload in each connector that this worker can write to."""
+
+
+class TrialResult(Message, frozen=True):
+    producer: str
+    failures: dict[ConnectorName, str]
+
+
+class Fatal(Message, frozen=True):
+    """The worker is about to exit. `key` is the part of its stage's config that is to blame, if any."""
+
+    message: str
+    key: tuple[str | int, ...] | None = None
+
+
+class Heartbeat(Message, frozen=True):
+    """Sent only while the worker holds work, so that an idle pipeline is silent."""
+
+    attempts: tuple[int, ...]
+
+
+class Checkpointed(Message, frozen=True):
+    job: str
+    pool: str
+
+
+class Progress(Message, frozen=True, kw_only=True):
+    """Step 0 says that the work has begun."""
+
+    attempt: int
+    step: int
+    steps: int
+    fraction: float
+    """Of this pool's work on the job."""
+    steps_run: int
+    """By this worker, in all."""
+
+
+class Chunk(Message, frozen=True):
+    """A chunk other than the last is ready."""
+
+    attempt: int
+    parcel: Parcel
+
+
+class Consumed(Message, frozen=True):
+    attempt: int
+    count: int
+
+
+class Finished(Message, frozen=True, kw_only=True):
+    attempt: int
+    output: Parcel | FileFacts
+    seconds: float = 0.0
+    peak_memory_mb: float = 0.0
+    warnings: tuple[str, ...] = ()
+
+
+class Failed(Message, frozen=True):
+    attempt: int
+    kind: FailureKind
+    message: str
+
+
+class Released(Message, frozen=True):
+    """The answer to Stop: the worker no longer touches this attempt's slots."""
+
+    attempt: int
+
+
+TaskReport = Progress | Chunk | Consumed | Finished | Failed | Released
+WorkReport = TaskReport | Heartbeat | Checkpointed
+FromWorker = Hello | Phase | Described | Loaded | TrialResult | Fatal | WorkReport

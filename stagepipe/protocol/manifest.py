@@ -1,0 +1,48 @@
+"""A payload as the front process sees it: where its bytes are, never the bytes."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Natural = Annotated[int, Meta(ge=0)]
+ConnectorName = Literal["shm", "cuda_ipc"]
+
+
+class TensorEntry(Struct, frozen=True, tag="tensor"):
+    dtype: str
+    shape: tuple[Natural, ...]
+    offset: Natural
+    nbytes: Natural
+
+
+class SequenceEntry(Struct, frozen=True, tag="sequence"):
+    items: tuple[Entry, ...]
+    is_tuple: bool
+
+
+Entry = TensorEntry | SequenceEntry | bool | int | float | str | None
+
+
+class Manifest(Struct, frozen=True):
+    entries: dict[str, Entry]
+    """By dotted key. Scalars stand for themselves."""
+    nbytes: Natural
+
+
+class Parcel(Struct, frozen=True, kw_only=True, tag="parcel"):
+    """One payload, or one numbered chunk of a stream, lying in a slot of its producer's output space."""
+
+    producer: str
+    connector: ConnectorName
+    slot: Natural
+    handle: bytes
+    """What the connector needs to find the slot."""
+    manifest: Manifest
+    index: Natural = 0
+    last: bool = True
+
+    @property
+    def outlives_producer(self) -> bool:
+        return self.connector == "shm"

@@ -1,0 +1,110 @@
+"""Control messages from the front process to a worker."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.request import Limits, ResolvedRequest
+
+Numerics = Literal["fast", "reference"]
+DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class PoolSettings(Struct, frozen=True, kw_only=True):
+    """All that one replica needs to build its stages."""
+
+    name: str
+    uses: tuple[str, ...]
+    options: dict[str, Any]
+    device: str
+    dtype: DtypeName
+    threads: int
+    model: str | None
+    revision: str | None
+    numerics: Numerics
+    limits: Limits
+    import_paths: tuple[str, ...]
+    previous: str | None
+    next: str | None
+    output_connectors: tuple[ConnectorName, ...]
+    """The candidates for the edge to `next`, best first."""
+    max_output_bytes: int | None
+    output_slots: int
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Setup(Message, frozen=True, kw_only=True):
+    pool: PoolSettings
+    descriptor_socket: str
+    work_folder: str
+    checkpoint_folder: str
+    checkpoint_interval_s: float | None
+    heartbeat_s: float
+
+
+class Load(Message, frozen=True):
+    """Every pool has described itself, and the pipeline can work: fetch the weights, load them and warm up."""
+
+    warm_up: ResolvedRequest
+    fingerprint: str
+    """The identity of the whole pipeline's weights and settings, which checkpoints are tied to."""
+
+
+class Trial(Message, frozen=True):
+    """Read these test payloads and say which of them arrived intact."""
+
+    producer: str
+    parcels: tuple[Parcel, ...]
+
+
+class UseConnector(Message, frozen=True):
+    connector: ConnectorName
+
+
+class Forget(Message, frozen=True):
+    """This producer is gone and none of its slots is in use: unmap them."""
+
+    producer: str
+
+
+class Assign(Message, frozen=True, kw_only=True):
+    attempt: int
+    job: str
+    request: ResolvedRequest
+    inputs: tuple[Parcel, ...]
+    slots: tuple[int, ...]
+    """Reserved for the output. Chunk `i` goes to `slots[i % len(slots)]`."""
+    warnings: tuple[str, ...] = ()
+    resume: bool = False
+    """A checkpoint may exist."""
+    low_memory: bool = False
+    warm_up: bool = False
+
+
+class Feed(Message, frozen=True):
+    """The next chunk of a streamed input is ready."""
+
+    attempt: int
+    parcel: Parcel
+    warnings: tuple[str, ...] = ()
+
+
+class Room(Message, frozen=True):
+    """The consumer has let go of this many chunks in all."""
+
+    attempt: int
+    consumed: int
+
+
+class Stop(Message, frozen=True):
+    """`abort` drops the work, `pause` saves it first, and `recall` applies only if it has not begun."""
+
+    attempt: int
+    mode: Literal["abort", "pause", "recall"]
+
+
+ToWorker = Setup | Load | Trial | UseConnector | Forget | Assign | Feed | Room | Stop

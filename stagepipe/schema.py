@@ -1,0 +1,165 @@
+"""Turns loose input (YAML scalars, form fields, JSON, keyword arguments) into Structs.
+
+Text is read by the type that the schema expects: `no` stays text in a prompt and `1e-3` is a number where one is
+wanted. `None` means absent.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect as types
+
+from stagepipe.errors import StagepipeError
+
+KeyPath = tuple[str | int, ...]
+T = TypeVar("T", bound=msgspec.Struct)
+
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_MISMATCH = object()
+
+
+class FieldError(StagepipeError):
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(f"{dotted(path)}: {problem}" if path else problem)
+        self.path = path
+        self.problem = problem
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def show(value: object) -> str:
+    """A value as it may be quoted in a message: short, on one line."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge integer"
+    text = repr(value[:80] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    valid = list(choices)
+    if nearest := difflib.get_close_matches(word, valid, n=1, cutoff=0.5):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(valid)}" if valid else "there are none to choose from"
+
+
+def parse(cls: type[T], data: object, path: KeyPath = (), *, unknown: list[str] | None = None) -> T:
+    """Build `cls`, or raise FieldError. Unknown keys are errors unless `unknown` is given to collect them."""
+    plain = _read(_describe_type(cls), data, path, unknown)
+    try:
+        return msgspec.convert(plain, cls, strict=False)
+    except msgspec.ValidationError as error:
+        raise FieldError(path, str(error)) from None
+
+
+@cache
+def _describe_type(cls: type) -> types.Type:
+    return types.type_info(cls)
+
+
+def _read(kind: types.Type, value: object, path: KeyPath, unknown: list[str] | None) -> Any:
+    result = _try(kind, value, path, unknown)
+    if result is _MISMATCH:
+        raise FieldError(path, f"expected {_expected(kind)}, got {show(value)}")
+    return result
+
+
+def _try(kind: types.Type, value: object, path: KeyPath, unknown: list[str] | None) -> Any:
+    match kind:
+        case types.Metadata():
+            return _try(kind.type, value, path, unknown)
+        case types.UnionType():
+            results = (_try(member, value, path, unknown) for member in kind.types)
+            return next((result for result in results if result is not _MISMATCH), _MISMATCH)
+        case types.StructType() if isinstance(value, Mapping):
+            return _read_struct(kind, value, path, unknown)
+        case types.ListType() if isinstance(value, list | tuple) and len(value) >= (kind.min_length or 0):
+            return [_read(kind.item_type, item, (*path, index), unknown) for index, item in enumerate(value)]
+        case types.DictType() if isinstance(value, Mapping):
+            return {key: _read(kind.value_type, item, (*path, key), unknown) for key, item in value.items()}
+        case types.IntType() | types.FloatType():
+            return _number(kind, value)
+        case types.BoolType() if isinstance(value, int | str):
+            return _BOOLEANS.get(str(value).strip().lower(), _MISMATCH)
+        case types.StrType() if isinstance(value, str):
+            return _text(kind, value, path)
+        case types.LiteralType():
+            return next((choice for choice in kind.values if value in (choice, str(choice))), _MISMATCH)
+        case types.NoneType():
+            return None if value is None else _MISMATCH
+        case types.StructType() | types.ListType() | types.DictType() | types.BoolType() | types.StrType():
+            return _MISMATCH
+    return value
+
+
+def _read_struct(
+    kind: types.StructType, data: Mapping[Any, object], path: KeyPath, unknown: list[str] | None
+) -> dict[str, Any]:
+    fields = {field.encode_name: field for field in kind.fields}
+    values = {}
+    for key, value in data.items():
+        if key not in fields:
+            if unknown is None:
+                raise FieldError((*path, str(key)), f"unknown key; {suggest(str(key), fields)}")
+            unknown.append(dotted((*path, str(key))))
+        elif value is not None:
+            values[key] = _read(fields[key].type, value, (*path, key), unknown)
+    for name, field in fields.items():
+        if field.required and name not in values:
+            raise FieldError((*path, name), f"is required, as {_expected(field.type)}")
+    return values
+
+
+def _number(kind: types.IntType | types.FloatType, value: object) -> Any:
+    if isinstance(value, str):
+        text = value.strip()
+        value = int(text) if _INTEGER.fullmatch(text) else float(text) if _NUMBER.fullmatch(text) else None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
+        return _MISMATCH
+    if isinstance(kind, types.IntType) and value != math.floor(value):
+        return _MISMATCH
+    too_low = (kind.ge is not None and value < kind.ge) or (kind.gt is not None and value <= kind.gt)
+    too_high = (kind.le is not None and value > kind.le) or (kind.lt is not None and value >= kind.lt)
+    if too_low or too_high:
+        return _MISMATCH
+    return int(value) if isinstance(kind, types.IntType) else float(value)
+
+
+def _text(kind: types.StrType, value: str, path: KeyPath) -> Any:
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise FieldError(path, "is not valid Unicode text") from None
+    if len(value) < (kind.min_length or 0) or (kind.pattern and not re.search(kind.pattern, value)):
+        return _MISMATCH
+    return value
+
+
+def _expected(kind: types.Type) -> str:
+    match kind:
+        case types.Metadata():
+            return (kind.extra or {}).get("expected") or _expected(kind.type)
+        case types.UnionType():
+            return " or ".join(_expected(member) for member in kind.types if not isinstance(member, types.NoneType))
+        case types.IntType() | types.FloatType():
+            limits = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+            bounds = " and ".join(f"{words} {bound}" for words, bound in limits.items() if bound is not None)
+            noun = "an integer" if isinstance(kind, types.IntType) else "a finite number"
+            return f"{noun} that is {bounds}" if bounds else noun
+        case types.LiteralType():
+            return " or ".join(map(repr, kind.values))
+        case types.BoolType():
+            return "true or false"
+        case types.StrType():
+            return "text"
+        case types.ListType():
+            return "a list that is not empty" if kind.min_length else "a list"
+    return "a mapping of keys to values"
