@@ -1,0 +1,1 @@
+"""Reads a stage config and compiles it, once, into a checked plan."""

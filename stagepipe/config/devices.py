@@ -1,0 +1,94 @@
+"""Which GPUs there are and which replica goes where, worked out without importing torch."""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+
+@dataclass(frozen=True)
+class Card:
+    """A visible GPU. Its place in the list of visible cards is the N of `cuda:N`."""
+
+    physical: str
+    uuid: str | None = None
+    name: str | None = None
+    memory_mib: int | None = None
+
+    @property
+    def present(self) -> bool:
+        return self.uuid is not None
+
+
+def visible_cards() -> list[Card]:
+    """The cards that CUDA will show a worker. `CUDA_VISIBLE_DEVICES` is taken at its word where no driver answers."""
+    installed = _installed_cards()
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if wanted is None:
+        return installed
+    cards = []
+    for entry in map(str.strip, wanted.split(",")):
+        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", entry):
+            break  # CUDA also stops at the first entry that names nothing.
+        known = next((c for c in installed if entry == c.physical or (c.uuid or "").startswith(entry)), None)
+        if installed and entry.startswith("MIG-"):
+            known = Card(entry, uuid=entry)
+        if installed and known is None:
+            break
+        cards.append(known or Card(entry))
+    return cards
+
+
+def why_no_gpu(cards: Sequence[Card]) -> str | None:
+    if not any(card.present for card in cards):
+        return "no GPU is visible"
+    return "this build of torch has no CUDA support" if metadata.version("torch").endswith("+cpu") else None
+
+
+def resolve_device(entry: str, cards: Sequence[Card]) -> str:
+    """`cpu` or `cuda:N` for a config entry, or ValueError."""
+    if entry == "cpu":
+        return entry
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", entry):
+        found = [index for index in range(len(cards)) if index == int(match[1] or 0)]
+    elif re.fullmatch(r"(cuda:)?(GPU|MIG)-\S+", entry):
+        uuid = entry.removeprefix("cuda:")
+        found = [index for index, card in enumerate(cards) if (card.uuid or card.physical).startswith(uuid)]
+    else:
+        raise ValueError(f"expected 'cpu', 'cuda:N' or a GPU's UUID, got {entry!r}")
+    if len(found) != 1:
+        listed = ", ".join(f"cuda:{index} (physical card {card.physical})" for index, card in enumerate(cards))
+        raise ValueError(f"{entry} does not name one visible GPU; " + (f"there are {listed}" if cards else "none is"))
+    return f"cuda:{found[0]}"
+
+
+def spread(replicas: Sequence[int], main: int | None, gpus: Sequence[str], taken: Sequence[str]) -> list[list[str]]:
+    """Devices for each pool. Replicas of pool `main` get cards of their own while that leaves one for the rest."""
+    load = {gpu: taken.count(gpu) for gpu in gpus}
+
+    def take(candidates: Sequence[str]) -> str:
+        gpu = min(candidates, key=load.__getitem__)
+        load[gpu] += 1
+        return gpu
+
+    own = [take(gpus) for _ in range(replicas[main])] if main is not None else []
+    others = [gpu for gpu in gpus if gpu not in own] or gpus
+    return [own if pool == main else [take(others) for _ in range(count)] for pool, count in enumerate(replicas)]
+
+
+def default_threads() -> int:
+    """Half the cores, since stages overlap. It ignores the replica count: thread counts can change rounding."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // 2, 1), 16)
+
+
+def _installed_cards() -> list[Card]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line.count(",") == 3]
+    return [Card(index, uuid, name, int(memory) if memory.isdigit() else None) for index, uuid, name, memory in rows]

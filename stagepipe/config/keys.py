@@ -1,0 +1,69 @@
+"""Every key of a stage config. docs/configuration.md explains them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from stagepipe.protocol.request import Count, Limits, Seconds, Settings
+from stagepipe.protocol.to_worker import DtypeName, Numerics
+
+Text = Annotated[str, Meta(min_length=1, extra={"expected": "text that is not empty"})]
+Duration = Annotated[float, Meta(ge=0, le=1e9)]
+StageName = Annotated[
+    str,
+    Meta(
+        pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,39}\Z",
+        extra={"expected": "a letter followed by up to 39 letters, digits, '_' and '-'"},
+    ),
+]
+
+
+class InputConfig(Struct, frozen=True, kw_only=True):
+    connector: Literal["auto", "shm", "cuda_ipc"] = "auto"
+    credits: Annotated[int, Meta(ge=1, le=256)] = 2
+    max_bytes: Annotated[int, Meta(ge=1, le=2**36)] | None = None
+
+
+class StageConfig(Struct, frozen=True, kw_only=True):
+    name: StageName
+    uses: Text | Annotated[list[Text], Meta(min_length=1)]
+    replicas: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    devices: Text | Annotated[list[Text], Meta(min_length=1)] = "auto"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    dtype: DtypeName = "auto"
+    input: InputConfig = InputConfig()
+    options: dict[str, Any] = {}
+
+
+class Timeouts(Struct, frozen=True, kw_only=True):
+    download_s: Seconds = 4 * 3600.0
+    load_s: Seconds = 900.0
+    heartbeat_s: Seconds = 10.0
+    step_s: Seconds = 600.0
+    shutdown_grace_s: Duration = 15.0
+    shutdown_checkpoint_s: Duration = 10.0
+
+
+class Recovery(Struct, frozen=True, kw_only=True):
+    checkpoints: bool = True
+    checkpoint_interval_s: Duration = 2.0
+    max_crashes: Count = 3
+
+
+class Retention(Struct, frozen=True, kw_only=True):
+    max_age_s: Seconds = 7 * 24 * 3600.0
+    max_bytes: Count = 20 * 2**30
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    model: Text | None = None
+    revision: Text | None = None
+    served_name: Text | None = None
+    aliases: list[Text] = []
+    numerics: Numerics = "fast"
+    defaults: Settings = Settings()
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    recovery: Recovery = Recovery()
+    retention: Retention = Retention()
+    stages: Annotated[list[StageConfig], Meta(min_length=1)]

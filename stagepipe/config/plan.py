@@ -1,0 +1,177 @@
+"""Compiles a config into what the engine runs."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stagepipe import schema
+from stagepipe.config import devices
+from stagepipe.config.document import Document
+from stagepipe.config.keys import Config, StageConfig
+from stagepipe.config.presets import DEMO_MODEL, find_config
+from stagepipe.errors import ConfigError
+from stagepipe.protocol.manifest import ConnectorName
+from stagepipe.protocol.to_worker import PoolSettings
+from stagepipe.schema import KeyPath
+
+
+@dataclass(frozen=True)
+class Pool:
+    settings: PoolSettings
+    devices: tuple[str, ...]
+    """One for each replica."""
+    credits: int
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def max_waiting_outputs(self) -> int:
+        return _max_waiting_outputs(self.credits)
+
+    def on(self, device: str) -> PoolSettings:
+        return replace(self.settings, device=device)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    document: Document
+    served_name: str
+    pools: tuple[Pool, ...]
+    cards: tuple[devices.Card, ...]
+    notices: tuple[str, ...]
+
+    def stage_error(self, pool: str, key: KeyPath, problem: str) -> ConfigError:
+        index = [known.name for known in self.pools].index(pool)
+        return self.document.error(("stages", index, *key), problem)
+
+
+def load_plan(
+    name: str,
+    model: str | None = None,
+    overrides: Iterable[str] | Mapping[str, object] = (),
+) -> Plan:
+    """`name` is a file or a preset. `overrides` are `--set` assignments, or values by dotted key."""
+    document = Document(find_config(name))
+    if model is not None and model != document.data.get("model"):
+        document.set("model", model, "--model")
+        document.set("revision", None, "--model")  # It named a commit of the other model.
+    for key in overrides:
+        if isinstance(overrides, Mapping):
+            document.set(key, overrides[key], f"override {key}")
+        else:
+            document.set_text(key)
+    try:
+        return _compile(schema.parse(Config, document.data), document)
+    except schema.FieldError as error:
+        raise document.error(error.path, error.problem) from None
+
+
+def _compile(config: Config, document: Document) -> Plan:
+    stages = config.stages
+    for index, stage in enumerate(stages):
+        if stage.name in [earlier.name for earlier in stages[:index]]:
+            raise schema.FieldError(("stages", index, "name"), f"there is already a stage named '{stage.name}'")
+    cards = devices.visible_cards()
+    placement, notices = _place(stages, cards)
+    model = _locate_model(config.model, document)
+    import_paths = (document.path.resolve().parent, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
+
+    pools = []
+    for index, stage in enumerate(stages):
+        consumer = stages[index + 1] if index + 1 < len(stages) else None
+        handed_off = consumer.input.credits * len(placement[index + 1]) if consumer else 0
+        settings = PoolSettings(
+            name=stage.name,
+            uses=(stage.uses,) if isinstance(stage.uses, str) else tuple(stage.uses),
+            options=stage.options,
+            device=placement[index][0],
+            dtype=stage.dtype,
+            threads=stage.threads or devices.default_threads(),
+            model=model,
+            revision=config.revision,
+            numerics=config.numerics,
+            limits=config.limits,
+            import_paths=tuple(dict.fromkeys(map(str, import_paths))),
+            previous=stages[index - 1].name if index else None,
+            next=consumer.name if consumer else None,
+            output_connectors=_connectors(consumer, index + 1, placement) if consumer else (),
+            max_output_bytes=consumer.input.max_bytes if consumer else None,
+            output_slots=_max_waiting_outputs(stage.input.credits) + handed_off,
+        )
+        pools.append(Pool(settings, tuple(placement[index]), stage.input.credits))
+    served_name = config.served_name or config.model or document.path.stem
+    return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices))
+
+
+def _max_waiting_outputs(credits: int) -> int:
+    """One output for each job that a worker holds, and as many again that wait for a consumer."""
+    return 2 * credits
+
+
+def _locate_model(model: str | None, document: Document) -> str | None:
+    """An absolute path for a folder; a hub id stays as it is."""
+    if model is None:
+        return None
+    if model == "demo":
+        return str(DEMO_MODEL)
+    bases = [document.path.parent, Path()] if document.is_from_file(("model",)) else [Path()]
+    for base in bases:
+        if (folder := base / Path(model).expanduser()).is_dir():
+            return str(folder.resolve())
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise schema.FieldError(("model",), f"there is no folder {model}")
+    return model
+
+
+def _place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tuple[list[list[str]], list[str]]:
+    placement = [_named_devices(stage, index, cards) for index, stage in enumerate(stages)]
+    automatic = [index for index, named in enumerate(placement) if not named]
+    replicas = [stages[index].replicas or 1 for index in automatic]
+    notices = []
+    if automatic and (reason := devices.why_no_gpu(cards)):
+        notices.append(f"{reason}, so stages with 'devices: auto' run on the CPU")
+        chosen = [["cpu"] * count for count in replicas]
+    else:
+        main = next((place for place, index in enumerate(automatic) if _is_denoiser(stages[index])), None)
+        gpus = [f"cuda:{index}" for index in range(len(cards))]
+        reserved = {
+            device for stage, named in zip(stages, placement, strict=True) if _is_denoiser(stage) for device in named
+        }
+        free = [gpu for gpu in gpus if gpu not in reserved] or gpus
+        chosen = devices.spread(replicas, main, free, [device for named in placement for device in named])
+    for index, picked in zip(automatic, chosen, strict=True):
+        placement[index] = picked
+    return placement, notices
+
+
+def _is_denoiser(stage: StageConfig) -> bool:
+    return "denoiser" in f"{stage.name} {stage.uses}".lower()
+
+
+def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]) -> list[str]:
+    key = ("stages", index, "devices")
+    if stage.devices == "auto":
+        return []
+    entries = [stage.devices] * (stage.replicas or 1) if isinstance(stage.devices, str) else stage.devices
+    if stage.replicas not in (None, len(entries)):
+        raise schema.FieldError(key, f"lists {len(entries)} devices for {stage.replicas} replicas; give one for each")
+    try:
+        return [devices.resolve_device(entry, cards) for entry in entries]
+    except ValueError as error:
+        raise schema.FieldError(key, str(error)) from None
+
+
+def _connectors(consumer: StageConfig, index: int, placement: Sequence[Sequence[str]]) -> tuple[ConnectorName, ...]:
+    on_gpus = "cpu" not in (*placement[index - 1], *placement[index])
+    if consumer.input.connector == "auto":
+        return ("cuda_ipc", "shm") if on_gpus else ("shm",)
+    if consumer.input.connector == "cuda_ipc" and not on_gpus:
+        problem = "cuda_ipc needs this stage and the one before it on GPUs; use auto or shm"
+        raise schema.FieldError(("stages", index, "input", "connector"), problem)
+    return (consumer.input.connector,)

@@ -1,0 +1,26 @@
+"""Finds the packaged presets and the demo model."""
+
+from pathlib import Path
+
+from stagepipe import schema
+from stagepipe.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+DEMO_MODEL = _PACKAGE / "demo_model"
+
+
+def presets() -> dict[str, Path]:
+    # A wheel holds them inside the package; a checkout, beside it.
+    packaged = _PACKAGE / "stage_configs"
+    folder = packaged if packaged.is_dir() else _PACKAGE.parent / "stage_configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    known = presets()
+    if name in known:
+        return known[name]
+    raise ConfigError(f"{name}: no such file or preset; {schema.suggest(path.stem, known)}")
