@@ -1,0 +1,1 @@
+"""OmniPayload, and the one codec that serves hand-offs and checkpoints."""

@@ -1,0 +1,76 @@
+"""Lays flat payload values out in one buffer, and reads them back as views of it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagepipe.errors import PayloadError
+from stagepipe.payload.flat import Flat
+from stagepipe.protocol.manifest import Entry, Manifest, SequenceEntry, TensorEntry
+
+# Kernels choose their code by alignment, so a view must be as aligned as a fresh tensor to round the same way.
+ALIGNMENT = 512
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+Pieces = list[tuple[int, torch.Tensor]]
+"""Offsets, each with the bytes that belong there."""
+
+
+def lay_out(flat: Mapping[str, Any]) -> tuple[Manifest, Pieces]:
+    pieces: Pieces = []
+    end = 0
+
+    def place(value: Any) -> Entry:
+        nonlocal end
+        if isinstance(value, list | tuple):
+            return SequenceEntry(tuple(map(place, value)), isinstance(value, tuple))
+        if not isinstance(value, torch.Tensor):
+            scalar: Entry = value
+            return scalar
+        offset = 0
+        if value.numel():
+            offset = -(-end // ALIGNMENT) * ALIGNMENT
+            pieces.append((offset, _bytes_of(value)))
+            end = offset + value.nbytes
+        return TensorEntry(str(value.dtype).removeprefix("torch."), tuple(value.shape), offset, value.nbytes)
+
+    entries = {key: place(value) for key, value in flat.items()}
+    return Manifest(entries, end), pieces
+
+
+def copy_pieces(pieces: Pieces, buffer: torch.Tensor) -> None:
+    """Copy into a host buffer."""
+    for offset, piece in pieces:
+        target = buffer[offset : offset + piece.numel()]
+        if piece.is_cpu:
+            np.copyto(target.numpy(), piece.numpy())  # A plain memcpy, which torch's copy is not.
+        else:
+            target.copy_(piece)
+
+
+def views(manifest: Manifest, buffer: torch.Tensor) -> Flat:
+    def read(key: str, entry: Entry) -> Any:
+        if isinstance(entry, SequenceEntry):
+            items = [read(key, item) for item in entry.items]
+            return tuple(items) if entry.is_tuple else items
+        if not isinstance(entry, TensorEntry):
+            return entry
+        dtype = _DTYPES.get(entry.dtype)
+        if dtype is None or math.prod(entry.shape) * dtype.itemsize != entry.nbytes:
+            raise PayloadError(f"{key}: {entry.nbytes} bytes are no {entry.dtype} tensor of shape {entry.shape}")
+        if entry.offset % ALIGNMENT or entry.offset + entry.nbytes > buffer.numel():
+            raise PayloadError(f"{key}: does not lie within the payload's {buffer.numel()} bytes")
+        if not entry.nbytes:
+            return torch.empty(entry.shape, dtype=dtype, device=buffer.device)
+        return buffer[entry.offset : entry.offset + entry.nbytes].view(dtype).view(entry.shape)
+
+    return {key: read(key, entry) for key, entry in manifest.entries.items()}
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A dimension of size 1 counts as contiguous with any stride, which view(dtype) refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

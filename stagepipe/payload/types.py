@@ -1,0 +1,53 @@
+"""What one stage hands to the next."""
+
+from typing import Any
+
+from msgspec import Struct, field
+from torch import Tensor
+
+
+class HiddenStates(Struct, kw_only=True):
+    output: Tensor | None = None
+    layers: dict[int, Tensor] = {}
+
+
+class Embed(Struct, kw_only=True):
+    prompt: Tensor | None = None
+    negative_prompt: Tensor | None = None
+
+
+class Ids(Struct, kw_only=True):
+    prompt: Tensor | list[int] | None = None
+    output: Tensor | list[int] | None = None
+
+
+class Codes(Struct, kw_only=True):
+    audio: Tensor | None = None
+
+
+class Media(Struct, kw_only=True):
+    frames: Tensor | None = None
+    """uint8, (frames, height, width, 3)."""
+    fps: int | None = None
+    """Set it only where it differs from the request's."""
+
+
+class PayloadMeta(Struct, kw_only=True):
+    """Set by the runtime. A payload that is not streamed is chunk 0 and the last."""
+
+    chunk_index: int = 0
+    last_chunk: bool = True
+
+
+class OmniPayload(Struct, kw_only=True):
+    """Values are tensors, scalars, and lists and tuples of those. Subclass it to add typed fields."""
+
+    request_id: str | None = None
+    hidden_states: HiddenStates = field(default_factory=HiddenStates)
+    embed: Embed = field(default_factory=Embed)
+    ids: Ids = field(default_factory=Ids)
+    codes: Codes = field(default_factory=Codes)
+    latent: Tensor | None = None
+    media: Media = field(default_factory=Media)
+    cache: dict[str, Any] = {}
+    meta: PayloadMeta = field(default_factory=PayloadMeta)

@@ -1,0 +1,1 @@
+"""Control sockets, and the connectors that carry tensors from worker to worker."""

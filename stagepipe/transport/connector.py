@@ -1,0 +1,78 @@
+"""The connector interface, and the bookkeeping that every connector shares.
+
+A producer's output space is a row of equal slots. The scheduler says which slot to write and when it is free again;
+a connector only moves the bytes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from stagepipe.errors import PayloadError
+from stagepipe.payload import packing
+from stagepipe.payload.flat import Flat
+from stagepipe.protocol.manifest import ConnectorName, Parcel
+
+TRIAL_SLOT = 0
+"""The scheduler hands out slots from 1."""
+_TRIAL_BYTES = 251
+
+
+class Connector(ABC):
+    """One thread sends and one receives."""
+
+    name: ClassVar[ConnectorName]
+
+    def __init__(self, owner: str, slot_bytes: int) -> None:
+        self.owner = owner
+        self.slot_bytes = slot_bytes
+
+    def send(self, slot: int, values: Mapping[str, Any], index: int = 0, last: bool = True) -> Parcel:
+        manifest, pieces = packing.lay_out(values)
+        if manifest.nbytes > self.slot_bytes:
+            raise PayloadError(
+                f"the payload needs {manifest.nbytes} bytes but only {self.slot_bytes} are available; "
+                "raise input.max_bytes of the next stage"
+            )
+        handle = self._write(slot, pieces, manifest.nbytes)
+        return Parcel(
+            producer=self.owner,
+            connector=self.name,
+            slot=slot,
+            handle=handle,
+            manifest=manifest,
+            index=index,
+            last=last,
+        )
+
+    def receive(self, parcel: Parcel) -> Flat:
+        """The tensors may be views of the slot: they are valid until the slot is let go."""
+        buffer = self._read(parcel) if parcel.manifest.nbytes else torch.empty(0, dtype=torch.uint8)
+        return packing.views(parcel.manifest, buffer)
+
+    def send_trial(self) -> Parcel:
+        manifest, pieces = packing.lay_out({"trial": _trial_pattern(self.owner)})
+        handle = self._write(TRIAL_SLOT, pieces, manifest.nbytes)
+        return Parcel(producer=self.owner, connector=self.name, slot=TRIAL_SLOT, handle=handle, manifest=manifest)
+
+    def check_trial(self, parcel: Parcel) -> None:
+        if not torch.equal(self.receive(parcel)["trial"].cpu(), _trial_pattern(parcel.producer)):
+            raise PayloadError("the trial payload arrived changed")
+
+    @abstractmethod
+    def forget(self, producer: str) -> None:
+        """Let go of a producer's memory."""
+
+    @abstractmethod
+    def _write(self, slot: int, pieces: packing.Pieces, nbytes: int) -> bytes:
+        """Fill a slot, and return the handle by which a consumer finds it."""
+
+    @abstractmethod
+    def _read(self, parcel: Parcel) -> torch.Tensor:
+        """The parcel's bytes."""
+
+
+def _trial_pattern(producer: str) -> torch.Tensor:
+    return torch.tensor(list((producer.encode() * _TRIAL_BYTES)[:_TRIAL_BYTES]), dtype=torch.uint8)

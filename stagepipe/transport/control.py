@@ -1,0 +1,109 @@
+"""The control plane: msgspec messages over ZeroMQ, on a Unix socket in a private folder."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from stagepipe.protocol.from_worker import FromWorker, Hello
+from stagepipe.protocol.to_worker import ToWorker
+
+logger = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+_BATCH = 256
+_SENDER_SUFFIX = b"/sender"
+
+
+def _socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
+    socket = context.socket(kind)
+    socket.linger = 0
+    socket.maxmsgsize = MAX_MESSAGE_BYTES
+    # Credits bound what the front process sends, and it always reads, so neither side needs ZeroMQ's own bound.
+    socket.sndhwm = 0
+    return socket
+
+
+class ControlServer:
+    """The front process's end. `on_message` returns False for a message that it had no use for."""
+
+    def __init__(self, address: str, on_message: Callable[[str, FromWorker], bool]) -> None:
+        self.address = address
+        self.dropped = 0
+        self._on_message = on_message
+        self._decoder: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket = _socket(self._context, zmq.ROUTER)
+        self._socket.router_mandatory = True
+        self._socket.bind(address)
+        self._descriptor = self._socket.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._descriptor, self.drain)
+        self._drain_is_due = False
+
+    def send(self, worker: str, message: ToWorker) -> None:
+        try:
+            self._socket.send_multipart([worker.encode(), msgspec.msgpack.encode(message)], zmq.DONTWAIT)
+        except zmq.ZMQError as error:
+            # The worker has died. Its exit, or the heartbeat watchdog, takes care of its jobs.
+            logger.debug("could not send %s: %s", type(message).__name__, error, extra={"worker": worker})
+        self._drain_soon()  # The descriptor is edge-triggered, and sending can swallow the edge.
+
+    def drain(self) -> None:
+        self._drain_is_due = False
+        for _ in range(_BATCH):
+            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+                return
+            if not self._deliver(self._socket.recv_multipart(zmq.DONTWAIT)):
+                self.dropped += 1
+        self._drain_soon()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._descriptor)
+        self._context.destroy()
+
+    def _deliver(self, frames: list[bytes]) -> bool:
+        try:
+            identity, body = frames
+            worker, message = identity.removesuffix(_SENDER_SUFFIX).decode(), self._decoder.decode(body)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return False
+        return self._on_message(worker, message)
+
+    def _drain_soon(self) -> None:
+        if not self._drain_is_due:
+            self._drain_is_due = True
+            self._loop.call_soon(self.drain)
+
+
+class ControlClient:
+    """A worker's end. One thread receives; any thread may send, through a second socket, with no hand-over."""
+
+    def __init__(self, address: str, worker: str) -> None:
+        self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._receiver = self._connect(address, worker.encode())
+        self._sender = self._connect(address, worker.encode() + _SENDER_SUFFIX)
+        self._lock = threading.Lock()
+        self._receiver.send(msgspec.msgpack.encode(Hello()))
+
+    def send(self, message: FromWorker) -> None:
+        body = msgspec.msgpack.encode(message)
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"a control message of {len(body)} bytes is too large; put bulk data in tensors")
+        with self._lock:
+            self._sender.send(body)
+
+    def receive(self, timeout_s: float | None = None) -> ToWorker | None:
+        if timeout_s is not None and not self._receiver.poll(max(1, round(timeout_s * 1000))):
+            return None
+        return self._decoder.decode(self._receiver.recv())
+
+    def _connect(self, address: str, identity: bytes) -> zmq.Socket[bytes]:
+        socket = _socket(self._context, zmq.DEALER)
+        socket.identity = identity
+        socket.connect(address)
+        return socket

@@ -1,0 +1,81 @@
+"""Hand-off from GPU to GPU. Each slot is a device block that is allocated and exported once, with a ready event."""
+
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from stagepipe.errors import PayloadError
+from stagepipe.payload import packing
+from stagepipe.protocol.manifest import Parcel
+from stagepipe.transport.connector import TRIAL_SLOT, Connector
+from stagepipe.transport.cuda_driver import CudaDriver
+
+# The driver packs smaller blocks together, and exporting one would export its neighbours.
+_GRANULE = 2 * 2**20
+
+
+class _Handle(msgspec.Struct, array_like=True):
+    card: str
+    nbytes: int
+    memory: bytes
+    event: bytes
+
+
+@dataclass
+class _Block:
+    address: int
+    nbytes: int
+    ready: torch.cuda.Event
+    handle: bytes
+
+
+class CudaIpcConnector(Connector):
+    name = "cuda_ipc"
+
+    def __init__(self, owner: str, slot_bytes: int, driver: CudaDriver) -> None:
+        super().__init__(owner, slot_bytes)
+        self._driver = driver
+        self._own: dict[int, _Block] = {}
+        self._attached: dict[str, dict[int, _Block]] = {}
+
+    def forget(self, producer: str) -> None:
+        for block in self._attached.pop(producer, {}).values():
+            self._driver.close(block.address)
+
+    def _write(self, slot: int, pieces: packing.Pieces, nbytes: int) -> bytes:
+        if slot not in self._own:
+            self._own[slot] = self._allocate(nbytes if slot == TRIAL_SLOT else self.slot_bytes)
+        block = self._own[slot]
+        for offset, piece in pieces:
+            source = piece.to(self._driver.device)
+            self._driver.copy(block.address + offset, source.data_ptr(), source.numel())
+        self._driver.record(block.ready)
+        return block.handle
+
+    def _read(self, parcel: Parcel) -> torch.Tensor:
+        blocks = self._attached.setdefault(parcel.producer, {})
+        if parcel.slot not in blocks:
+            blocks[parcel.slot] = self._open(parcel.handle)
+        block, nbytes = blocks[parcel.slot], parcel.manifest.nbytes
+        if nbytes > block.nbytes:
+            raise PayloadError(f"the payload lies outside the device pool of {parcel.producer}")
+        # Copied out, and waited for, because the pool dies with its owner and may be on another card.
+        buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._driver.device)
+        self._driver.wait(block.ready)
+        self._driver.copy(buffer.data_ptr(), block.address, nbytes)
+        self._driver.synchronize()
+        return buffer
+
+    def _allocate(self, nbytes: int) -> _Block:
+        nbytes = -(-nbytes // _GRANULE) * _GRANULE
+        address, memory = self._driver.allocate(nbytes)
+        ready, event = self._driver.create_event()
+        return _Block(address, nbytes, ready, msgspec.msgpack.encode(_Handle(self._driver.card, nbytes, memory, event)))
+
+    def _open(self, encoded: bytes) -> _Block:
+        handle = msgspec.msgpack.decode(encoded, type=_Handle)
+        if handle.card not in self._driver.visible_cards:
+            raise OSError(f"the producer's GPU {handle.card} is not visible to this worker")
+        ready = self._driver.open_event(handle.event)
+        return _Block(self._driver.open(handle.memory), handle.nbytes, ready, encoded)
