@@ -1,0 +1,71 @@
+"""What the scheduler asks its driver to do."""
+
+from msgspec import Struct
+
+from stagepipe.protocol.jobs import Failure, FileFacts, Usage
+from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop
+
+
+class Send(Struct, frozen=True):
+    worker: str
+    message: Assign | Feed | Room | Stop
+
+
+class Kill(Struct, frozen=True):
+    """Answer with WorkerExited once the process is really gone."""
+
+    worker: str
+    reason: str
+
+
+class DropOutputSpace(Struct, frozen=True):
+    """The worker has exited and nothing refers to its slots."""
+
+    worker: str
+
+
+class DropOutputFile(Struct, frozen=True):
+    attempt: int
+
+
+class DropCheckpoint(Struct, frozen=True):
+    job: str
+    pool: str
+
+
+class JobProgressed(Struct, frozen=True):
+    job: str
+    pool: str
+    step: int
+    steps: int
+    fraction: float
+
+
+class JobRetried(Struct, frozen=True):
+    job: str
+    cause: Failure
+
+
+class JobCompleted(Struct, frozen=True):
+    job: str
+    attempt: int
+    """Names the output file."""
+    file: FileFacts
+    warnings: tuple[str, ...]
+    usage: Usage
+
+
+class JobFailed(Struct, frozen=True):
+    job: str
+    failure: Failure
+    usage: Usage
+
+
+class Stuck(Struct, frozen=True):
+    """Jobs are waiting, workers are idle, and no event can change that."""
+
+    reason: str
+
+
+JobNews = JobProgressed | JobRetried | JobCompleted | JobFailed
+Command = Send | Kill | DropOutputSpace | DropOutputFile | DropCheckpoint | JobNews | Stuck

@@ -1,0 +1,53 @@
+"""What can happen to the scheduler."""
+
+from msgspec import Struct
+
+from stagepipe.protocol.from_worker import WorkReport
+from stagepipe.protocol.jobs import Failure
+from stagepipe.protocol.request import ResolvedRequest
+
+
+class Submit(Struct, frozen=True, kw_only=True):
+    job: str
+    request: ResolvedRequest
+    step_limit_s: float
+    deadline: float | None = None
+    """On the scheduler's clock."""
+    checkpoints: frozenset[str] = frozenset()
+    """The pools for which an earlier run left a checkpoint."""
+    warm_up: bool = False
+
+
+class Cancel(Struct, frozen=True):
+    job: str
+    reason: Failure
+
+
+class WorkerReady(Struct, frozen=True):
+    worker: str
+    pool: str
+    streams: bool
+    """Its output is a stream of chunks."""
+
+
+class Report(Struct, frozen=True):
+    worker: str
+    message: WorkReport
+
+
+class WorkerExited(Struct, frozen=True):
+    """The process is gone, so it can no longer read or write a slot."""
+
+    worker: str
+    reason: str
+
+
+class Suspend(Struct, frozen=True):
+    """Start nothing more, and have the work in hand saved."""
+
+
+class Tick(Struct, frozen=True):
+    """`Scheduler.next_deadline` has passed."""
+
+
+Event = Submit | Cancel | WorkerReady | Report | WorkerExited | Suspend | Tick

@@ -1,0 +1,165 @@
+"""What the scheduler keeps track of."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from stagepipe.protocol.jobs import JOB_TRANSITIONS, JobState, Usage
+from stagepipe.protocol.manifest import Parcel
+from stagepipe.scheduler.events import Submit
+from stagepipe.scheduler.heap import KeyedHeap
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    name: str
+    credits: int
+    """Jobs that one worker may hold, the running one included."""
+    max_waiting_outputs: int
+    """Outputs of one worker that may be reserved or written before a consumer takes them."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    heartbeat_limit_s: float
+    max_queue_s: float
+    max_run_s: float | None
+    max_crashes: int
+    stream_window: int = 2
+    """Chunks of one stream that may lie unread."""
+
+
+class WorkerState(StrEnum):
+    READY = "ready"
+    FENCED = "fenced"
+    """No longer trusted, but it may still be touching its slots."""
+    EXITED = "exited"
+
+
+WORKER_TRANSITIONS: dict[WorkerState, set[WorkerState]] = {
+    WorkerState.READY: {WorkerState.FENCED},
+    WorkerState.FENCED: {WorkerState.EXITED},
+    WorkerState.EXITED: set(),
+}
+
+
+@dataclass(eq=False)
+class Pool:
+    index: int
+    spec: PoolSpec
+    queue: KeyedHeap[Job, tuple[int, int]] = field(default_factory=KeyedHeap)
+    workers: list[Worker] = field(default_factory=list)
+    """Those that are ready."""
+    storage_failures: int = 0
+    backing_off: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+@dataclass(eq=False)
+class Worker:
+    id: str
+    pool: Pool
+    streams: bool
+    state: WorkerState = WorkerState.READY
+    tasks: dict[int, Task] = field(default_factory=dict)
+    """By attempt, in the order in which the worker runs them. Each holds one credit."""
+    outputs: list[Output] = field(default_factory=list)
+    progress_at: float = 0.0
+    assigned_last: int = 0
+    steps_run: int = 0
+
+    def move_to(self, state: WorkerState) -> None:
+        assert state in WORKER_TRANSITIONS[self.state], f"{self.id}: {self.state} -> {state}"
+        self.state = state
+
+
+@dataclass(eq=False)
+class Output:
+    """Slots in a producer's output space. They are free again when the last holder lets go."""
+
+    producer: Worker
+    slots: tuple[int, ...]
+    holders: set[Job | Task]
+    parcels: list[Parcel] = field(default_factory=list)
+    """Those not yet consumed."""
+    produced: int = 0
+    complete: bool = False
+    handed_off: bool = False
+    """A consumer's credit has paid for it, so it no longer counts against the producer."""
+    warnings: tuple[str, ...] = ()
+    writer: Task | None = None
+    reader: Task | None = None
+
+    @property
+    def consumed(self) -> int:
+        return self.produced - len(self.parcels)
+
+    @property
+    def lost(self) -> bool:
+        gone = self.producer.state is not WorkerState.READY
+        return gone and not all(parcel.outlives_producer for parcel in self.parcels)
+
+
+@dataclass(eq=False)
+class Task:
+    """One attempt at one pool's part of a job."""
+
+    attempt: int
+    job: Job
+    worker: Worker
+    heard_at: float
+    input: Output | None = None
+    output: Output | None = None
+    started: bool = False
+    recalled: bool = False
+
+    @property
+    def current(self) -> bool:
+        """False once the job has ended or moved on without it. It still holds its credit until the worker lets go."""
+        return self in self.job.tasks
+
+    @property
+    def blocked(self) -> bool:
+        """It waits for the other end of a stream."""
+        starved = self.input is not None and not self.input.parcels and not self.input.complete
+        full = self.output is not None and len(self.output.parcels) >= len(self.output.slots)
+        return self.current and self.started and (starved or full)
+
+
+@dataclass(eq=False)
+class Job:
+    spec: Submit
+    order: int
+    submitted_at: float
+    checkpoints: set[int]
+    state: JobState = JobState.WAITING
+    input: Output | None = None
+    """The last whole output. It is kept until the next whole output or the file exists."""
+    streams: list[Output] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    """More than one only while pools are joined by a stream."""
+    queued_in: Pool | None = None
+    setbacks: Counter[str] = field(default_factory=Counter)
+    suspect: bool = False
+    """It was on a worker that died, so it runs alone until it gets past that pool."""
+    furthest: tuple[int, float] = (0, 0.0)
+    ran_s: float = 0.0
+    running_since: float | None = None
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def id(self) -> str:
+        return self.spec.job
+
+    @property
+    def next_input(self) -> Output | None:
+        return self.streams[-1] if self.streams else self.input
+
+    def move_to(self, state: JobState) -> None:
+        assert state in JOB_TRANSITIONS[self.state], f"{self.id}: {self.state} -> {state}"
+        self.state = state
