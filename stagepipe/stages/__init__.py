@@ -1,0 +1,1 @@
+"""The stage interface and the built-in stages: the only place that knows a model."""

@@ -1,0 +1,98 @@
+"""What a stage is."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from msgspec import Struct
+
+from stagepipe.payload.types import OmniPayload
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.rules import ModelRules, SizeRule
+from stagepipe.protocol.to_worker import DtypeName, Numerics
+from stagepipe.stages.model_files import ModelFiles
+
+
+class NoOptions(Struct, frozen=True):
+    pass
+
+
+@dataclass(frozen=True)
+class StageContext:
+    model: ModelFiles
+    device: torch.device
+    dtype: DtypeName
+    numerics: Numerics
+    options: Any
+    """An instance of the stage's `Options`."""
+
+
+@dataclass
+class Job:
+    """One stage's view of the job in hand."""
+
+    id: str
+    request: ResolvedRequest
+    warnings: list[str] = field(default_factory=list)
+    low_memory: bool = False
+    """Earlier tries ran out of memory: use less if you can, and add a warning if that changes the result."""
+    warm_up: bool = False
+    scratch: dict[str, Any] = field(default_factory=dict)
+    """For what can be recomputed. It lasts across steps and chunks, and is never saved."""
+    chunks_made: int = 0
+    """Counted by the runtime."""
+
+
+class Stage:
+    """Implement `run`; or `count_steps`, `start` and `step`, so that the runtime can stop and save between steps.
+
+    Keep nothing about a job on `self`, and do not change an input's tensors in place: a retry reads them again.
+    After a stage that streams, each chunk is an input of its own.
+    """
+
+    Options: ClassVar[type[Struct]] = NoOptions
+    Input: ClassVar[type[OmniPayload]] = OmniPayload
+    State: ClassVar[type[Struct] | None] = None
+    """What `start` returns, if it is made of payload values. Such a stage is checkpointed and resumed."""
+    streams: ClassVar[bool] = False
+    """Any step may return a chunk. Otherwise only the last step returns anything."""
+    time_share: ClassVar[float] = 0.05
+    """Its rough part of a job's time, for the progress figure."""
+
+    def __init__(self, context: StageContext) -> None:
+        self.context = context
+
+    def rules(self) -> ModelRules | None:
+        """The model's defaults and size rules. One stage of a pipeline must give them."""
+        return None
+
+    def output_size(self) -> SizeRule:
+        return SizeRule(fixed=2**20, per_pixel_and_frame=3)
+
+    def components(self) -> tuple[str, ...]:
+        """The folders of the checkpoint to download before `load`."""
+        return ()
+
+    def weight_bytes(self) -> int:
+        """What `load` will put on the device, worked out without loading it."""
+        return 0
+
+    def load(self) -> None:
+        """Called once."""
+
+    def warm_up(self, job: Job) -> None:
+        """Touch every module, with two steps at most. `job` is a very small one."""
+
+    def run(self, job: Job, payload: Any) -> OmniPayload:
+        raise NotImplementedError(f"{type(self).__name__} implements neither run() nor step()")
+
+    def count_steps(self, job: Job) -> int:
+        return 1
+
+    def start(self, job: Job, payload: Any) -> Any:
+        """The job's state before its first step."""
+        return payload
+
+    def step(self, job: Job, state: Any, index: int) -> OmniPayload | None:
+        """Advance `state` in place. The last step returns the output."""
+        return self.run(job, state)

@@ -1,0 +1,104 @@
+"""Three stages with no model. Their frames depend on the prompt, the seed and every step taken."""
+
+import hashlib
+import time
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+import torch
+from msgspec import Meta, Struct
+
+from stagepipe.payload.types import Embed, Media, OmniPayload
+from stagepipe.protocol.request import Settings
+from stagepipe.protocol.rules import ModelRules, SizeRule
+from stagepipe.stages.base import Job, Stage
+
+_DIGEST_BYTES = 32
+
+
+class SyntheticOptions(Struct, frozen=True):
+    step_ms: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    output_bytes: Annotated[int, Meta(ge=0, le=2**34)] = 1024
+    load_ms: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+
+
+class SyntheticState(Struct):
+    latent: torch.Tensor
+
+
+class _SyntheticStage(Stage):
+    Options = SyntheticOptions
+
+    def output_size(self) -> SizeRule:
+        return SizeRule(fixed=max(self.context.options.output_bytes, _DIGEST_BYTES))
+
+    def load(self) -> None:
+        time.sleep(self.context.options.load_ms / 1000)
+
+    def _work(self, job: Job) -> None:
+        if self.context.options.step_ms and not job.warm_up:
+            time.sleep(self.context.options.step_ms / 1000)
+
+    def _carrying(self, digest: bytes) -> torch.Tensor:
+        """A tensor of the configured size that starts with the digest."""
+        tensor = torch.zeros(self.output_size().fixed, dtype=torch.uint8, device=self.context.device)
+        _write_digest(tensor, digest)
+        return tensor
+
+
+class SyntheticEncoder(_SyntheticStage):
+    def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
+        self._work(job)
+        return OmniPayload(embed=Embed(prompt=self._carrying(_hash(job.request.prompt))))
+
+
+class SyntheticDenoiser(_SyntheticStage):
+    State = SyntheticState
+    time_share = 0.9
+
+    def rules(self) -> ModelRules:
+        return ModelRules(defaults=Settings(size="32x32", num_frames=5, fps=16, num_inference_steps=4))
+
+    def count_steps(self, job: Job) -> int:
+        return job.request.num_inference_steps
+
+    def start(self, job: Job, payload: OmniPayload) -> SyntheticState:
+        return SyntheticState(self._carrying(_hash(_read_digest(payload.embed.prompt), job.request.seed)))
+
+    def step(self, job: Job, state: SyntheticState, index: int) -> OmniPayload | None:
+        self._work(job)
+        _write_digest(state.latent, _hash(_read_digest(state.latent), index))
+        return OmniPayload(latent=state.latent) if index == self.count_steps(job) - 1 else None
+
+
+class SyntheticDecoder(_SyntheticStage):
+    def output_size(self) -> SizeRule:
+        return SizeRule(fixed=2**12 + self.context.options.output_bytes, per_pixel_and_frame=3)
+
+    def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
+        self._work(job)
+        request = job.request
+        colours = hashlib.shake_256(_read_digest(payload.latent)).digest(request.num_frames * 12)
+        quadrants = np.frombuffer(colours, np.uint8).reshape(request.num_frames, 2, 2, 3)
+        frames = quadrants.repeat(request.height // 2, axis=1).repeat(request.width // 2, axis=2)
+        return OmniPayload(media=Media(frames=torch.from_numpy(frames)), cache={"ballast": self._ballast})
+
+    @cached_property
+    def _ballast(self) -> torch.Tensor:
+        """Makes `output_bytes` count on the edge to a further stage."""
+        return torch.zeros(self.context.options.output_bytes, dtype=torch.uint8)
+
+
+def _hash(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _read_digest(tensor: torch.Tensor | None) -> bytes:
+    if tensor is None:
+        raise ValueError("its input is empty: the synthetic stages run in the order encoder, denoiser, decoder")
+    return tensor[:_DIGEST_BYTES].cpu().numpy().tobytes()
+
+
+def _write_digest(tensor: torch.Tensor, digest: bytes) -> None:
+    tensor[:_DIGEST_BYTES] = torch.frombuffer(bytearray(digest), dtype=torch.uint8)

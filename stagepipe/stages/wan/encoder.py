@@ -1,0 +1,64 @@
+"""Prompt to text embeddings."""
+
+import torch
+
+from stagepipe.errors import StartupError
+from stagepipe.payload.packing import ALIGNMENT
+from stagepipe.payload.types import Embed, OmniPayload
+from stagepipe.protocol.rules import SizeRule
+from stagepipe.stages.base import Job, Stage, StageContext
+from stagepipe.stages.components import Component, component_class
+from stagepipe.stages.wan import internals
+from stagepipe.stages.wan.family import TEXT_TOKENS, read_family, uses_guidance
+
+
+class WanEncoder(Stage):
+    """Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back."""
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self._family = read_family(context.model)
+        self._component = Component(context, "text_encoder", torch.bfloat16)
+
+    def output_size(self) -> SizeRule:
+        return SizeRule(fixed=2 * (TEXT_TOKENS * self._family.text_width * torch.float32.itemsize + ALIGNMENT))
+
+    def components(self) -> tuple[str, ...]:
+        return ("tokenizer", "text_encoder")
+
+    def weight_bytes(self) -> int:
+        return self._component.weight_bytes()
+
+    def load(self) -> None:
+        folder = self.context.model.folder / "tokenizer"
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "spiece.model")):
+            raise StartupError(f"the tokenizer's vocabulary is missing from {folder}")
+        self._tokenizer = component_class(self.context, "tokenizer").from_pretrained(folder, local_files_only=True)
+        self._model = self._component.load()
+
+    def warm_up(self, job: Job) -> None:
+        self.run(job, OmniPayload())
+
+    def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
+        request = job.request
+        prompt = self._encode(job, "prompt", request.prompt)
+        negative = self._encode(job, "negative_prompt", request.negative_prompt) if uses_guidance(request) else None
+        return OmniPayload(embed=Embed(prompt=prompt, negative_prompt=negative))
+
+    def _encode(self, job: Job, field: str, text: str) -> torch.Tensor:
+        text = internals.clean_prompt(text)
+        tokens = self._tokenizer(
+            [text],
+            # The mask keeps padding out of every real row, so leaving it off changes only the rounding.
+            padding="max_length" if self.context.numerics == "reference" else False,
+            max_length=TEXT_TOKENS,
+            truncation=True,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        length = int(tokens.attention_mask.sum())
+        if length == TEXT_TOKENS and len(self._tokenizer(text, verbose=False).input_ids) > TEXT_TOKENS:
+            job.warnings.append(f"{field} was cut to the model's {TEXT_TOKENS} tokens")
+        device = self.context.device
+        hidden: torch.Tensor = self._model(tokens.input_ids.to(device), tokens.attention_mask.to(device))[0]
+        return hidden[:, :length]
