@@ -1,0 +1,73 @@
+"""The tasks that a worker holds, shared by the thread that hears of them and the threads that carry them out."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stagepipe.protocol.to_worker import Assign
+from stagepipe.worker.chain import Position
+
+
+class StoppedError(Exception):
+    """Unwinds a task that the front process has taken back."""
+
+
+@dataclass(eq=False)
+class Task:
+    assign: Assign
+    warnings: list[str]
+    inputs: deque[Future[Position]] = field(default_factory=deque)
+    parcels_heard_of: int = 1
+    consumed: int = 0
+    """Chunks of its output that the consumer has let go of."""
+    stop: Literal["abort", "pause"] | None = None
+
+
+class Board:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._held: dict[int, Task] = {}
+        self._waiting: deque[Task] = deque()
+
+    def attempts(self) -> tuple[int, ...]:
+        with self._changed:
+            return tuple(self._held)
+
+    def get(self, attempt: int) -> Task | None:
+        return self._held.get(attempt)
+
+    def add(self, task: Task) -> None:
+        with self._changed:
+            self._held[task.assign.attempt] = task
+            self._waiting.append(task)
+            self._changed.notify()
+
+    def take_back(self, task: Task) -> bool:
+        """True if the task had not begun, and now never will."""
+        with self._changed:
+            if waiting := task in self._waiting:
+                self._waiting.remove(task)
+            return waiting
+
+    def remove(self, task: Task) -> None:
+        with self._changed:
+            del self._held[task.assign.attempt]
+
+    def wake(self) -> None:
+        """Call it after changing a task."""
+        with self._changed:
+            self._changed.notify()
+
+    def next_task(self) -> Task:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting)
+            return self._waiting.popleft()
+
+    def wait(self, task: Task, condition: Callable[[], object]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: task.stop or condition())
+        if task.stop:
+            raise StoppedError

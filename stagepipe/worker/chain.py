@@ -1,0 +1,190 @@
+"""The step loop over one or more stages in one process. Workers and inline runs both use it."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import torch
+
+from stagepipe import schema
+from stagepipe.errors import PayloadError
+from stagepipe.payload.flat import Flat, flatten, map_tensors, unflatten
+from stagepipe.payload.types import OmniPayload, PayloadMeta
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.rules import PoolFacts
+from stagepipe.protocol.to_worker import PoolSettings
+from stagepipe.stages.base import Job, Stage, StageContext
+from stagepipe.stages.model_files import ModelFiles
+from stagepipe.stages.registry import find_stage
+
+_MUST_BE_FINITE = ("latent", "embed", "hidden_states")
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    stage: Stage
+    pool: PoolSettings
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point from which a job can go on: a link's input (step 0), or its state after `step` steps."""
+
+    link: int
+    step: int
+    values: Flat
+
+
+@dataclass(frozen=True)
+class Stepped:
+    link: int
+    step: int
+    steps: int
+    state: Any
+    output: Flat | None
+    """What the step produced. From the last link, this is the chain's output."""
+    last: bool
+    """The link has nothing more to do for this job."""
+
+
+def build_links(pool: PoolSettings) -> list[Link]:
+    """Construct a pool's stages, without weights. Raises FieldError for a bad `uses` or `options`."""
+    sys.path.extend(path for path in pool.import_paths if path not in sys.path)
+    classes = [find_stage(name) for name in pool.uses]
+    known = [field for cls in classes for field in cls.Options.__struct_encode_fields__]
+    for key in pool.options.keys() - known:
+        raise schema.FieldError(("options", key), f"unknown key; {schema.suggest(key, dict.fromkeys(known))}")
+    options = []
+    for cls in classes:
+        own = {key: value for key, value in pool.options.items() if key in cls.Options.__struct_encode_fields__}
+        options.append(schema.parse(cls.Options, own, ("options",)))
+    model = ModelFiles(pool.model, pool.revision)
+    return [
+        Link(name, cls(StageContext(model, torch.device(pool.device), pool.dtype, pool.numerics, own_options)), pool)
+        for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
+    ]
+
+
+def describe(links: Sequence[Link]) -> PoolFacts:
+    stages, pool = [link.stage for link in links], links[0].pool
+    output_size = stages[-1].output_size()
+    return PoolFacts(
+        rules=next(filter(None, (stage.rules() for stage in stages)), None),
+        output_size=output_size,
+        slot_bytes=pool.max_output_bytes or output_size.largest(pool.limits),
+        streams=any(stage.streams for stage in stages),
+        time_share=sum(stage.time_share for stage in stages),
+        weights=tuple(stage.context.model.identity(stage.components()) for stage in stages if stage.components()),
+        commit=stages[0].context.model.commit,
+    )
+
+
+class Chain:
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.links = links
+
+    def download(self) -> None:
+        for link in self.links:
+            link.stage.context.model.download(link.stage.components())
+
+    def load(self) -> None:
+        torch.backends.cudnn.benchmark = False  # It picks kernels by timing, so results would vary from run to run.
+        for link in self.links:
+            _enter(link)
+            link.stage.load()
+
+    def warm_up(self, request: ResolvedRequest) -> None:
+        for link in self.links:
+            _enter(link)
+            with torch.inference_mode():
+                link.stage.warm_up(Job("warm-up", request, warm_up=True))
+
+    def views_of(self, job: Job) -> list[Job]:
+        """The job for each link: one list of warnings, but scratch of its own."""
+        return [replace(job, scratch={}) for _ in self.links]
+
+    def run(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped]:
+        """Take one input through the links from `start` on, pausing after every step."""
+        at, job = start.link, jobs[start.link]
+        link = self.links[at]
+        stage = link.stage
+        _enter(link)
+        with torch.inference_mode():
+            state, is_last_input = self._begin(at, job, start)
+        steps = stage.count_steps(job)
+        for index in range(start.step, steps):
+            _enter(link)
+            last = is_last_input and index == steps - 1
+            with torch.inference_mode():
+                payload = stage.step(job, state, index)
+                output = self._check_output(link, job, payload, index == steps - 1, last)
+            if last:
+                job.scratch.clear()
+            yield Stepped(at, index + 1, steps, state, output, last)
+            if output is not None and at + 1 < len(self.links):
+                yield from self.run(jobs, Position(at + 1, 0, output))
+
+    def follows_a_stream(self, link: int) -> bool:
+        return any(earlier.stage.streams for earlier in self.links[:link])
+
+    def fraction_done(self, stepped: Stepped) -> float | None:
+        """None for a link that is fed chunks, since it cannot know how many will come."""
+        if self.follows_a_stream(stepped.link):
+            return None
+        shares = [link.stage.time_share for link in self.links]
+        return (sum(shares[: stepped.link]) + shares[stepped.link] * stepped.step / stepped.steps) / sum(shares)
+
+    def _begin(self, at: int, job: Job, start: Position) -> tuple[Any, bool]:
+        link = self.links[at]
+        stage = link.stage
+        # Dense, as a connector would deliver it: kernels round differently on other layouts.
+        values = map_tensors(start.values, lambda tensor: tensor.to(stage.context.device).contiguous())
+        if start.step:
+            assert stage.State is not None
+            return unflatten(values, stage.State), True
+        try:
+            payload = unflatten(values, stage.Input)
+        except PayloadError as error:
+            edge = f"{self.links[at - 1].name} -> {link.name}" if at else f"{link.pool.previous} -> {link.pool.name}"
+            raise PayloadError(f"on the edge {edge}: {error}") from None
+        return stage.start(job, payload), payload.meta.last_chunk
+
+    def _check_output(self, link: Link, job: Job, payload: object, is_last_step: bool, last: bool) -> Flat | None:
+        if payload is None and not last:
+            return None
+        if not isinstance(payload, OmniPayload):
+            raise PayloadError(f"{link.name} must return an OmniPayload, got {type(payload).__name__}")
+        if not (is_last_step or link.stage.streams):
+            raise PayloadError(f"{link.name} returned a payload before its last step, but does not set `streams`")
+        stamp = PayloadMeta(chunk_index=job.chunks_made, last_chunk=last)
+        job.chunks_made += 1
+        try:
+            flat = flatten(msgspec.structs.replace(payload, request_id=job.id, meta=stamp))
+        except PayloadError as error:
+            edge = f"{link.name} -> {self._after(link)}"
+            raise PayloadError(f"on the edge {edge}: {error}") from None
+        for key, value in flat.items():
+            if key.partition(".")[0] in _MUST_BE_FINITE and not _is_finite(value):
+                raise FloatingPointError(f"{link.name} produced NaN or infinity in '{key}'")
+        return flat
+
+    def _after(self, link: Link) -> str:
+        following = self.links.index(link) + 1
+        return self.links[following].name if following < len(self.links) else link.pool.next or "the output file"
+
+
+def _enter(link: Link) -> None:
+    """Links differ in these only when several pools run inline."""
+    if torch.get_num_threads() != link.pool.threads:
+        torch.set_num_threads(link.pool.threads)
+    if link.stage.context.device.type == "cuda":
+        torch.cuda.set_device(link.stage.context.device)
+
+
+def _is_finite(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dtype.itemsize == 1:
+        return True
+    return bool(value.isfinite().all())

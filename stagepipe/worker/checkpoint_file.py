@@ -1,0 +1,64 @@
+"""The checkpoint format: a fixed prefix, a msgpack header, then the tensors' bytes as the manifest lays them out."""
+
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import msgspec
+import torch
+
+from stagepipe.errors import StagepipeError
+from stagepipe.protocol.manifest import Manifest
+
+_MAGIC = b"STAGEPIPE-CKPT"
+_VERSION = 1
+_PREFIX = struct.Struct("<14sHQI")
+"""Magic, version, header length, and the CRC-32 of all that follows."""
+
+
+class BadCheckpointError(StagepipeError):
+    pass
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    fingerprint: str
+    job: str
+    link: int
+    step: int
+    warnings: tuple[str, ...]
+    manifest: Manifest
+
+
+def write(path: Path, partial: Path, header: Header, body: torch.Tensor) -> None:
+    """A reader sees the old checkpoint or the new one, never a part."""
+    encoded, data = msgspec.msgpack.encode(header), body.numpy().data
+    try:
+        with partial.open("wb") as file:
+            file.write(_PREFIX.pack(_MAGIC, _VERSION, len(encoded), zlib.crc32(data, zlib.crc32(encoded))))
+            file.write(encoded)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[Header, torch.Tensor]:
+    with path.open("rb") as file:
+        rest = os.fstat(file.fileno()).st_size - _PREFIX.size
+        if rest < 0:
+            raise BadCheckpointError("it is truncated")
+        magic, version, header_bytes, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
+        if (magic, version) != (_MAGIC, _VERSION) or header_bytes > rest:
+            raise BadCheckpointError(f"it is not a whole version {_VERSION} checkpoint")
+        encoded = file.read(header_bytes)
+        body = torch.empty(rest - header_bytes, dtype=torch.uint8)
+        file.readinto(body.numpy().data)
+    if zlib.crc32(body.numpy().data, zlib.crc32(encoded)) != checksum:
+        raise BadCheckpointError("its checksum is wrong")
+    try:
+        return msgspec.msgpack.decode(encoded, type=Header), body
+    except msgspec.DecodeError as error:
+        raise BadCheckpointError(f"its header cannot be read: {error}") from None

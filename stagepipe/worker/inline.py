@@ -1,0 +1,68 @@
+"""Runs a whole pipeline in the calling process, through the same step loop and writer as the workers."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from stagepipe import schema
+from stagepipe.config.plan import Plan, Pool
+from stagepipe.errors import JobError
+from stagepipe.protocol.admission import Admission
+from stagepipe.protocol.events import ProgressEvent, Result, result_of
+from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.request import GenerationRequest
+from stagepipe.stages.base import Job
+from stagepipe.worker import failures, memory
+from stagepipe.worker.chain import Chain, Link, Position, build_links, describe
+from stagepipe.worker.output_file import OutputFile
+
+
+def links_of(plan: Plan, pool: Pool) -> list[Link]:
+    try:
+        return build_links(pool.settings)
+    except schema.FieldError as error:
+        raise plan.stage_error(pool.name, error.path, error.problem) from None
+
+
+class InlinePipeline:
+    def __init__(self, plan: Plan) -> None:
+        pools = {pool.name: links_of(plan, pool) for pool in plan.pools}
+        facts = {name: describe(links) for name, links in pools.items()}
+        self._name = plan.served_name
+        self._admission = Admission(facts, plan.config.defaults, plan.config.limits)
+        self._chain = Chain([link for links in pools.values() for link in links])
+        self._chain.download()
+        self._chain.load()
+
+    def generate(
+        self, request: GenerationRequest, on_progress: Callable[[ProgressEvent], None] | None = None
+    ) -> Result:
+        resolved, warnings = self._admission.resolve(request)
+        record = JobRecord(id="inline", model=self._name, weights="", request=resolved, created_at=time.time())
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
+            path = Path(folder, "output")
+            file = OutputFile(path, resolved, thread)
+            try:
+                self._run(Job(record.id, resolved, warnings), record, file, on_progress)
+                record.file = file.finish()
+            except Exception as error:
+                file.discard()
+                raise JobError(failures.explain(error), code=failures.kind_of(error)) from error
+            record.warnings = warnings
+            record.usage.peak_memory_mb = memory.peak_mb(self._chain.links[-1].stage.context.device)
+            return result_of(record, path.read_bytes())
+
+    def _run(
+        self, job: Job, record: JobRecord, file: OutputFile, on_progress: Callable[[ProgressEvent], None] | None
+    ) -> None:
+        links, durations = self._chain.links, record.usage.stage_durations
+        before = time.monotonic()
+        for stepped in self._chain.run(self._chain.views_of(job), Position(0, 0, {})):
+            pool, now = links[stepped.link].pool.name, time.monotonic()
+            durations[pool], before = durations.get(pool, 0.0) + now - before, now
+            if stepped.output is not None and stepped.link == len(links) - 1:
+                file.put(stepped.output)
+            if on_progress and (fraction := self._chain.fraction_done(stepped)) is not None:
+                on_progress(ProgressEvent(job.id, pool, stepped.step, stepped.steps, int(100 * fraction)))

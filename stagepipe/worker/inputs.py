@@ -1,0 +1,73 @@
+"""Fetches a task's input while the task before it is still being computed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import torch
+
+from stagepipe.errors import PayloadError
+from stagepipe.payload.flat import map_tensors
+from stagepipe.protocol.from_worker import TrialResult
+from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.to_worker import PoolSettings, Trial
+from stagepipe.transport.connectors import Connectors
+from stagepipe.worker.board import Task
+from stagepipe.worker.chain import Position
+from stagepipe.worker.checkpoints import Checkpoints
+from stagepipe.worker.failures import InputLostError
+
+_READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
+
+
+class Inputs:
+    """Whatever reads from a connector runs on `thread`."""
+
+    def __init__(self, pool: PoolSettings, connectors: Connectors, checkpoints: Checkpoints) -> None:
+        self.thread = ThreadPoolExecutor(1, "prefetch")
+        self._pool = pool
+        self._device = torch.device(pool.device)
+        self._connectors = connectors
+        self._checkpoints = checkpoints
+
+    def prefetch_all(self, task: Task) -> None:
+        task.inputs.append(self.thread.submit(self._first, task))
+        for parcel in task.assign.inputs[1:]:
+            self.prefetch(task, parcel)
+
+    def prefetch(self, task: Task, parcel: Parcel) -> None:
+        expected = task.parcels_heard_of
+        if parcel.index >= expected:  # Otherwise it is a repeat.
+            task.parcels_heard_of += 1
+            task.inputs.append(self.thread.submit(self._receive, parcel, expected))
+
+    def judge(self, trial: Trial) -> TrialResult:
+        failures: dict[ConnectorName, str] = {}
+        for parcel in trial.parcels:
+            try:
+                self._connectors[parcel.connector].check_trial(parcel)
+            except (*_READ_ERRORS, RuntimeError, MemoryError) as error:
+                failures[parcel.connector] = str(error)
+        return TrialResult(trial.producer, failures)
+
+    def _first(self, task: Task) -> Position:
+        assign = task.assign
+        if assign.resume and (saved := self._checkpoints.load(assign.job)):
+            position, warnings = saved
+            task.warnings.extend(warnings)
+            return position
+        if assign.inputs:
+            return self._receive(assign.inputs[0], 0)
+        if self._pool.previous:
+            raise InputLostError("its checkpoint is gone")
+        return Position(0, 0, {"request_id": assign.job})
+
+    def _receive(self, parcel: Parcel, expected_index: int) -> Position:
+        if parcel.index != expected_index:
+            raise InputLostError(f"chunk {expected_index} from {parcel.producer} never came")
+        try:
+            values = self._connectors[parcel.connector].receive(parcel)
+        except _READ_ERRORS as error:
+            raise InputLostError(f"cannot read the output of {parcel.producer}: {error}") from None
+        # A stream's slot is reused at once, while a stage may keep a chunk for as long as it likes.
+        is_chunk = parcel.index > 0 or not parcel.last
+        return Position(0, 0, map_tensors(values, lambda tensor: tensor.to(self._device, copy=is_chunk)))

@@ -1,0 +1,122 @@
+"""A worker's life: describe the pool, load it, then answer the front process while the compute thread runs."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import torch
+
+from stagepipe import logs, schema
+from stagepipe.protocol import to_worker
+from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, Phase, Released
+from stagepipe.transport.connectors import Connectors
+from stagepipe.transport.control import ControlClient
+from stagepipe.worker.board import Board, Task
+from stagepipe.worker.chain import Chain, build_links, describe
+from stagepipe.worker.checkpoints import Checkpoints
+from stagepipe.worker.inputs import Inputs
+from stagepipe.worker.runner import Runner
+from stagepipe.worker.threads import run_or_exit
+
+M = TypeVar("M", bound=to_worker.Message)
+
+
+def serve(worker: str, address: str) -> None:
+    control = ControlClient(address, worker)
+    run_or_exit(control.send, _serve, worker, control)
+
+
+def _serve(worker: str, control: ControlClient) -> NoReturn:
+    setup = _await(control, to_worker.Setup)
+    pool = setup.pool
+    device = _check_device(pool.device)
+    chain = Chain(build_links(pool))
+    if "huggingface_hub" in sys.modules:
+        logs.adopt("huggingface_hub")
+    facts = describe(chain.links)
+    control.send(Described(facts))
+
+    load = _await(control, to_worker.Load)
+    control.send(Phase("downloading"))
+    chain.download()
+    control.send(Phase("loading"))
+    chain.load()
+    control.send(Phase("warming up"))
+    chain.warm_up(load.warm_up)
+
+    board = Board()
+    connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket)
+    checkpoints = Checkpoints(worker, setup, load.fingerprint, control.send)
+    listener = _Listener(control, board, connectors, Inputs(pool, connectors, checkpoints))
+    control.send(Loaded(connectors.send_trials(pool.output_connectors)))
+    listen = (control.send, listener.listen, setup.heartbeat_s)
+    threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
+    Runner(setup, chain, board, connectors, checkpoints, control.send).run_forever()
+
+
+def _await(control: ControlClient, kind: type[M]) -> M:
+    while not isinstance(message := control.receive(), kind):
+        pass
+    return message
+
+
+def _check_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        found = f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
+        raise schema.FieldError(("devices",), f"{name} cannot be used: {found}")
+    return device
+
+
+class _Listener:
+    def __init__(self, control: ControlClient, board: Board, connectors: Connectors, inputs: Inputs) -> None:
+        self._control = control
+        self._board = board
+        self._connectors = connectors
+        self._inputs = inputs
+        self._newest_attempt = 0
+
+    def listen(self, heartbeat_s: float) -> NoReturn:
+        beat_at = 0.0
+        while True:
+            attempts, now = self._board.attempts(), time.monotonic()
+            if attempts and now >= beat_at:
+                self._control.send(Heartbeat(attempts))
+                beat_at = now + heartbeat_s
+            if message := self._control.receive(beat_at - now if attempts else None):
+                self._handle(message)
+
+    def _handle(self, message: to_worker.ToWorker) -> None:
+        match message:
+            case to_worker.Assign() if message.attempt > self._newest_attempt:
+                self._newest_attempt = message.attempt
+                new = Task(message, list(message.warnings))
+                self._inputs.prefetch_all(new)
+                self._board.add(new)
+            case to_worker.Feed() | to_worker.Room() | to_worker.Stop() if task := self._board.get(message.attempt):
+                self._update(task, message)
+                self._board.wake()
+            case to_worker.Trial():
+                self._after_prefetches(lambda: self._control.send(self._inputs.judge(message)))
+            case to_worker.Forget():
+                self._after_prefetches(lambda: self._connectors.forget(message.producer))
+            case to_worker.UseConnector():
+                self._connectors.output = self._connectors[message.connector]
+
+    def _update(self, task: Task, message: to_worker.Feed | to_worker.Room | to_worker.Stop) -> None:
+        if isinstance(message, to_worker.Feed):
+            if not task.stop:
+                task.warnings.extend(message.warnings)
+                self._inputs.prefetch(task, message.parcel)
+        elif isinstance(message, to_worker.Room):
+            task.consumed = max(task.consumed, message.consumed)
+        elif self._board.take_back(task):
+            self._board.remove(task)
+            self._after_prefetches(lambda: self._control.send(Released(message.attempt)))
+        elif message.mode != "recall":
+            task.stop = message.mode
+
+    def _after_prefetches(self, work: Callable[[], None]) -> None:
+        self._inputs.thread.submit(run_or_exit, self._control.send, work)
