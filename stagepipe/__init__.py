@@ -1,0 +1,57 @@
+"""A serving engine for video and image diffusion models. What is not exported here is private."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stagepipe.errors import (
+        ConfigError,
+        JobError,
+        PayloadError,
+        QueueFullError,
+        RequestError,
+        StagepipeError,
+        StartupError,
+        UnavailableError,
+    )
+    from stagepipe.payload.types import OmniPayload
+    from stagepipe.pipeline import AsyncPipeline, Pipeline
+    from stagepipe.protocol.events import CompletedEvent, Event, ProgressEvent, QueuedEvent, Result
+    from stagepipe.protocol.request import GenerationRequest
+    from stagepipe.stages.base import Stage
+
+__all__ = [
+    "AsyncPipeline",
+    "CompletedEvent",
+    "ConfigError",
+    "Event",
+    "GenerationRequest",
+    "JobError",
+    "OmniPayload",
+    "PayloadError",
+    "Pipeline",
+    "ProgressEvent",
+    "QueueFullError",
+    "QueuedEvent",
+    "RequestError",
+    "Result",
+    "Stage",
+    "StagepipeError",
+    "StartupError",
+    "UnavailableError",
+]
+
+# Lightest first. Exports are looked up on first use, because the last two import torch.
+_HOMES = ("errors", "protocol.request", "protocol.events", "pipeline", "payload.types", "stages.base")
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for home in _HOMES:
+            if found := getattr(importlib.import_module(f"stagepipe.{home}"), name, None):
+                return found
+    raise AttributeError(f"module 'stagepipe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

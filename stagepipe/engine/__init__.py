@@ -1,0 +1,1 @@
+"""Drives the scheduler with real workers, sockets, time and storage. It imports no torch."""

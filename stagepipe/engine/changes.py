@@ -1,0 +1,23 @@
+"""Lets coroutines wait for a condition without polling, and without a buffer that could grow."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._event: asyncio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    self._event = self._event or asyncio.Event()
+                    await self._event.wait()
+        return bool(condition())

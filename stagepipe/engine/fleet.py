@@ -1,0 +1,168 @@
+"""Keeps the wanted replicas running. Start-up and replacement are the same reconcile loop."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from stagepipe.config.plan import Plan, Pool
+from stagepipe.engine.folders import Folders
+from stagepipe.engine.launcher import LocalProcess, LogSettings
+from stagepipe.engine.vitals import Vitals
+from stagepipe.protocol.from_worker import Fatal, StartupPhase
+from stagepipe.protocol.rules import PoolFacts
+
+logger = logging.getLogger(__name__)
+
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 30.0
+_CRASH_LOOP_FAILURES = 3
+_STABLE_AFTER_S = 60.0
+
+
+@dataclass(eq=False)
+class Seat:
+    """A place for one replica, with the history of those that have held it."""
+
+    pool: Pool
+    device: str
+    replica: "Replica | None" = None
+    deaths: int = 0
+    """Since a replica last proved itself."""
+    idle_deaths: int = 0
+    """Those that no job can be blamed for."""
+    last_error: str | None = None
+    backoff: asyncio.TimerHandle | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.replica is not None and self.replica.phase == "ready"
+
+    @property
+    def in_crash_loop(self) -> bool:
+        return self.idle_deaths >= _CRASH_LOOP_FAILURES and not self.is_ready
+
+    def forgive(self) -> None:
+        self.deaths = self.idle_deaths = 0
+
+
+@dataclass(eq=False)
+class Replica:
+    id: str
+    seat: Seat
+    process: LocalProcess
+    phase: StartupPhase | Literal["waiting", "ready", "stopping"] = "importing"
+    facts: PoolFacts | None = None
+    fatal: Fatal | None = None
+    ready_at: float | None = None
+    had_work: bool = False
+    """When it was told to stop, or died."""
+    time_limit: asyncio.TimerHandle | None = None
+
+    @property
+    def pool(self) -> Pool:
+        return self.seat.pool
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {"stage": self.pool.name, "worker": self.id}
+
+
+class Fleet:
+    def __init__(
+        self,
+        plan: Plan,
+        folders: Folders,
+        logs: LogSettings,
+        vitals: Vitals,
+        on_exit: Callable[[Replica, str], None],
+    ) -> None:
+        self.seats = [Seat(pool, device) for pool in plan.pools for device in pool.devices]
+        self.replicas: dict[str, Replica] = {}
+        self._timeouts = plan.config.timeouts
+        self._folders = folders
+        self._logs = logs
+        self._vitals = vitals
+        self._on_exit = on_exit
+        self._numbers = {pool.name: itertools.count() for pool in plan.pools}
+        self._loop = asyncio.get_running_loop()
+        self._closing = False
+
+    def seats_of(self, pool: str) -> list[Seat]:
+        return [seat for seat in self.seats if seat.pool.name == pool]
+
+    def reconcile(self) -> None:
+        for seat in self.seats:
+            if seat.replica is None and seat.backoff is None and not self._closing:
+                self._spawn(seat)
+
+    def enter(self, replica: Replica, phase: StartupPhase | Literal["waiting", "ready"]) -> None:
+        """Downloading has a time limit of its own; loading and warming up share one."""
+        replica.phase = phase
+        if phase != "waiting":
+            place = f" on {replica.seat.device}" if phase in ("loading", "ready") else ""
+            logger.info("%s%s", phase, place, extra=replica.tags)
+        if phase == "warming up":
+            return
+        _cancel(replica.time_limit)
+        if phase == "ready":
+            replica.ready_at = self._loop.time()
+        elif phase != "waiting":
+            key = "download_s" if phase == "downloading" else "load_s"
+            limit_s = getattr(self._timeouts, key)
+            late = Fatal(f"was not done {phase} after {limit_s:g} s (timeouts.{key})")
+            replica.time_limit = self._loop.call_later(limit_s, self.kill, replica, late)
+
+    def kill(self, replica: Replica, why: Fatal | None = None) -> None:
+        replica.fatal = replica.fatal or why
+        replica.phase = "stopping"
+        replica.process.kill()
+
+    def close(self) -> None:
+        self._closing = True
+        for seat in self.seats:
+            _cancel(seat.backoff)
+        for replica in self.replicas.values():
+            self.kill(replica)
+
+    def _spawn(self, seat: Seat) -> None:
+        worker = f"{seat.pool.name}-{next(self._numbers[seat.pool.name])}"
+        on_exit = self._vitals.guard(partial(self._exited, worker))
+        try:
+            process = LocalProcess(worker, seat.pool, self._folders, self._logs, on_exit)
+        except OSError as error:
+            self._vacate(seat, f"worker {worker} could not be started: {error}", had_work=False)
+            return
+        seat.replica = self.replicas[worker] = Replica(worker, seat, process)
+        self.enter(seat.replica, "importing")
+
+    def _exited(self, worker: str, reason: str) -> None:
+        replica = self.replicas.pop(worker)
+        _cancel(replica.time_limit)
+        replica.seat.replica = None
+        if replica.ready_at is not None and self._loop.time() - replica.ready_at > _STABLE_AFTER_S:
+            replica.seat.forgive()
+        if replica.fatal:
+            reason = f"stopped: {replica.fatal.message}"
+        self._on_exit(replica, reason)
+        if not self._closing:
+            self._vacate(replica.seat, f"worker {worker} {reason}", replica.had_work)
+
+    def _vacate(self, seat: Seat, error: str, had_work: bool) -> None:
+        wait_s = min(_FIRST_BACKOFF_S * 2 ** min(seat.deaths - 1, 10), _LONGEST_BACKOFF_S) if seat.deaths else 0
+        seat.deaths += 1
+        seat.idle_deaths += not had_work
+        seat.last_error = error
+        logger.error("%s; starting another in %g s", error, wait_s, extra={"stage": seat.pool.name})
+        seat.backoff = self._loop.call_later(wait_s, self._vitals.guard(self._end_backoff), seat)
+
+    def _end_backoff(self, seat: Seat) -> None:
+        seat.backoff = None
+        self.reconcile()
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,0 +1,228 @@
+"""Joins the scheduler to the world: messages, exits and timers become events, and commands are carried out."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from stagepipe.config.plan import Plan
+from stagepipe.engine.changes import Changes
+from stagepipe.engine.fleet import Fleet, Replica
+from stagepipe.engine.folders import Folders
+from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.served_model import ServedModel
+from stagepipe.engine.trials import Trials
+from stagepipe.engine.vitals import Vitals
+from stagepipe.errors import StagepipeError, StartupError
+from stagepipe.protocol import files, from_worker, to_worker
+from stagepipe.protocol.rules import PoolFacts
+from stagepipe.scheduler import commands, events
+from stagepipe.scheduler.scheduler import Scheduler
+from stagepipe.scheduler.state import Policy, PoolSpec
+from stagepipe.transport.control import ControlServer
+from stagepipe.transport.descriptors import DescriptorStore
+
+logger = logging.getLogger(__name__)
+
+_HEARTBEATS_PER_LIMIT = 5
+_EARLIEST_TIMER_S = 0.001  # uvloop rounds to milliseconds, and a timer that fired early would be set again at once.
+
+
+class Orchestrator:
+    def __init__(
+        self,
+        plan: Plan,
+        folders: Folders,
+        logs: LogSettings,
+        vitals: Vitals,
+        on_job_news: Callable[[commands.JobNews | commands.DropCheckpoint], None],
+        on_worker_exit: Callable[[], None],
+    ) -> None:
+        config = plan.config
+        self.scheduler = Scheduler(
+            [PoolSpec(pool.name, pool.credits, pool.max_waiting_outputs) for pool in plan.pools],
+            Policy(
+                heartbeat_limit_s=config.timeouts.heartbeat_s,
+                max_queue_s=config.limits.max_queue_s,
+                max_run_s=config.limits.max_run_s,
+                max_crashes=config.recovery.max_crashes,
+            ),
+        )
+        guarded = vitals.guard(self._on_message)
+        self.control = ControlServer(folders.control_address, lambda worker, message: bool(guarded(worker, message)))
+        self.fleet = Fleet(plan, folders, logs, vitals, self._on_exit)
+        self.trials = Trials(self.control.send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why)))
+        self.changes = Changes()
+        self.model: ServedModel | None = None
+        self.has_started = False
+        """Until then, any worker's failure is the pipeline's: a wrong config must not become a restart loop."""
+        self.startup_error: StagepipeError | None = None
+        self._plan = plan
+        self._folders = folders
+        self._vitals = vitals
+        self._on_job_news = on_job_news
+        self._on_worker_exit = on_worker_exit
+        self._descriptors = DescriptorStore(folders.descriptor_socket)
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[events.Event] = deque()
+        self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._closing = False
+
+    def handle(self, event: events.Event) -> None:
+        """An event that a command gives rise to waits until the commands before it are carried out."""
+        self._events.append(event)
+        if len(self._events) == 1:
+            self._vitals.guard(self._handle_all)()
+
+    async def close(self) -> None:
+        self._closing = True
+        self.fleet.close()
+        await self.changes.wait_until(lambda: not self.fleet.replicas, timeout_s=30)
+        if self._timer:
+            self._timer[1].cancel()
+        self.control.close()
+        self._descriptors.close()
+
+    def _handle_all(self) -> None:
+        try:
+            while self._events:
+                for command in self.scheduler.handle(self._events[0], self._loop.time()):
+                    self._carry_out(command)
+                self._events.popleft()
+        finally:
+            self._events.clear()
+        self._set_timer()
+        self.changes.notify()
+
+    def _carry_out(self, command: commands.Command) -> None:
+        match command:
+            case commands.Send(worker, message):
+                self.control.send(worker, message)
+            case commands.Kill(worker, reason):
+                self.fleet.kill(self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"))
+            case commands.DropOutputSpace(worker):
+                self._drop_output_space(worker)
+            case commands.DropOutputFile(attempt):
+                with contextlib.suppress(OSError):
+                    files.output_file(self._folders.work, attempt).unlink()
+            case commands.Stuck(reason):
+                self._vitals.fail(f"no progress is possible: {reason}")
+            case _:
+                self._on_job_news(command)
+
+    def _drop_output_space(self, worker: str) -> None:
+        self._descriptors.drop(worker)
+        for replica in self.fleet.replicas.values():
+            if replica.phase == "ready":
+                self.control.send(replica.id, to_worker.Forget(worker))
+
+    def _set_timer(self) -> None:
+        """A timer that is too early does no harm, so it is moved only forward in time, and dropped when idle."""
+        when = self.scheduler.next_deadline
+        if self._timer and (when is None or when < self._timer[0]):
+            self._timer[1].cancel()
+            self._timer = None
+        if when is not None and self._timer is None:
+            delay = max(when - self._loop.time(), _EARLIEST_TIMER_S)
+            self._timer = when, self._loop.call_later(delay, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.control.drain()  # If this process was the one held up, the heartbeats are waiting to be read.
+        self.handle(events.Tick())
+
+    def _on_message(self, worker: str, message: from_worker.FromWorker) -> bool:
+        replica = self.fleet.replicas.get(worker)
+        if isinstance(message, from_worker.Checkpointed) and worker in self.scheduler.workers:
+            self.handle(events.Report(worker, message))
+        elif replica is None or replica.phase == "stopping":
+            return False
+        elif isinstance(message, from_worker.WorkReport):
+            if isinstance(message, from_worker.Finished):
+                replica.seat.forgive()
+            self.handle(events.Report(worker, message))
+        else:
+            self._on_lifecycle_message(replica, message)
+            self.changes.notify()
+        return True
+
+    def _on_lifecycle_message(self, replica: Replica, message: from_worker.FromWorker) -> None:
+        match message:
+            case from_worker.Hello() if replica.phase == "importing":
+                self._descriptors.expect(replica.id)
+                self.control.send(replica.id, self._setup_for(replica))
+            case from_worker.Described(facts):
+                replica.facts = facts
+                self.fleet.enter(replica, "waiting")
+                self._release_waiting_workers()
+            case from_worker.Phase(name):
+                self.fleet.enter(replica, name)
+            case from_worker.Loaded(trials) if replica.facts and replica.phase == "warming up":
+                self.fleet.enter(replica, "ready")
+                self.trials.add(replica, trials)
+                self.handle(events.WorkerReady(replica.id, replica.pool.name, replica.facts.streams))
+            case from_worker.TrialResult():
+                self.trials.record(replica.id, message)
+            case from_worker.Fatal():
+                self.fleet.kill(replica, message)
+
+    def _setup_for(self, replica: Replica) -> to_worker.Setup:
+        config, settings = self._plan.config, replica.pool.on(replica.seat.device)
+        if self.model and (commit := self.model.facts[settings.name].commit):
+            settings = replace(settings, revision=commit)  # The branch may have moved since the launch.
+        return to_worker.Setup(
+            pool=settings,
+            descriptor_socket=self._folders.descriptor_socket,
+            work_folder=str(self._folders.work),
+            checkpoint_folder=str(self._folders.checkpoints),
+            checkpoint_interval_s=config.recovery.checkpoint_interval_s if config.recovery.checkpoints else None,
+            heartbeat_s=config.timeouts.heartbeat_s / _HEARTBEATS_PER_LIMIT,
+        )
+
+    def _release_waiting_workers(self) -> None:
+        """Nobody downloads weights until every pool has described itself and the pipeline is known to fit."""
+        waiting = [replica for replica in self.fleet.replicas.values() if replica.phase == "waiting"]
+        facts: dict[str, PoolFacts] = {replica.pool.name: replica.facts for replica in waiting if replica.facts}
+        if self.model is None:
+            if len(facts) < len(self._plan.pools):
+                return
+            try:
+                self.model = ServedModel(self._plan, facts)
+            except StartupError as error:
+                self._fail_startup(error)
+                return
+        for replica in waiting:
+            if replica.facts == self.model.facts[replica.pool.name]:
+                self.control.send(replica.id, to_worker.Load(self.model.warm_up, self.model.fingerprint))
+                replica.phase = "downloading"
+            else:
+                self.fleet.kill(replica, from_worker.Fatal("the model's files have changed since the launch; restart"))
+
+    def _on_exit(self, replica: Replica, reason: str) -> None:
+        self.trials.remove(replica.id)
+        with contextlib.suppress(OSError):
+            files.partial_checkpoint(self._folders.work, replica.id).unlink()
+        if not self._closing:
+            if not self.has_started:
+                self._fail_startup(self._explain_failed_start(replica, reason))
+            if worker := self.scheduler.workers.get(replica.id):
+                replica.had_work = bool(worker.tasks)
+                self.handle(events.WorkerExited(replica.id, reason))
+            else:
+                self._descriptors.drop(replica.id)
+            self._loop.call_soon(self._on_worker_exit)
+        self.changes.notify()
+
+    def _explain_failed_start(self, replica: Replica, reason: str) -> StagepipeError:
+        fatal = replica.fatal
+        if fatal and fatal.key is not None:
+            return self._plan.stage_error(replica.pool.name, fatal.key, fatal.message)
+        cause = fatal.message if fatal else f"worker {replica.id} {reason} while {replica.phase}"
+        return StartupError(f"stage '{replica.pool.name}' could not start: {cause}")
+
+    def _fail_startup(self, error: StagepipeError) -> None:
+        self.startup_error = self.startup_error or error
+        self.fleet.close()

@@ -1,0 +1,49 @@
+"""What the pools have said about the model, put together."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping
+
+from stagepipe.config.plan import Plan
+from stagepipe.protocol.admission import Admission, minimal_request
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.rules import PoolFacts
+
+
+class ServedModel:
+    """`weights` and `fingerprint` are stored. Changing how they are made would fail or recompute users' jobs."""
+
+    def __init__(self, plan: Plan, facts: Mapping[str, PoolFacts]) -> None:
+        config = plan.config
+        self.facts = {pool.name: facts[pool.name] for pool in plan.pools}
+        self.admission = Admission(self.facts, config.defaults, config.limits)
+        self.warm_up = minimal_request(self.admission.rules)
+        identities = sorted({identity for pool in facts.values() for identity in pool.weights})
+        self.weights = _digest(identities or [config.model, config.revision])
+        pools = [pool.settings for pool in plan.pools]
+        settings = [[p.name, p.uses, p.options, p.dtype, p.threads, p.device == "cpu"] for p in pools]
+        self.fingerprint = _digest([self.weights, config.numerics, settings])
+        self._step_s = config.timeouts.step_s
+        shares = [pool.time_share for pool in self.facts.values()]
+        starts = itertools.accumulate(shares, initial=0.0)
+        self._spans = {
+            name: (start / sum(shares), share / sum(shares))
+            for name, start, share in zip(self.facts, starts, shares, strict=False)
+        }
+
+    def progress(self, pool: str, fraction: float) -> int:
+        """Out of 100, which only a finished job reaches."""
+        start, width = self._spans[pool]
+        return min(int(100 * (start + width * fraction)), 99)
+
+    def step_limit_s(self, request: ResolvedRequest) -> float:
+        """Attention is quadratic in a clip's size, so the limit is too, above the default size."""
+        usual = self.admission.defaults
+        ratio = request.width * request.height * request.num_frames
+        ratio /= usual["width"] * usual["height"] * usual["num_frames"]
+        return self._step_s * max(1.0, ratio) ** 2
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,0 +1,56 @@
+"""Notices when a part of the front process dies, so that liveness fails rather than jobs hanging."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from stagepipe.errors import StagepipeError
+
+logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Vitals:
+    def __init__(self, on_fault: Callable[[str], None]) -> None:
+        self.fault: str | None = None
+        self._on_fault = on_fault
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def fail(self, reason: str, error: BaseException | None = None) -> None:
+        if self.fault is None:
+            self.fault = reason
+            logger.critical("the orchestrator is broken and must be restarted: %s", reason, exc_info=error)
+            self._on_fault(reason)
+
+    def guard(self, callback: Callable[P, T]) -> Callable[P, T | None]:
+        """For callbacks of the event loop, which would log an exception and carry on."""
+
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            try:
+                return callback(*args, **kwargs)
+            except Exception as error:  # noqa: BLE001 - this is the boundary
+                self.fail(f"{type(error).__name__}: {error}", error)
+                return None
+
+        return guarded
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` to its end, whoever stops waiting for it. A StagepipeError is its caller's to handle."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    async def cancel_all(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, StagepipeError):
+            self.fail(f"an internal task died of {type(error).__name__}: {error}", error)
