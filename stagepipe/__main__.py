@@ -1,0 +1,3 @@
+from stagepipe.cli import main
+
+main()

@@ -1,0 +1,148 @@
+"""Commands and their flags."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stagepipe.errors import ConfigError, RequestError, StagepipeError
+
+if TYPE_CHECKING:
+    from stagepipe.config.plan import Plan
+
+Command = Callable[..., None]
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StagepipeError as error:
+            failure = click.ClickException(str(error))
+            failure.exit_code = 2 if isinstance(error, ConfigError | RequestError) else 1  # type: ignore[misc]
+            raise failure from None
+
+
+def _config_flags(command: Command) -> Command:
+    set_help = "Override a config key, e.g. stages.denoiser.replicas=2. Repeatable."
+    command = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help=set_help)(command)
+    command = click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")(command)
+    return click.argument("config")(command)
+
+
+def _log_flags(level: str) -> Callable[[Command], Command]:
+    levels, formats = click.Choice(["debug", "info", "warning", "error"], False), click.Choice(["text", "json"])
+    level_flag = click.option("--log-level", type=levels, default=level, show_default=True)
+    format_flag = click.option("--log-format", type=formats, default="text", show_default=True)
+    return lambda command: level_flag(format_flag(command))
+
+
+def _plan(config: str, model: str | None, overrides: tuple[str, ...]) -> "Plan":
+    from stagepipe.config.plan import load_plan
+
+    return load_plan(config, model, overrides)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stagepipe")
+def main() -> None:
+    """Serve diffusion models with a pool of worker processes for each stage.
+
+    CONFIG is a YAML file or a preset: demo, wan_t2v or synthetic.
+    """
+
+
+@main.command()
+@_config_flags
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where jobs, results and checkpoints are kept.  [default: ~/.local/state/stagepipe/CONFIG-PORT]",
+)
+@_log_flags("info")
+def launch(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
+    """Start the gateway and the pools."""
+    from stagepipe.cli import launch
+
+    launch.run(_plan(config, model, overrides), **flags)
+
+
+@main.command()
+@_config_flags
+@click.argument("prompt")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Its extension picks the format: .mp4 or .npy.",
+)
+@click.option("--inline", is_flag=True, help="Run the stages in this process, with no workers.")
+@click.option("--size", metavar="WxH")
+@click.option("--num-frames", metavar="N")
+@click.option("--steps", "num_inference_steps", metavar="N")
+@click.option("--guidance-scale", metavar="X")
+@click.option("--negative-prompt", metavar="TEXT")
+@click.option("--seed", metavar="N")
+@_log_flags("warning")
+def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
+    """Run one job and write its file."""
+    from stagepipe.cli import generate
+
+    generate.run(_plan(config, model, overrides), **flags)
+
+
+@main.command()
+@_config_flags
+def check(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
+    """Validate a config without loading weights, and show how it would run."""
+    plan = _plan(config, model, overrides)
+    from stagepipe.cli import check
+
+    check.run(plan)
+
+
+@main.command()
+@_config_flags
+def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
+    """Download a config's weights ahead of time."""
+    plan = _plan(config, model, overrides)
+    from stagepipe.worker.chain import Chain
+    from stagepipe.worker.inline import links_of
+
+    for pool in plan.pools:
+        Chain(links_of(plan, pool)).download()
+        click.echo(f"{pool.name}: its files are here")
+
+
+@main.command()
+@click.argument("preset")
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+def init(preset: str, file: Path | None) -> None:
+    """Write a preset to FILE (default: PRESET.yaml) for editing."""
+    from stagepipe import schema
+    from stagepipe.config.presets import presets
+
+    known = presets()
+    if preset not in known:
+        raise ConfigError(f"there is no preset '{preset}'; {schema.suggest(preset, known)}")
+    file = file or Path(f"{preset}.yaml")
+    try:
+        with file.open("xb") as target:
+            target.write(known[preset].read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot write {file}: {error.strerror}") from None
+    click.echo(f"Wrote {file}")
+
+
+@main.command()
+@click.option("--url", default="http://127.0.0.1:8000", show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print /admin/status as it is.")
+def status(url: str, as_json: bool) -> None:
+    """Show a running server's pools, queues and credits."""
+    from stagepipe.cli import status
+
+    status.run(url, as_json)

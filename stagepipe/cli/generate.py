@@ -1,0 +1,74 @@
+"""`stagepipe generate`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+import click
+import uvloop
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from stagepipe import logs
+from stagepipe.config.plan import Plan
+from stagepipe.engine.engine import Engine
+from stagepipe.engine.launcher import LogSettings
+from stagepipe.errors import RequestError, StagepipeError
+from stagepipe.protocol.admission import parse_fields
+from stagepipe.protocol.events import ProgressEvent, Result
+from stagepipe.protocol.request import GenerationRequest, OutputFormat
+
+
+def run(plan: Plan, output: Path, inline: bool, log_level: str, log_format: str, **fields: str | None) -> None:
+    logs.configure(log_level, log_format)
+    request = parse_fields(GenerationRequest, fields | {"output_format": _format_of(output)})
+    columns = (TextColumn("{task.description:<24}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("loading", total=None)
+
+        def show(event: ProgressEvent) -> None:
+            bar.update(
+                task, description=f"{event.stage} {event.step}/{event.steps}", total=100, completed=event.progress
+            )
+
+        if inline:
+            from stagepipe.worker.inline import InlinePipeline  # Imports torch.
+
+            result = InlinePipeline(plan).generate(request, show)
+        else:
+            result = uvloop.run(_through_pools(plan, request, LogSettings(log_level, log_format), show))
+    for warning in result.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    try:
+        result.save(output)
+    except OSError as error:
+        raise StagepipeError(f"cannot write {output}: {error.strerror}; --seed {result.seed} makes it again") from None
+    shape = f"{result.width}x{result.height}, {result.num_frames} frames at {result.fps} fps"
+    click.echo(f"Wrote {output}: {shape}, seed {result.seed}")
+
+
+async def _through_pools(
+    plan: Plan, request: GenerationRequest, log_settings: LogSettings, show: Callable[[ProgressEvent], None]
+) -> Result:
+    engine = Engine(plan, None, log_settings)
+    try:
+        await engine.open()
+        await engine.start()
+        with engine.jobs.blocking(request) as job:
+            async for event in job.follow():
+                show(event)
+            return await job.result()
+    finally:
+        await engine.close()
+
+
+def _format_of(output: Path) -> str:
+    """Checked first, so that no compute is spent on a file that cannot be written."""
+    extension, formats = output.suffix.lower().removeprefix("."), get_args(OutputFormat)
+    if extension not in formats:
+        raise RequestError(f"{output}: the extension must be one of {', '.join(f'.{name}' for name in formats)}")
+    if not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+        raise RequestError(f"{output}: {output.parent} is not a folder that can be written to")
+    return extension

@@ -1,0 +1,83 @@
+"""JSON replies, and the one shape that every error has."""
+
+import logging
+import secrets
+from collections.abc import Mapping
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from stagepipe.errors import QueueFullError, RequestError, StagepipeError, UnavailableError
+from stagepipe.protocol.jobs import Failure
+
+logger = logging.getLogger(__name__)
+
+_STATUS_OF_FAILURE = {
+    "deadline_exceeded": 504,
+    "queue_timeout": 504,
+    "run_timeout": 504,
+    "shutting_down": 503,
+    "stage_unavailable": 503,
+    "storage_unavailable": 503,
+}
+
+
+class HttpError(StagepipeError):
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message, code=code)
+        self.status = status
+        self.param = param
+        self.headers = dict(headers or {})
+
+
+def json_reply(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+
+
+def failure_error(failure: Failure) -> HttpError:
+    """For a job that was waited for. The SDK would retry a 5xx, and spend the same compute again."""
+    status = _STATUS_OF_FAILURE.get(failure.code, 500)
+    headers = {"x-should-retry": "false"} | ({"Retry-After": "5"} if status == 503 else {})
+    return HttpError(status, failure.code, failure.message, headers=headers)
+
+
+@web.middleware
+async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except HttpError as error:
+        return _error_reply(error)
+    except RequestError as error:
+        return _error_reply(HttpError(400, error.code, str(error), error.param))
+    except UnavailableError as error:
+        status = 429 if isinstance(error, QueueFullError) else 503
+        return _error_reply(HttpError(status, error.code, str(error), None, {"Retry-After": str(error.retry_after_s)}))
+    except web.HTTPError as error:
+        message = f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!a}"
+        allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return _error_reply(HttpError(error.status, error.reason.lower().replace(" ", "_"), message, None, allowed))
+    except ConnectionError:
+        raise
+    except Exception:
+        logger.exception("a request failed")
+        return _error_reply(HttpError(500, "internal_error", "the server failed; its log has the details"))
+
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["x-request-id"] = f"req_{secrets.token_hex(12)}"
+
+
+def _error_reply(error: HttpError) -> web.Response:
+    kind = (
+        "server_error"
+        if error.status >= 500
+        else "rate_limit_error"
+        if error.status == 429
+        else "invalid_request_error"
+    )
+    message, param = (text and text.encode(errors="replace").decode() for text in (str(error), error.param))
+    body = {"error": {"message": message, "type": kind, "param": param, "code": error.code}}
+    return json_reply(body, error.status, error.headers)
