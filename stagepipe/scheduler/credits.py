@@ -26,12 +26,7 @@ def prefetches_to_recall(pool: Pool) -> list[Task]:
     """Work that waits behind a busy worker while another is idle."""
     if len(pool.workers) < 2 or not (idle := [worker for worker in pool.workers if not worker.tasks]):
         return []
-    behind = [
-        task
-        for worker in pool.workers
-        for task in itertools.islice(worker.tasks.values(), 1, None)
-        if task.current and not task.started
-    ]
+    behind = [task for worker in pool.workers for task in worker.tasks.values() if task.is_prefetch and task.current]
     takers = sum(can_take(worker, behind[0].job) for worker in idle) if behind else 0
     wanted = takers - sum(task.recalled for task in behind)
     return [task for task in behind if not task.recalled][: max(wanted, 0)]

@@ -2,42 +2,45 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal
 
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure, FileFacts, JobState, state_after
 from stagepipe.protocol.manifest import Parcel
-from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop
+from stagepipe.protocol.to_worker import Feed, Room
 from stagepipe.scheduler import commands, credits, deadlines, events, retries
-from stagepipe.scheduler.heap import KeyedHeap
-from stagepipe.scheduler.state import Job, Output, Policy, Pool, PoolSpec, Task, Worker, WorkerState
+from stagepipe.scheduler.ledger import Ledger
+from stagepipe.scheduler.state import Job, Policy, Pool, PoolSpec, Task, Worker, WorkerState
+from stagepipe.scheduler.timers import Timers
 
 
 class Scheduler:
     def __init__(self, pools: Sequence[PoolSpec], policy: Policy) -> None:
         self.pools = [Pool(index, spec) for index, spec in enumerate(pools)]
-        self.workers: dict[str, Worker] = {}
+        self._commands: list[commands.Command] = []
+        self._ledger = Ledger(self._commands)
+        self.workers = self._ledger.workers
         self.jobs: dict[str, Job] = {}
         self.policy = policy
         self._by_name = {pool.name: pool for pool in self.pools}
-        self._timers: KeyedHeap[Job | Worker | Pool, float] = KeyedHeap()
+        self._timers = Timers(policy)
         self._numbers = itertools.count(1)
         self._suspended = False
         self._now = 0.0
-        self._commands: list[commands.Command] = []
 
     @property
     def next_deadline(self) -> float | None:
-        first = self._timers.first()
-        return first[1] if first else None
+        return self._timers.next_deadline
 
     @property
     def is_working(self) -> bool:
         return any(worker.tasks for worker in self.workers.values())
 
     def handle(self, event: events.Event, now: float) -> list[commands.Command]:
-        self._now, self._commands = now, []
+        self._now = now
+        self._commands.clear()
         match event:
+            case events.Report(_, reports.Checkpointed() as message):
+                self._on_checkpoint(message)  # The file is there, whatever has become of its writer.
             case events.Report(worker, message) if worker in self.workers:
                 self._on_report(self.workers[worker], message)
             case events.Submit():
@@ -55,7 +58,7 @@ class Scheduler:
                 self._on_suspend()
         if not self._suspended:
             self._dispatch()
-        return self._commands
+        return self._commands.copy()
 
     # Handing out work
 
@@ -66,8 +69,10 @@ class Scheduler:
 
     def _enqueue(self, job: Job, pool: Pool) -> None:
         job.queued_in = pool
+        if source := job.next_input:
+            source.reader, source.handed_off = None, False  # No consumer's credit pays for it, even if one once did.
         pool.queue.put(job, (job.spec.request.priority, job.order))
-        self._retime(job)
+        self._timers.retime(job, self._now)
 
     def _dequeue(self, job: Job) -> None:
         if job.queued_in:
@@ -82,7 +87,7 @@ class Scheduler:
                 self._assign(first[0], worker)
             for task in credits.prefetches_to_recall(pool):
                 task.recalled = True
-                self._stop(task, "recall")
+                self._ledger.stop(task, "recall")
         if self.jobs and not self.is_working and all(pool.workers and not pool.backing_off for pool in self.pools):
             self._commands.append(commands.Stuck(f"{len(self.jobs)} jobs are waiting while every worker is idle"))
 
@@ -90,48 +95,31 @@ class Scheduler:
         self._dequeue(job)
         if not worker.tasks:
             worker.progress_at = self._now
-        task = Task(next(self._numbers), job, worker, self._now)
-        worker.tasks[task.attempt] = task
-        worker.assigned_last = task.attempt
-        job.tasks.append(task)
-        if source := job.next_input:
-            source.holders.add(task)
-            task.input, source.reader, source.handed_off = source, task, True
-        if worker.pool is not self.pools[-1]:
-            task.output = credits.reserve(task, self.policy.stream_window if worker.streams else 1)
-        assignment = Assign(
-            attempt=task.attempt,
-            job=job.id,
-            request=job.spec.request,
-            inputs=tuple(source.parcels) if source else (),
-            slots=task.output.slots if task.output else (),
-            warnings=source.warnings if source else (),
-            resume=not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1),
-            low_memory=retries.needs_low_memory(job),
-            warm_up=job.spec.warm_up,
-        )
-        self._commands.append(commands.Send(worker.id, assignment))
-        self._watch(worker)
+        may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
+        slot_count = 0 if worker.pool is self.pools[-1] else self.policy.stream_window if may_stream else 1
+        self._ledger.open(Task(next(self._numbers), job, worker, self._now), slot_count)
+        self._timers.watch(worker)
 
     # Reports from workers
 
     def _on_report(self, worker: Worker, message: reports.WorkReport) -> None:
-        if isinstance(message, reports.Checkpointed):
-            self._on_checkpoint(message)
-        elif worker.state is not WorkerState.READY:
+        if worker.state is not WorkerState.READY or isinstance(message, reports.Checkpointed):
             return
-        elif isinstance(message, reports.Heartbeat):
+        if isinstance(message, reports.Heartbeat):
             for attempt in worker.tasks.keys() & message.attempts:
                 worker.tasks[attempt].heard_at = self._now
         elif task := worker.tasks.get(message.attempt):
-            task.heard_at = worker.progress_at = self._now
+            task.heard_at = self._now
+            # A prefetch is given back by the listener, which answers even while a step hangs.
+            if not (isinstance(message, reports.Released) and task.is_prefetch):
+                worker.progress_at = self._now
             if isinstance(message, reports.Progress):
                 worker.steps_run = max(worker.steps_run, message.steps_run)
             if task.current:
                 self._on_task_report(task, message)
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
-                self._close(task)
-        self._watch(worker)
+                self._ledger.close(task)
+        self._timers.watch(worker)
 
     def _on_task_report(self, task: Task, message: reports.TaskReport) -> None:
         job, pool = task.job, task.worker.pool
@@ -144,17 +132,18 @@ class Scheduler:
                 news = commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction)
                 self._commands.append(news)
             case reports.Chunk():
+                self._mark_started(task)
                 self._on_parcel(task, message.parcel)
             case reports.Consumed():
                 self._on_consumed(task, message.count)
             case reports.Finished():
                 self._on_finished(task, message)
             case reports.Failed():
-                self._close(task)
+                self._ledger.close(task)
                 self._on_failed(job, pool, message)
             case reports.Released():
-                self._close(task)
-                if job.streams and not task.started and task.input is job.streams[-1]:
+                self._ledger.close(task)
+                if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
                     self._enqueue(job, pool)
                 else:
                     self._restart(job)
@@ -164,7 +153,7 @@ class Scheduler:
             task.started = True
             if task.job.state is JobState.WAITING:
                 task.job.move_to(JobState.RUNNING)
-            self._retime(task.job)
+            self._timers.retime(task.job, self._now)
 
     def _on_checkpoint(self, message: reports.Checkpointed) -> None:
         if job := self.jobs.get(message.job):
@@ -179,7 +168,7 @@ class Scheduler:
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
         if isinstance(message.output, FileFacts):
-            self._close(task, keep_file=True)
+            self._ledger.close(task, keep_file=True)
             self._end(job, JobState.COMPLETED)
             self._commands.append(
                 commands.JobCompleted(job.id, task.attempt, message.output, message.warnings, job.usage)
@@ -188,7 +177,8 @@ class Scheduler:
             assert task.output
             task.output.warnings = message.warnings
             self._on_parcel(task, message.output, message.warnings)
-            self._close(task)
+            self._ledger.close(task)
+            self._timers.retime(job, self._now)
 
     def _on_parcel(self, task: Task, parcel: Parcel, warnings: tuple[str, ...] = ()) -> None:
         job, output, pool = task.job, task.output, task.worker.pool
@@ -204,11 +194,10 @@ class Scheduler:
         if output.reader:
             self._wake(output.reader, Feed(output.reader.attempt, parcel, warnings))
         if parcel.index == 0:
-            output.holders.add(job)
-            if task.worker.streams:
-                job.streams.append(output)
+            if not parcel.last:
+                self._ledger.keep_stream(job, output)
             else:
-                self._set_input(job, output)
+                self._ledger.set_input(job, output)
                 job.suspect = False
                 del job.setbacks["out_of_memory"]
             self._enqueue(job, self.pools[pool.index + 1])
@@ -232,11 +221,9 @@ class Scheduler:
         if message.kind == "input_lost":
             job.checkpoints.discard(pool.index)
             if not job.streams:
-                self._set_input(job, None)
+                self._ledger.set_input(job, None)
         elif message.kind == "storage":
-            pool.storage_failures += 1
-            pool.backing_off = True
-            self._timers.put(pool, self._now + retries.storage_wait_s(pool.storage_failures))
+            self._timers.back_off(pool, self._now)
         self._retry(job, Failure(message.kind, f"stage '{pool.name}' failed: {message.message}", pool.name))
 
     def _retry(self, job: Job, cause: Failure, blame: bool = True) -> None:
@@ -255,14 +242,14 @@ class Scheduler:
         if job.input and not job.input.lost and job.input.producer.pool.index + 1 >= start:
             start = job.input.producer.pool.index + 1
         else:
-            self._set_input(job, None)
+            self._ledger.set_input(job, None)
         self._enqueue(job, self.pools[start])
 
     def _fence(self, worker: Worker, reason: str) -> None:
         """Move the worker's jobs elsewhere. Its tasks keep their slots until it has exited."""
         worker.move_to(WorkerState.FENCED)
         worker.pool.workers.remove(worker)
-        self._timers.discard(worker)
+        self._timers.watch(worker)
         name = worker.pool.name
         cause = Failure(retries.CRASH, f"stage '{name}' failed: worker {worker.id} {reason}", name)
         for task in list(worker.tasks.values()):
@@ -271,29 +258,29 @@ class Scheduler:
                 self._retry(task.job, cause, blame=len(worker.tasks) == 1)
         for output in list(worker.outputs):
             job = next((holder for holder in output.holders if isinstance(holder, Job)), None)
-            if job and output.lost and not output.reader and output is job.next_input:
+            if job and job.queued_in and output.lost and output is job.next_input:
                 self._retry(job, Failure("input_lost", cause.message, name), blame=False)
 
     def _on_exit(self, worker: Worker, reason: str) -> None:
         if worker.state is WorkerState.READY:
             self._fence(worker, reason)
         if worker.state is WorkerState.FENCED:
-            for task in list(worker.tasks.values()):
-                self._close(task)
-            worker.move_to(WorkerState.EXITED)
-            self._forget_if_unused(worker)
+            jobs = [task.job for task in worker.tasks.values()]
+            self._ledger.bury(worker)
+            for job in jobs:
+                if job.state.ended:  # The worker may have saved it since, and never said so.
+                    self._drop_checkpoints(job)
 
     def _on_suspend(self) -> None:
         self._suspended = True
         for job in self.jobs.values():
             for task in job.tasks:
-                self._stop(task, "pause")
+                self._ledger.stop(task, "pause")
 
     # Time
 
     def _on_tick(self) -> None:
-        while (first := self._timers.first()) and first[1] <= self._now:
-            self._timers.discard(due := first[0])
+        for due in self._timers.take_due(self._now):
             if isinstance(due, Pool):
                 due.backing_off = False
             elif isinstance(due, Worker):
@@ -306,23 +293,10 @@ class Scheduler:
             worker.progress_at = self._now
         when, reason = deadlines.worker_deadline(worker, self.policy)
         if when > self._now:
-            self._watch(worker)
+            self._timers.watch(worker)
         else:
             self._commands.append(commands.Kill(worker.id, reason))
             self._fence(worker, reason)
-
-    def _watch(self, worker: Worker) -> None:
-        if worker.tasks and worker.state is WorkerState.READY:
-            self._timers.put(worker, deadlines.worker_deadline(worker, self.policy)[0])
-        else:
-            self._timers.discard(worker)
-
-    def _retime(self, job: Job) -> None:
-        deadlines.update_run_clock(job, self._now)
-        if not job.state.ended and (deadline := deadlines.job_deadline(job, self.policy)):
-            self._timers.put(job, deadline[0])
-        else:
-            self._timers.discard(job)
 
     # Letting go
 
@@ -334,48 +308,22 @@ class Scheduler:
         job.move_to(state)
         del self.jobs[job.id]
         self._withdraw(job)
-        self._set_input(job, None)
-        self._retime(job)
+        self._ledger.set_input(job, None)
+        self._timers.retime(job, self._now)
         job.usage.inference_time_s = job.ran_s
         job.usage.queue_wait_s = max(self._now - job.submitted_at - job.ran_s, 0.0)
-        # A worker that died may have written a checkpoint that it never reported.
-        for pool in self.pools:
-            if pool.index in job.checkpoints or job.usage.attempts > 1:
-                self._commands.append(commands.DropCheckpoint(job.id, pool.name))
+        self._drop_checkpoints(job)
+
+    def _drop_checkpoints(self, job: Job) -> None:
+        """In every pool, because a worker may die between writing one and reporting it."""
+        self._commands.extend(commands.DropCheckpoint(job.id, pool.name) for pool in self.pools)
 
     def _withdraw(self, job: Job) -> None:
         """Stop all that is being done for the job. From here on, reports about those attempts are stale."""
         self._dequeue(job)
-        while job.tasks:
-            self._stop(job.tasks.pop(), "abort")
-        while job.streams:
-            self._let_go(job.streams.pop(), job)
-
-    def _stop(self, task: Task, mode: Literal["abort", "pause", "recall"]) -> None:
-        if task.worker.state is WorkerState.READY:
-            self._commands.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
-
-    def _set_input(self, job: Job, output: Output | None) -> None:
-        if job.input:
-            self._let_go(job.input, job)
-        job.input = output
-
-    def _close(self, task: Task, keep_file: bool = False) -> None:
-        """The worker has let go of the task: its credit returns."""
-        del task.worker.tasks[task.attempt]
-        if task.current:
-            task.job.tasks.remove(task)
-            self._retime(task.job)
-        for output in filter(None, (task.input, task.output)):
-            self._let_go(output, task)
-        if task.output is None and not keep_file:
-            self._commands.append(commands.DropOutputFile(task.attempt))
-
-    def _let_go(self, output: Output, holder: Job | Task) -> None:
-        credits.let_go(output, holder)
-        self._forget_if_unused(output.producer)
-
-    def _forget_if_unused(self, worker: Worker) -> None:
-        if worker.state is WorkerState.EXITED and not worker.outputs:
-            del self.workers[worker.id]
-            self._commands.append(commands.DropOutputSpace(worker.id))
+        for task in reversed(job.tasks):
+            if task.blocked:  # The wait for the other end was no step, and it ends here.
+                task.worker.progress_at = self._now
+            self._ledger.stop(task, "abort")
+        job.tasks.clear()
+        self._ledger.drop_streams(job)

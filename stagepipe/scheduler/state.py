@@ -124,6 +124,11 @@ class Task:
         return self in self.job.tasks
 
     @property
+    def is_prefetch(self) -> bool:
+        """It waits behind another of its worker's tasks."""
+        return not self.started and self.attempt != next(iter(self.worker.tasks))
+
+    @property
     def blocked(self) -> bool:
         """It waits for the other end of a stream."""
         starved = self.input is not None and not self.input.parcels and not self.input.complete

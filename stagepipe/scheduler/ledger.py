@@ -1,0 +1,85 @@
+"""Who holds what. Every credit and slot is taken and returned here, and the workers are told."""
+
+from typing import Literal
+
+from stagepipe.protocol.to_worker import Assign, Stop
+from stagepipe.scheduler import commands, credits, retries
+from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
+
+
+class Ledger:
+    def __init__(self, outbox: list[commands.Command]) -> None:
+        self.workers: dict[str, Worker] = {}
+        """One that has exited stays until nothing refers to its slots."""
+        self._outbox = outbox
+
+    def open(self, task: Task, slot_count: int) -> None:
+        """Take a credit, hand the job's input over and reserve room for the output."""
+        job, worker, source = task.job, task.worker, task.job.next_input
+        worker.tasks[task.attempt] = task
+        worker.assigned_last = task.attempt
+        job.tasks.append(task)
+        if source:
+            source.holders.add(task)
+            task.input, source.reader, source.handed_off = source, task, True
+        if slot_count:
+            task.output = credits.reserve(task, slot_count)
+        assignment = Assign(
+            attempt=task.attempt,
+            job=job.id,
+            request=job.spec.request,
+            inputs=tuple(source.parcels) if source else (),
+            slots=task.output.slots if task.output else (),
+            warnings=source.warnings if source else (),
+            resume=not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1),
+            low_memory=retries.needs_low_memory(job),
+            warm_up=job.spec.warm_up,
+        )
+        self._outbox.append(commands.Send(worker.id, assignment))
+
+    def close(self, task: Task, keep_file: bool = False) -> None:
+        """The worker has let go of the task: its credit returns."""
+        del task.worker.tasks[task.attempt]
+        if task.current:
+            task.job.tasks.remove(task)
+        for output in filter(None, (task.input, task.output)):
+            self._let_go(output, task)
+        if task.output is None and not keep_file:
+            self._outbox.append(commands.DropOutputFile(task.attempt))
+
+    def stop(self, task: Task, mode: Literal["abort", "pause", "recall"]) -> None:
+        if task.worker.state is WorkerState.READY:
+            self._outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
+
+    def keep_stream(self, job: Job, stream: Output) -> None:
+        stream.holders.add(job)
+        job.streams.append(stream)
+
+    def set_input(self, job: Job, output: Output | None) -> None:
+        """Keep this output in place of all that led up to it."""
+        self.drop_streams(job)
+        if job.input:
+            self._let_go(job.input, job)
+        job.input = output
+        if output:
+            output.holders.add(job)
+
+    def drop_streams(self, job: Job) -> None:
+        while job.streams:
+            self._let_go(job.streams.pop(), job)
+
+    def bury(self, worker: Worker) -> None:
+        """The process is gone, so its tasks no longer need their slots."""
+        for task in list(worker.tasks.values()):
+            self.close(task)
+        worker.move_to(WorkerState.EXITED)
+        self._forget_if_unused(worker)
+
+    def _let_go(self, output: Output, holder: Job | Task) -> None:
+        credits.let_go(output, holder)
+        self._forget_if_unused(output.producer)
+
+    def _forget_if_unused(self, worker: Worker) -> None:
+        if worker.state is WorkerState.EXITED and not worker.outputs:
+            del self.workers[worker.id]
+            self._outbox.append(commands.DropOutputSpace(worker.id))

@@ -1,0 +1,42 @@
+"""At most one deadline for each job, worker and pool."""
+
+from collections.abc import Iterator
+
+from stagepipe.scheduler import deadlines, retries
+from stagepipe.scheduler.heap import KeyedHeap
+from stagepipe.scheduler.state import Job, Policy, Pool, Worker, WorkerState
+
+
+class Timers:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._heap: KeyedHeap[Job | Worker | Pool, float] = KeyedHeap()
+
+    @property
+    def next_deadline(self) -> float | None:
+        first = self._heap.first()
+        return first[1] if first else None
+
+    def take_due(self, now: float) -> Iterator[Job | Worker | Pool]:
+        while (first := self._heap.first()) and first[1] <= now:
+            self._heap.discard(first[0])
+            yield first[0]
+
+    def watch(self, worker: Worker) -> None:
+        if worker.tasks and worker.state is WorkerState.READY:
+            self._heap.put(worker, deadlines.worker_deadline(worker, self._policy)[0])
+        else:
+            self._heap.discard(worker)
+
+    def retime(self, job: Job, now: float) -> None:
+        """Call it whenever the job may have begun or ceased to run."""
+        deadlines.update_run_clock(job, now)
+        if not job.state.ended and (deadline := deadlines.job_deadline(job, self._policy)):
+            self._heap.put(job, deadline[0])
+        else:
+            self._heap.discard(job)
+
+    def back_off(self, pool: Pool, now: float) -> None:
+        pool.storage_failures += 1
+        pool.backing_off = True
+        self._heap.put(pool, now + retries.storage_wait_s(pool.storage_failures))
