@@ -1,0 +1,182 @@
+"""The invariants, judged from what workers really hold and touch rather than from the scheduler's books."""
+
+from collections import Counter, defaultdict
+
+from stagepipe.protocol import from_worker as reports
+from stagepipe.protocol.to_worker import Assign, Feed
+from stagepipe.scheduler import commands, events
+from tests.scheduler.scenario import undisturbed_outputs
+
+
+class ViolationError(AssertionError):
+    pass
+
+
+def require(holds, problem, *details):
+    if not holds:
+        raise ViolationError(problem.format(*details))
+
+
+class Audit:
+    """For one life of the front process."""
+
+    def __init__(self, world):
+        self.world = world
+        self._credits = {}  # worker -> attempt -> job, from the Assign until the front hears that it is over
+        self._killed = set()
+        self._arenas = {}  # worker -> slot -> (job, chunk index, digest)
+        self._touching = {}  # attempt -> the (worker, slot, role)s that it may still touch
+        self._users = defaultdict(set)  # (worker, slot, role) -> attempts
+        self._submitted_at = {}
+        self._cancelled = set()
+        self._failures = Counter()  # (job, kind)
+        self._unheard = {}  # (job, pool) -> the worker that wrote this checkpoint after the job's end
+        self._suspended = False
+        self._is_whole = [len(chunks) == 1 for chunks in undisturbed_outputs(world.stages, "any")[:-1]] + [True]
+
+    # What workers do
+
+    def write(self, assign, parcel, digest):
+        readers = self._users[parcel.producer, parcel.slot, "read"]
+        require(not readers, "two owners: {} was written while attempts {} may read it", parcel, readers)
+        self._arenas[parcel.producer][parcel.slot] = (assign.job, parcel.index, digest)
+
+    def read(self, assign, parcel, keep):
+        require(parcel.producer in self._arenas, "{} was read after its arena was dropped", parcel)
+        job, index, digest = self._arenas[parcel.producer][parcel.slot]
+        require((job, index) == (assign.job, parcel.index), "{} found chunk {} of {}", assign, index, job)
+        if not keep:
+            self._users[parcel.producer, parcel.slot, "read"].discard(assign.attempt)
+        return digest
+
+    def let_go(self, attempt):
+        for use in self._touching.pop(attempt, ()):
+            self._users[use].discard(attempt)
+
+    def died(self, worker):
+        for attempt in self.world.assigned[worker]:
+            self.let_go(attempt)
+
+    def saved(self, worker, job, pool):
+        if job in self.world.ends:
+            self._unheard[job, pool] = worker
+
+    # What the scheduler hears
+
+    def before(self, event):
+        match event:
+            case events.Report(worker, reports.Finished() | reports.Failed() | reports.Released() as message):
+                if worker not in self._killed and (job := self._credits.get(worker, {}).pop(message.attempt, None)):
+                    self._failures[job, getattr(message, "kind", None)] += 1
+            case events.Report(_, reports.Checkpointed(job, pool)):
+                self._unheard.pop((job, pool), None)
+            case events.Submit():
+                self._submitted_at[event.job] = self.world.now
+            case events.Cancel(job):
+                self._cancelled.add(job)
+            case events.WorkerReady(worker):
+                self._credits[worker], self._arenas[worker] = {}, {}
+            case events.WorkerExited(worker):
+                if worker not in self._killed:
+                    self._count_crash(worker)
+                jobs = self._credits.pop(worker).values()
+                self._unheard = {key: by for key, by in self._unheard.items() if by != worker or key[0] not in jobs}
+            case events.Suspend():
+                self._suspended = True
+
+    def _count_crash(self, worker):
+        """A job may be blamed for any death except one that another job caused."""
+        for job in self._credits[worker].values():
+            self._failures[job, "worker_crashed"] += self.world.workers[worker].poisoned_by in (None, job)
+
+    # What the scheduler says
+
+    def check(self, command):
+        match command:
+            case commands.Send(worker, message):
+                require(worker in self._credits and worker not in self._killed, "{} to a lost worker", command)
+                if isinstance(message, Assign):
+                    self._check_assign(self.world.workers[worker], message)
+                elif isinstance(message, Feed):
+                    self._use(message.attempt, (message.parcel.producer, message.parcel.slot, "read"))
+            case commands.JobProgressed() | commands.JobRetried():
+                require(command.job not in self.world.ends, "{} after the job's end", command)
+            case commands.JobCompleted() | commands.JobFailed():
+                require(command.job not in self.world.ends, "{} ended twice", command.job)
+                require(self._is_earned(command), "an end that the job did not earn: {}", command)
+            case commands.Kill(worker):
+                require(self.world.workers[worker].troubled, "a healthy worker was killed: {}", command)
+                self._count_crash(worker)
+                self._killed.add(worker)
+            case commands.DropOutputSpace(worker):
+                in_use = any(attempts for use, attempts in self._users.items() if use[0] == worker)
+                require(not (in_use or self.world.workers[worker].alive), "{} while it is in use", command)
+                require(self._arenas.pop(worker, None) is not None, "{} a second time", command)
+            case commands.Stuck():
+                require(False, "{}", command)
+
+    def _check_assign(self, worker, assign):
+        require(assign.job not in self.world.ends and not self._suspended, "{} should not have begun", assign)
+        held = self._credits[worker.id]
+        held[assign.attempt] = assign.job
+        require(len(held) <= worker.stage.credits, "credits exceeded: {} holds {}", worker.id, held)
+        for slot in assign.slots:
+            users = self._users[worker.id, slot, "read"] | self._users[worker.id, slot, "write"]
+            require(not users, "two owners: slot {} of {} is given out while {} may touch it", slot, worker.id, users)
+        if assign.slots and self._is_whole[worker.pool] and self._is_whole[worker.pool + 1]:
+            consumer = self.world.stages[worker.pool + 1]
+            room = (worker.stage.max_waiting_outputs + consumer.credits * consumer.replicas) * len(assign.slots)
+            require(max(assign.slots) <= room, "{} is beyond the {} slots of {}", assign, room, worker.id)
+        if worker.alive:
+            self._touching[assign.attempt] = []
+        for slot in assign.slots:
+            self._use(assign.attempt, (worker.id, slot, "write"))
+        for parcel in assign.inputs:
+            self._use(assign.attempt, (parcel.producer, parcel.slot, "read"))
+
+    def _use(self, attempt, use):
+        if attempt in self._touching:
+            self._touching[attempt].append(use)
+            self._users[use].add(attempt)
+
+    def _is_earned(self, end):
+        world, job = self.world, end.job
+        if isinstance(end, commands.JobCompleted):
+            return world.files.get(end.attempt) == undisturbed_outputs(world.stages, job)[-1][-1]
+        policy, code, deadline = world.scenario.policy, end.failure.code, world.orders[job].deadline
+        age = world.now - self._submitted_at[job] + 1e-6
+        return (code == "cancelled" or end.failure.stage is not None) and {
+            "cancelled": job in self._cancelled,
+            "deadline_exceeded": deadline is not None and world.now >= deadline,
+            "queue_timeout": age >= policy.max_queue_s,
+            "run_timeout": policy.max_run_s is not None and age >= policy.max_run_s,
+            "stage_error": self._failures[job, code] >= 1,
+            "out_of_memory": self._failures[job, code] >= 3,
+            "worker_crashed": self._failures[job, code] >= policy.max_crashes,
+        }.get(code, False)
+
+    def after(self, scheduler):
+        for name, held in self._credits.items():
+            booked = scheduler.workers[name].tasks
+            if booked.keys() != held.keys():
+                require(False, "credits not conserved: {} holds {}, booked {}", name, list(held), list(booked))
+
+    def finish(self, scheduler):
+        world = self.world
+        alive = {name for name in self._credits if world.workers[name].alive}
+        # Only a sweep of the folder can find a file that came after its job's end and whose report was lost.
+        unheard = [key for key in world.checkpoints if key in self._unheard]
+        world.counts["checkpoint left for the engine's sweep"] += len(unheard)
+        leftovers = {
+            "jobs that never ended": [job for job in world.orders if job not in world.ends or job in scheduler.jobs],
+            "queued jobs": [pool.name for pool in scheduler.pools if len(pool.queue)],
+            "tasks": [name for name in alive if self._credits[name] or world.workers[name].held],
+            "outputs": [worker.id for worker in scheduler.workers.values() if worker.outputs],
+            "timers": [] if scheduler.next_deadline is None else [scheduler.next_deadline],
+            "dead workers": scheduler.workers.keys() - alive,
+            "arenas": self._arenas.keys() - alive,
+            "checkpoints": [key for key in world.checkpoints if key not in unheard],
+            "output files": world.files,
+        }
+        for kind, left in leftovers.items():
+            require(not left, "left at the end: {} {}", kind, sorted(left))

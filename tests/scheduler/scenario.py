@@ -1,0 +1,153 @@
+"""What a simulation is made of: a pipeline, jobs and fault rates, written by hand or drawn from a seed."""
+
+from dataclasses import dataclass, field
+
+from stagepipe.scheduler.state import Policy
+
+HEARTBEAT_S = 1.5
+POLICY = Policy(heartbeat_limit_s=5.0, max_queue_s=1e6, max_run_s=None, max_crashes=3)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    step_s: float = 1.0
+    steps: int = 1
+    """For each input chunk."""
+    replicas: int = 1
+    credits: int = 2
+    streams_from: int | None = None
+    """It emits a chunk at every step from this one on. Otherwise it emits once for each input chunk."""
+    gathers: bool = False
+    """It emits only after its last input chunk."""
+    connector: str = "shm"
+    checkpoints: float = 0.0
+    """The chance that a checkpoint is due after a step."""
+
+    @property
+    def max_waiting_outputs(self):
+        return 2 * self.credits
+
+    def emits(self, step, is_last_input):
+        if self.streams_from is not None:
+            return step >= self.streams_from
+        return step == self.steps - 1 and (is_last_input or not self.gathers)
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """What a job does every time that it reaches this step."""
+
+    kind: str  # crash, hang, stage_error, out_of_memory, or needs_low_memory
+    stage: str
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    id: str
+    priority: int = 0
+    deadline: float | None = None
+    step_limit_s: float = 10.0
+    flaw: Flaw | None = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    stages: tuple[Stage, ...]
+    policy: Policy = POLICY
+    jitter: bool = False
+    """Without it, steps take exactly `step_s` and everything else has a fixed, small cost."""
+    rates: dict[str, float] = field(default_factory=dict)
+    calm_at: float = 0.0
+    """When the rates drop to zero."""
+    script: tuple[tuple, ...] = ()
+    """(time, a method of World, its arguments...)"""
+
+
+def mix(*numbers):
+    return hash(numbers)  # Unlike that of a string, the hash of integers is the same in every process.
+
+
+def first_digest(job):
+    return int.from_bytes(job.encode(), "little")
+
+
+def undisturbed_outputs(stages, job):
+    """For each stage, the digests of the chunks that it emits. Each covers every step that led to it."""
+    outputs, chunks = [], [first_digest(job)]
+    for pool, stage in enumerate(stages):
+        inputs, chunks, digest = chunks, [], 0
+        for index, chunk in enumerate(inputs):
+            digest = mix(digest, chunk)
+            for step in range(stage.steps):
+                digest = mix(digest, pool, step)
+                if stage.emits(step, index == len(inputs) - 1):
+                    chunks.append(digest)
+        outputs.append(chunks)
+    return outputs
+
+
+_RATES = {
+    "lost": 0.015,
+    "repeated": 0.05,
+    "late": 0.05,
+    "very late": 0.004,
+    "slow step": 0.03,
+    "out_of_memory": 0.03,
+    "storage": 0.25,
+    "corrupt checkpoint": 0.3,
+}
+_INCIDENTS = {"crash_any": 4, "freeze_any": 3, "cancel_any": 3, "restart": 1, "shut_down": 1}
+_FLAWS = ("crash", "crash", "hang", "stage_error", "out_of_memory", "needs_low_memory")
+
+
+def draw(rng):
+    """Each kind of fault is off in about half of the seeds, so that the harsh ones do not hide the others."""
+    stages = _draw_stages(rng)
+    busy_s = rng.uniform(2, 12)
+    script = []
+    flaw_rate, deadline_rate = rng.choice((0, 0.25)), rng.choice((0, 0.25))
+    for number in range(rng.choice((2, 3, 4, 5, 6, 12))):
+        at, stage = rng.choice((0.0, rng.uniform(0, busy_s))), rng.choice(stages)
+        flaw = Flaw(rng.choice(_FLAWS), stage.name, rng.randrange(stage.steps))
+        order = Order(
+            id=f"job{number}",
+            priority=rng.choice((0, 0, -1, 1)),
+            deadline=at + rng.uniform(0, 10) if rng.random() < deadline_rate else None,
+            step_limit_s=rng.choice((10.0, 10.0, 14.0)),
+            flaw=flaw if rng.random() < flaw_rate else None,
+        )
+        script.append((at, "submit", order))
+    for incident, most in _INCIDENTS.items():
+        if rng.random() < (0.5 if most > 1 else 0.2):
+            script += [(rng.uniform(0, busy_s), incident) for _ in range(rng.randint(1, most))]
+    policy = Policy(
+        heartbeat_limit_s=POLICY.heartbeat_limit_s,
+        max_queue_s=rng.uniform(2, 15) if rng.random() < 0.1 else POLICY.max_queue_s,
+        max_run_s=rng.uniform(1, 8) if rng.random() < 0.1 else None,
+        max_crashes=rng.randint(1, 3),
+        stream_window=rng.choice((1, 2, 2, 3)),
+    )
+    rates = {fault: rate for fault, rate in _RATES.items() if rng.random() < 0.4}
+    return Scenario(stages, policy, jitter=True, rates=rates, calm_at=2 * busy_s, script=tuple(script))
+
+
+def _draw_stages(rng):
+    stages, stream_rate, chunks = [], rng.choice((0, 0.6)), 1
+    for index in range(rng.randint(1, 4)):
+        steps = rng.randint(1, 4 if chunks == 1 else 2 if chunks < 4 else 1)
+        stage = Stage(
+            name=f"pool{index}",
+            step_s=rng.choice((0.05, 0.2, 0.6)),
+            steps=steps,
+            replicas=rng.randint(1, 3),
+            credits=rng.randint(1, 3),
+            streams_from=rng.choice((0, rng.randrange(steps))) if rng.random() < stream_rate else None,
+            gathers=rng.random() < 0.5,
+            connector=rng.choice(("shm", "shm", "cuda_ipc")),
+            checkpoints=rng.choice((0, 0.3, 1)),
+        )
+        stages.append(stage)
+        chunks = len(undisturbed_outputs(stages, "any")[-1])
+    return tuple(stages)

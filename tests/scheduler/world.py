@@ -1,0 +1,257 @@
+"""Plays the engine's part around a real Scheduler: a virtual clock, connections, processes and a disk."""
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+
+from stagepipe.protocol import from_worker as reports
+from stagepipe.protocol.jobs import CANCELLED
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.to_worker import Assign, Stop
+from stagepipe.scheduler import commands, events
+from stagepipe.scheduler.scheduler import Scheduler
+from stagepipe.scheduler.state import PoolSpec
+from tests.scheduler.audit import Audit, require
+from tests.scheduler.model_worker import ModelWorker
+from tests.scheduler.scenario import HEARTBEAT_S
+
+_HORIZON_S = 3000.0
+_SHUTDOWN_S = 3.0
+
+
+def submit_event(order, checkpoints=frozenset()):
+    request = ResolvedRequest(
+        prompt="", width=2, height=2, num_frames=1, fps=1, num_inference_steps=1, seed=0, priority=order.priority
+    )
+    return events.Submit(
+        job=order.id, request=request, step_limit_s=order.step_limit_s, deadline=order.deadline, checkpoints=checkpoints
+    )
+
+
+class World:
+    def __init__(self, scenario, rng, scheduler_class=Scheduler):
+        self.scenario, self.stages, self.rng = scenario, scenario.stages, rng
+        self.now = 0.0
+        self.log = []  # (time, an event, a command or a note)
+        self.counts = Counter()
+        self.steps = Counter()  # (job, pool)
+        self.orders = {}
+        self.ends = {}
+        self.workers = {}
+        self.checkpoints = {}  # (job, pool) -> Position
+        self.respawns = True
+        self.exit_s = None
+        """How long a Kill takes, if not left to chance."""
+        self._scheduler_class = scheduler_class
+        self._agenda = []
+        self._ties = itertools.count()
+        self._numbers = defaultdict(itertools.count)
+        self._clear_at = defaultdict(float)
+        self._cut_at = {}
+        self._start_front()
+        for at, action, *args in scenario.script:
+            self.after(at, getattr(self, action), *args)
+
+    # Time and chance
+
+    def after(self, delay, work, *args):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._ties), work, args))
+
+    def run_for(self, seconds):
+        until, agenda = self.now + seconds, self._agenda
+        while True:
+            tick_at, work_at = self._tick_at, agenda[0][0] if agenda else math.inf
+            if min(tick_at, work_at) > until:
+                break
+            if work_at <= tick_at:
+                self.now, _, work, args = heapq.heappop(agenda)
+                work(*args)
+            else:
+                self.now = max(self.now, tick_at)
+                self.tell(events.Tick())
+                require(self._tick_at > self.now, "a timer is still due after a Tick")
+        self.now = until
+
+    def finish(self):
+        self.run_for(_HORIZON_S)
+        self.audit.finish(self.scheduler)
+
+    def strikes(self, fault):
+        rate = self.scenario.rates.get(fault)
+        if rate and self.now < self.scenario.calm_at and self.rng.random() < rate:
+            self._note(fault)
+            return True
+        return False
+
+    def lag(self, most_s):
+        return most_s * self.rng.random() ** 3 if self.scenario.jitter else 0.001
+
+    def step_time(self, stage):
+        if self.strikes("slow step"):
+            return 3 * HEARTBEAT_S
+        return stage.step_s * (0.5 + self.rng.random() if self.scenario.jitter else 1)
+
+    def _note(self, fault, *details):
+        self.counts[fault] += 1
+        self.log.append((self.now, " ".join((fault, *details))))
+
+    # The front process
+
+    def tell(self, event):
+        self.log.append((self.now, event))
+        self.counts["events"] += 1
+        self.audit.before(event)
+        for command in self.scheduler.handle(event, self.now):
+            self.log.append((self.now, command))
+            self.audit.check(command)
+            self._carry_out(command)
+        self.audit.after(self.scheduler)
+        deadline = self.scheduler.next_deadline
+        self._tick_at = math.inf if deadline is None else deadline
+
+    def _carry_out(self, command):
+        match command:
+            case commands.JobProgressed():
+                pass
+            case commands.Send(name, message):
+                worker = self.workers[name]
+                if isinstance(message, Assign):
+                    self.assigned[name].append(message.attempt)
+                elif isinstance(message, Stop):
+                    self.counts[f"stop: {message.mode}"] += 1
+                self._transmit(worker, "down", worker.act, worker.receive, message)
+            case commands.Kill(name):
+                self.counts["kill"] += 1
+                self.after(self.exit_s or self.lag(12), self.crash, name)
+            case commands.DropOutputFile(attempt):
+                self.files.pop(attempt, None)
+            case commands.DropCheckpoint(job, pool):
+                self.checkpoints.pop((job, pool), None)
+            case commands.JobRetried(_, cause):
+                self.counts[f"retry: {cause.code}"] += 1
+            case commands.JobCompleted(job, attempt):
+                self.counts["end: completed"] += 1
+                self.ends[job] = command
+                del self.files[attempt]
+            case commands.JobFailed(job, failure):
+                self.counts[f"end: {failure.code}"] += 1
+                self.ends[job] = command
+
+    def _start_front(self):
+        specs = [PoolSpec(stage.name, stage.credits, stage.max_waiting_outputs) for stage in self.stages]
+        self.scheduler = self._scheduler_class(specs, self.scenario.policy)
+        self.audit = Audit(self)
+        self.files = {}  # attempt -> digest
+        self.assigned = defaultdict(list)
+        self.checkpoints = {key: saved for key, saved in self.checkpoints.items() if key[0] not in self.ends}
+        self._tick_at = math.inf
+        for pool, stage in enumerate(self.stages):
+            for _ in range(stage.replicas):
+                self.spawn(pool)
+        for order in self.orders.values():
+            if order.id not in self.ends:
+                self.submit(order)
+
+    def _in_this_life(self, delay, work, *args):
+        audit = self.audit
+        self.after(delay, lambda: audit is self.audit and work(*args))
+
+    def submit(self, order):
+        self.orders[order.id] = order
+        self.tell(submit_event(order, frozenset(pool for job, pool in self.checkpoints if job == order.id)))
+
+    def cancel(self, job):
+        self.tell(events.Cancel(job, CANCELLED))
+
+    def cancel_any(self):
+        if self.orders:
+            self.cancel(self.rng.choice(list(self.orders)))
+
+    def restart(self):
+        self._note("front restart")
+        for worker in self.workers.values():
+            worker.alive = False
+        self._start_front()
+
+    def shut_down(self):
+        self._note("suspend")
+        self.tell(events.Suspend())
+        self._in_this_life(_SHUTDOWN_S, self.restart)
+
+    # Connections
+
+    def send_up(self, worker, message):
+        self._transmit(worker, "up", self._arrive, worker, message, self.now)
+
+    def _arrive(self, worker, message, sent_at):
+        if worker.audit is self.audit and sent_at <= self._cut_at.get(worker.id, math.inf):
+            if not isinstance(message, reports.Heartbeat) and self.scheduler.workers.get(worker.id, None):
+                self.counts["report from a fenced worker"] += self.scheduler.workers[worker.id].state == "fenced"
+            self.tell(events.Report(worker.id, message))
+
+    def _transmit(self, worker, direction, deliver, *args):
+        """In order, except that a repeat may come at any later time."""
+        delay = self.lag(0.01)
+        if self.strikes("lost"):
+            worker.troubled = True
+            return
+        if self.strikes("late"):
+            delay = self.rng.random()
+        if self.strikes("very late"):
+            worker.troubled, delay = True, self.rng.uniform(1, 12)
+        link = (worker.id, direction)
+        self._clear_at[link] = at = max(self._clear_at[link], self.now + delay)
+        heapq.heappush(self._agenda, (at, next(self._ties), deliver, args))
+        if self.strikes("repeated"):
+            heapq.heappush(self._agenda, (at + self.lag(8), next(self._ties), deliver, args))
+
+    # Processes
+
+    def spawn(self, pool):
+        stage = self.stages[pool]
+        name = f"{stage.name}-{next(self._numbers[pool])}"
+        self.workers[name] = ModelWorker(self, name, pool)
+        self.tell(events.WorkerReady(name, stage.name, stage.streams_from is not None))
+
+    def crash(self, name):
+        """Its last messages may die with it, and the news of its exit may overtake the others."""
+        worker = self.workers[name]
+        if worker.alive:
+            self._note("death", name)
+            worker.alive, worker.troubled = False, True
+            self._cut_at[name] = self.now - self.lag(0.02)
+            self.audit.died(name)
+            self._in_this_life(self.lag(0.5), self._reap, worker)
+
+    def _reap(self, worker):
+        self.tell(events.WorkerExited(worker.id, "died"))
+        if self.respawns:
+            self._in_this_life(self.lag(15), self.spawn, worker.pool)
+
+    def freeze(self, name, seconds):
+        self._note("freeze", name)
+        worker = self.workers[name]
+        worker.frozen = worker.troubled = True
+        self.after(seconds, worker.thaw)
+
+    def crash_any(self):
+        if name := self._pick_worker():
+            self.crash(name)
+
+    def freeze_any(self):
+        if name := self._pick_worker():
+            self.freeze(name, self.rng.uniform(1, 9))
+
+    def _pick_worker(self):
+        """Busy ones are likelier."""
+        names = [name for name, w in self.workers.items() if w.alive for _ in range(4 if w.held else 1)]
+        return self.rng.choice(names) if names else None
+
+    def load_checkpoint(self, job, pool):
+        if (job, pool) in self.checkpoints:
+            if self.strikes("corrupt checkpoint"):
+                del self.checkpoints[job, pool]
+            else:
+                self.counts["resumed from a checkpoint"] += 1
+        return self.checkpoints.get((job, pool))
