@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/stagepipe generate demo "a red circle moving left" --seed 1 -o demo.mp4
 
 test: $(READY)
-	$(BIN)/pytest -m 'not gpu and not install'
+	$(BIN)/pytest -m 'not gpu and not install' --numprocesses 2 --dist loadfile
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

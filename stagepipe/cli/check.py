@@ -9,6 +9,7 @@ from stagepipe.cli.tables import print_table, show_bytes
 from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.admission import Admission
+from stagepipe.scheduler.state import Policy
 from stagepipe.stages.hub import ModelUnavailableError
 from stagepipe.worker.chain import Link, describe
 from stagepipe.worker.inline import links_of
@@ -68,7 +69,7 @@ def _report_sizes(plan: Plan, links: dict[str, list[Link]]) -> None:
                     ", else ".join(producer.settings.output_connectors),
                     f"{consumer.credits} per replica",
                     f"{show_bytes(facts[producer.name].slot_bytes)} ({facts[producer.name].slot_bytes} bytes)",
-                    producer.settings.output_slots,
+                    producer.settings.output_slots * (Policy.stream_window if facts[producer.name].streams else 1),
                 )
                 for producer, consumer in pairwise(plan.pools)
             ],

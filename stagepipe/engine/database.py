@@ -34,11 +34,14 @@ class Database:
         """`migrations[n]` takes the schema from version n to n + 1."""
         self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-        try:
-            self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1)
-            self._migrate(path, migrations)
-        except sqlite3.Error as error:
-            raise StartupError(f"cannot open the job store {path}: {error}") from None
+        with contextlib.ExitStack() as undo:
+            try:
+                self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1)
+                undo.callback(self._connection.close)
+                self._migrate(path, migrations)
+            except sqlite3.Error as error:
+                raise StartupError(f"cannot open the job store {path}: {error}") from None
+            undo.pop_all()
         self._thread = threading.Thread(target=self._serve, name="job-store", daemon=True)
         self._thread.start()
 
@@ -58,7 +61,6 @@ class Database:
         connection = self._connection
         version = connection.execute("PRAGMA user_version").fetchone()[0]
         if version > len(migrations):
-            connection.close()
             raise StartupError(f"{path} has format {version}, but this stagepipe knows only {len(migrations)}: upgrade")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")

@@ -50,12 +50,7 @@ class Engine:
         await self.jobs.open()
         for record in await self.store.unfinished():
             self.live.add(record, durable=True)
-        for path in self.folders.checkpoints.glob("video_*.*"):
-            job, _, pool = path.name.partition(".")
-            if job in self.live.by_id:
-                self.live.by_id[job].checkpoints.add(pool)
-            else:
-                path.unlink(missing_ok=True)
+        self.live.sweep_checkpoints()
         self.vitals.spawn(self._enforce_retention())
 
     async def start(self) -> None:
@@ -168,6 +163,7 @@ class Engine:
         self.live.stop_blocking(Failure("shutting_down", "the server shut down before the job was done"))
 
     def _on_worker_exit(self) -> None:
+        self.live.sweep_checkpoints()
         if outage := self.outage():
             self.live.stop_blocking(outage)
 

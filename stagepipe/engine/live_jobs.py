@@ -117,6 +117,11 @@ class LiveJobs:
         for job in [job for job in self.by_id.values() if not job.durable]:
             self.stop(job, reason)
 
+    def sweep_checkpoints(self) -> None:
+        """After a crash, give each checkpoint that was never reported to its job, or delete it."""
+        for path in self._folders.checkpoints.glob("video_*.*"):
+            self.on_news(commands.DropCheckpoint(*path.name.split(".", 1)))
+
     def on_news(self, news: commands.JobNews | commands.DropCheckpoint) -> None:
         job = self.by_id.get(news.job)
         if isinstance(news, commands.DropCheckpoint):

@@ -136,7 +136,8 @@ class Orchestrator:
 
     def _on_message(self, worker: str, message: from_worker.FromWorker) -> bool:
         replica = self.fleet.replicas.get(worker)
-        if isinstance(message, from_worker.Checkpointed) and worker in self.scheduler.workers:
+        if isinstance(message, from_worker.Checkpointed) and self._is_genuine(message):
+            # The file is there whatever has become of the worker since.
             self.handle(events.Report(worker, message))
         elif replica is None or replica.phase == "stopping":
             return False
@@ -148,6 +149,9 @@ class Orchestrator:
             self._on_lifecycle_message(replica, message)
             self.changes.notify()
         return True
+
+    def _is_genuine(self, report: from_worker.Checkpointed) -> bool:
+        return report.job.isidentifier() and any(pool.name == report.pool for pool in self._plan.pools)
 
     def _on_lifecycle_message(self, replica: Replica, message: from_worker.FromWorker) -> None:
         match message:

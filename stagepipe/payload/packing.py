@@ -21,24 +21,8 @@ Pieces = list[tuple[int, torch.Tensor]]
 
 def lay_out(flat: Mapping[str, Any]) -> tuple[Manifest, Pieces]:
     pieces: Pieces = []
-    end = 0
-
-    def place(value: Any) -> Entry:
-        nonlocal end
-        if isinstance(value, list | tuple):
-            return SequenceEntry(tuple(map(place, value)), isinstance(value, tuple))
-        if not isinstance(value, torch.Tensor):
-            scalar: Entry = value
-            return scalar
-        offset = 0
-        if value.numel():
-            offset = -(-end // ALIGNMENT) * ALIGNMENT
-            pieces.append((offset, _bytes_of(value)))
-            end = offset + value.nbytes
-        return TensorEntry(str(value.dtype).removeprefix("torch."), tuple(value.shape), offset, value.nbytes)
-
-    entries = {key: place(value) for key, value in flat.items()}
-    return Manifest(entries, end), pieces
+    entries = {key: _place(value, pieces) for key, value in flat.items()}
+    return Manifest(entries, _end_of(pieces)), pieces
 
 
 def copy_pieces(pieces: Pieces, buffer: torch.Tensor) -> None:
@@ -52,22 +36,41 @@ def copy_pieces(pieces: Pieces, buffer: torch.Tensor) -> None:
 
 
 def views(manifest: Manifest, buffer: torch.Tensor) -> Flat:
-    def read(key: str, entry: Entry) -> Any:
-        if isinstance(entry, SequenceEntry):
-            items = [read(key, item) for item in entry.items]
-            return tuple(items) if entry.is_tuple else items
-        if not isinstance(entry, TensorEntry):
-            return entry
-        dtype = _DTYPES.get(entry.dtype)
-        if dtype is None or math.prod(entry.shape) * dtype.itemsize != entry.nbytes:
-            raise PayloadError(f"{key}: {entry.nbytes} bytes are no {entry.dtype} tensor of shape {entry.shape}")
-        if entry.offset % ALIGNMENT or entry.offset + entry.nbytes > buffer.numel():
-            raise PayloadError(f"{key}: does not lie within the payload's {buffer.numel()} bytes")
-        if not entry.nbytes:
-            return torch.empty(entry.shape, dtype=dtype, device=buffer.device)
-        return buffer[entry.offset : entry.offset + entry.nbytes].view(dtype).view(entry.shape)
+    return {key: _view(key, entry, buffer) for key, entry in manifest.entries.items()}
 
-    return {key: read(key, entry) for key, entry in manifest.entries.items()}
+
+# These two are not closures, because a closure that calls itself would keep its tensors alive until a collection.
+def _place(value: Any, pieces: Pieces) -> Entry:
+    if isinstance(value, list | tuple):
+        return SequenceEntry(tuple(_place(item, pieces) for item in value), isinstance(value, tuple))
+    if not isinstance(value, torch.Tensor):
+        scalar: Entry = value
+        return scalar
+    offset = 0
+    if value.numel():
+        offset = -(-_end_of(pieces) // ALIGNMENT) * ALIGNMENT
+        pieces.append((offset, _bytes_of(value)))
+    return TensorEntry(str(value.dtype).removeprefix("torch."), tuple(value.shape), offset, value.nbytes)
+
+
+def _view(key: str, entry: Entry, buffer: torch.Tensor) -> Any:
+    if isinstance(entry, SequenceEntry):
+        items = [_view(key, item, buffer) for item in entry.items]
+        return tuple(items) if entry.is_tuple else items
+    if not isinstance(entry, TensorEntry):
+        return entry
+    dtype = _DTYPES.get(entry.dtype)
+    if dtype is None or math.prod(entry.shape) * dtype.itemsize != entry.nbytes:
+        raise PayloadError(f"{key}: {entry.nbytes} bytes are no {entry.dtype} tensor of shape {entry.shape}")
+    if entry.offset % ALIGNMENT or entry.offset + entry.nbytes > buffer.numel():
+        raise PayloadError(f"{key}: does not lie within the payload's {buffer.numel()} bytes")
+    if not entry.nbytes:
+        return torch.empty(entry.shape, dtype=dtype, device=buffer.device)
+    return buffer[entry.offset : entry.offset + entry.nbytes].view(dtype).view(entry.shape)
+
+
+def _end_of(pieces: Pieces) -> int:
+    return pieces[-1][0] + pieces[-1][1].numel() if pieces else 0
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

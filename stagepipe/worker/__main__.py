@@ -1,6 +1,7 @@
 """A worker that the local launcher starts. Its stdin is a pipe that closes when the front process ends."""
 
 import argparse
+import gc
 import os
 import shutil
 import signal
@@ -24,6 +25,7 @@ def main() -> None:
     threading.Thread(target=_die_with_front_process, args=[arguments.run_folder], daemon=True).start()
     logs.configure(arguments.log_level, arguments.log_format, stage=arguments.stage, worker=arguments.id)
 
+    gc.disable()  # Imports take a fifth longer with it. It is switched on again once the stages are loaded.
     from stagepipe.worker.service import serve  # Imports torch, which takes long enough to need the watch above.
 
     serve(arguments.id, arguments.control)

@@ -1,5 +1,6 @@
 """A worker's life: describe the pool, load it, then answer the front process while the compute thread runs."""
 
+import gc
 import sys
 import threading
 import time
@@ -43,6 +44,9 @@ def _serve(worker: str, control: ControlClient) -> NoReturn:
     chain.download()
     control.send(Phase("loading"))
     chain.load()
+    gc.collect()
+    gc.freeze()  # What is loaded now stays for good, and scanning it again would stall a step.
+    gc.enable()
     control.send(Phase("warming up"))
     chain.warm_up(load.warm_up)
 

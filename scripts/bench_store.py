@@ -1,0 +1,83 @@
+"""Compares start-up, submit and list on a real server with 1,000 and with 100,000 stored jobs.
+
+Start-up is timed twice: until stored jobs are served, which is the store's part, and until health is green.
+"""
+
+import asyncio
+import contextlib
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+import requests
+from msgspec.structs import replace
+
+from stagepipe.engine.store import JobStore
+from tests.support.server import Server, wait_for
+
+SIZES = (1_000, 100_000)
+
+
+async def fill(state: Path, count: int) -> None:
+    """Copies of the one real job in the folder, each with a result file of its own."""
+    store = JobStore(state / "jobs.sqlite3", state / "results")
+    (real,) = await store.page(None, 1, newest_first=True)
+    stamp = int(real.created_at * 1e6)
+    records = [replace(real, id=f"video_{stamp - number:014x}{number:024x}") for number in range(1, count)]
+    await asyncio.gather(*map(store.insert, records))
+    await asyncio.gather(*(store.finish(record, None) for record in records))
+    for record in records:
+        store.result_path(record).touch()
+    store.close()
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def measure(server: Server, times: dict[str, list[float]]) -> None:
+    def serves_jobs() -> bool:
+        with contextlib.suppress(requests.ConnectionError):
+            return server.get("/v1/videos").ok
+        return False
+
+    serving = timed(lambda: server.start() and wait_for(serves_jobs))
+    times["start-up, to serving stored jobs"].append(serving)
+    times["start-up, to healthy"].append(serving + timed(server.wait_healthy))
+    oldest = server.get("/v1/videos?order=asc&limit=100").json()["last_id"]
+    for _ in range(50):
+        times["submit"].append(timed(server.submit))
+        wait_for(lambda: not any(server.status()["jobs"].values()))
+        times["list, first page"].append(timed(lambda: server.get("/v1/videos").raise_for_status()))
+        times["list, last pages"].append(timed(lambda: server.get(f"/v1/videos?after={oldest}").raise_for_status()))
+
+
+@click.command(help=__doc__)
+@click.option("--rounds", default=3, show_default=True)
+def main(rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        servers = [Server(Path(folder, str(size))) for size in SIZES]
+        times: list[dict[str, list[float]]] = [defaultdict(list) for _ in SIZES]
+        for server, size in zip(servers, SIZES, strict=True):
+            with server:
+                server.finish(server.submit())
+            asyncio.run(fill(server.state, size))
+        for _ in range(rounds):
+            for server, its_times in zip(servers, times, strict=True):
+                try:
+                    measure(server, its_times)
+                finally:
+                    server.kill_all()
+    for name in times[0]:
+        few, many = (1000 * statistics.median(its_times[name]) for its_times in times)
+        click.echo(f"{name:33} {few:8.2f} ms with {SIZES[0]:,}, {many:8.2f} ms with {SIZES[1]:,}: {many / few:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

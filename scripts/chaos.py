@@ -1,0 +1,210 @@
+"""Kills, freezes and restarts a real server under load, and checks every job's bytes against an undisturbed run.
+
+It goes on until the time has passed and all the counts are reached, and exits 1 if any job was lost, hung or wrong, or
+if memory, descriptors or disk grew.
+"""
+
+import contextlib
+import hashlib
+import random
+import shutil
+import signal
+import statistics
+import tempfile
+import threading
+import time
+import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+import requests
+
+from tests.support.server import Server, wait_for
+
+CLIENTS = 6
+HUNG_AFTER_S = 180
+RETAINED_BYTES = 2_000_000
+SETTINGS = [
+    "stages.denoiser.replicas=2",
+    "recovery.checkpoint_interval_s=0",
+    "timeouts.heartbeat_s=3",
+    "timeouts.shutdown_grace_s=0.2",
+    f"retention.max_bytes={RETAINED_BYTES}",
+]
+SYNTHETIC_SETTINGS = [
+    "stages.encoder.options={step_ms: 10, output_bytes: 500000}",
+    "stages.denoiser.options={step_ms: 20, output_bytes: 1000000}",
+    "stages.decoder.options={step_ms: 30}",
+]
+REQUESTS = [
+    {"prompt": f"a {colour} circle moving left", "seed": seed, "num_inference_steps": 4 + seed, "output_format": kind}
+    | {"size": "32x32", "num_frames": 5}
+    for colour in ("red", "blue")
+    for seed in range(8)
+    for kind in ("mp4", "npy")
+]
+
+
+class Chaos:
+    def __init__(self, server: Server, seed: int) -> None:
+        self.server = server
+        self.random = random.Random(seed)
+        self.expected = [hashlib.sha256(server.generate(**fields)).digest() for fields in REQUESTS]
+        self.outcomes: Counter[str] = Counter()
+        self.faults: Counter[str] = Counter()
+        self.restarts: Counter[str] = Counter()
+        self.samples: list[dict[str, float]] = []
+        self.done = threading.Event()
+        self._lock = threading.Lock()
+
+    def client(self, seed: int) -> None:
+        choices = random.Random(seed)
+        while not self.done.is_set():
+            outcome = self._one_job(choices.randrange(len(REQUESTS)))
+            with self._lock:
+                self.outcomes[outcome] += 1
+
+    def hurt_a_worker(self) -> None:
+        workers = [worker for stage in self.server.status()["stages"] for worker in stage["workers"]]
+        number = self.random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
+        for worker in self.random.sample(workers, self.random.choice([1, 1, 1, 2])):
+            process = psutil.Process(worker["pid"])
+            process.send_signal(number)
+            self.faults[number.name] += 1
+        if number == signal.SIGSTOP and self.random.random() < 0.3:
+            time.sleep(self.random.uniform(0, 4))  # It wakes up just before, or just after, it is given up on.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+        else:
+            wait_for(lambda: not process.is_running(), HUNG_AFTER_S, "a hurt worker to be replaced")
+        wait_for(self._is_whole, HUNG_AFTER_S, "the pools to recover")
+
+    def restart(self) -> None:
+        way = ["SIGKILL of all", "SIGKILL of the front", "SIGTERM"][self.restarts.total() % 3]
+        front = self.server.process
+        if way == "SIGTERM":
+            front.terminate()
+            assert front.wait(60) == 0, "SIGTERM must exit 0"
+        for process in front.children() if way == "SIGKILL of all" else []:
+            process.kill()
+        self.server.restart()
+        self.restarts[way] += 1
+
+    def sample(self) -> None:
+        processes = [self.server.process, *self.server.process.children()]
+        sizes = []
+        for path in self.server.state.rglob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                sizes.append(path.stat().st_size)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.samples.append(
+                {
+                    "front memory, MB": processes[0].memory_info().rss / 1e6,
+                    "all memory, MB": sum(process.memory_info().rss for process in processes) / 1e6,
+                    "descriptors": sum(process.num_fds() for process in processes),
+                    "disk, MB": sum(sizes) / 1e6,
+                }
+            )
+
+    def _is_whole(self) -> bool:
+        workers = [worker for stage in self.server.status()["stages"] for worker in stage["workers"]]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            states = {psutil.Process(worker["pid"]).status() for worker in workers}
+            is_hurt = states & {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
+            return not is_hurt and self.server.health()["status"] == "healthy"
+        return False
+
+    def _one_job(self, index: int) -> str:
+        deadline = time.monotonic() + HUNG_AFTER_S
+        try:
+            headers = {"Idempotency-Key": uuid.uuid4().hex}
+            video = self._ask("POST", "/v1/videos", deadline, json=REQUESTS[index], headers=headers).json()
+            while video["status"] in ("queued", "in_progress"):
+                time.sleep(0.1)
+                video = self._ask("GET", f"/v1/videos/{video['id']}", deadline).json()
+            if video["status"] == "failed":
+                return f"failed ({video['error']['message']})"
+            content = self._ask("GET", f"/v1/videos/{video['id']}/content", deadline).content
+        except TimeoutError:
+            return "hung"
+        except requests.HTTPError as error:
+            return f"lost ({error.response.status_code})"
+        if hashlib.sha256(content).digest() != self.expected[index]:
+            return "wrong"
+        return "right after a retry" if video["metrics"]["attempts"] > 1 else "right"
+
+    def _ask(self, method: str, path: str, deadline: float, **options: Any) -> requests.Response:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(
+                requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError
+            ):
+                reply = requests.request(method, self.server.url + path, timeout=30, **options)
+                if reply.status_code != 503:
+                    reply.raise_for_status()
+                    return reply
+            time.sleep(0.2)
+        raise TimeoutError
+
+
+def report_growth(samples: list[dict[str, float]]) -> bool:
+    """The second quarter is the baseline: by then retention and SQLite's log have reached their bounds."""
+    quarter, is_flat = max(len(samples) // 4, 1), True
+    for name, slack in {"front memory, MB": 3, "all memory, MB": 30, "descriptors": 8, "disk, MB": 6}.items():
+        early, late = (
+            statistics.median(s[name] for s in part) for part in (samples[quarter:][:quarter], samples[-quarter:])
+        )
+        click.echo(f"{name}: {early:.1f} early, {late:.1f} late, {max(s[name] for s in samples):.1f} at most")
+        is_flat &= late <= early + max(slack, 0.05 * early)
+    return is_flat
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--config", type=click.Choice(["synthetic", "demo"]), default="synthetic")
+@click.option("--seconds", default=900)
+@click.option("--jobs", default=2000)
+@click.option("--faults", default=100, help="Kills and stops of workers.")
+@click.option("--restarts", default=10)
+@click.option("--seed", default=0)
+def main(config: str, seconds: int, jobs: int, faults: int, restarts: int, seed: int) -> None:
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    click.echo(f"The server's log is {folder / 'log'}")
+    settings = SETTINGS + (SYNTHETIC_SETTINGS if config == "synthetic" else [])
+    with Server(folder, config, *settings) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        chaos, began = Chaos(server, seed), time.monotonic()
+        clients = [pool.submit(chaos.client, seed * CLIENTS + number) for number in range(CLIENTS)]
+        try:
+            while True:
+                elapsed = time.monotonic() - began
+                counts_reached = chaos.outcomes.total() >= jobs and chaos.faults.total() >= faults
+                if (
+                    elapsed >= seconds and counts_reached and chaos.restarts.total() >= restarts
+                ) or elapsed > 4 * seconds:
+                    break
+                time.sleep(chaos.random.uniform(1, 3))
+                chaos.sample()
+                if chaos.restarts.total() < min(restarts, int(elapsed / seconds * (restarts + 1))):
+                    chaos.restart()
+                else:
+                    chaos.hurt_a_worker()
+        finally:
+            chaos.done.set()
+        for client in clients:
+            client.result()
+        server.assert_at_rest()
+
+    click.echo(f"{time.monotonic() - began:.0f} s on '{config}'")
+    for name, counts in {"jobs": chaos.outcomes, "faults": chaos.faults, "restarts": chaos.restarts}.items():
+        click.echo(f"{counts.total()} {name}: {dict(counts)}")
+    is_flat = report_growth(chaos.samples)
+    if not (is_flat and counts_reached and all(outcome.startswith("right") for outcome in chaos.outcomes)):
+        raise click.ClickException("the run failed")
+    shutil.rmtree(folder)
+    click.echo("No job was lost, hung or wrong.")
+
+
+if __name__ == "__main__":
+    main()

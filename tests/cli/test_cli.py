@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from stagepipe.cli import main
+from stagepipe.config.presets import presets
+from tests.support.server import free_port, run_cli
+
+
+def invoke(*arguments, env=None):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments], env=env, catch_exceptions=False)
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "stagepipe", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "launch" in done.stdout and "click" in imported
+    assert not imported & {"torch", "aiohttp", "numpy", "zmq", "yaml"}
+
+
+def test_generate_through_pools_and_inline_write_the_same_file(tmp_path):
+    flags = ("a prompt", "--size", "49x32", "--num-frames", 3, "--steps", 6, "--seed", 0)
+    pools = run_cli("generate", "synthetic", *flags, "-o", tmp_path / "pools.mp4")
+    inline = invoke("generate", "synthetic", *flags, "-o", tmp_path / "inline.MP4", "--inline")
+    assert "48x32, 3 frames at 16 fps, seed 0" in pools.stdout and "rounded down" in pools.stderr
+    assert inline.exit_code == 0
+    assert (tmp_path / "pools.mp4").read_bytes() == (tmp_path / "inline.MP4").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("generate", "demo", "a", "-o", "out.gif"), "the extension must be one of .mp4"),
+        (("generate", "demo", "a", "-o", "nowhere/out.mp4"), "nowhere is not a folder"),
+        (("generate", "demo", "a", "-o", "out.mp4", "--steps", 0), "num_inference_steps: expected"),
+        (("check", "wan_tv2"), "did you mean 'wan_t2v'?"),
+        (("check", "demo", "--set", "stages.decoder.uses=wan.decodr"), "did you mean 'wan.decoder'?"),
+        (("check", "demo", "--set", "stages.decoder.uses=json:loads"), "not a subclass of stagepipe.Stage"),
+        (("check", "synthetic", "--set", "defaults.guidance_scale=3"), "guidance_scale: this model does not support"),
+        (("init", "wan"), "there is no preset 'wan'"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause(arguments, message):
+    result = invoke(*arguments)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_check_names_the_line_of_a_bad_option(tmp_path):
+    (tmp_path / "my.yaml").write_text("stages:\n- name: a\n  uses: synthetic.denoiser\n  options:\n    step_ms: soon\n")
+    result = invoke("check", tmp_path / "my.yaml")
+    assert result.exit_code == 2 and "my.yaml:5: stages.a.options.step_ms: expected a finite number" in result.stderr
+
+
+def test_check_shows_physical_cards_buffers_and_weights():
+    arguments = ("check", "wan_t2v", "--model", "demo", "--set")
+    env = {"CUDA_VISIBLE_DEVICES": "2,3,4,5", "PATH": ""}
+    result = invoke(*arguments, "stages.denoiser.devices=[cuda:2]", env=env)
+    assert result.exit_code == 0
+    assert "cuda:2 (physical card 4)  2.1" in result.stdout and "(132096 bytes)" in result.stdout
+    assert invoke(*arguments, "stages.denoiser.devices=[cuda:4]", env=env).exit_code == 2
+
+
+def test_init_writes_a_preset_and_never_overwrites(tmp_path):
+    assert invoke("init", "wan_t2v", tmp_path / "my.yaml").exit_code == 0
+    assert "exists" in invoke("init", "demo", tmp_path / "my.yaml").stderr
+    assert (tmp_path / "my.yaml").read_text() == presets()["wan_t2v"].read_text()
+
+
+def test_status(synthetic):
+    assert json.loads(invoke("status", "--json", "--url", synthetic.url).stdout) == synthetic.status()
+    assert "denoiser -> decoder  shm" in invoke("status", "--url", synthetic.url).stdout
+    absent = invoke("status", "--url", f"http://127.0.0.1:{free_port()}")
+    assert absent.exit_code == 1 and "no stagepipe server answers" in absent.stderr
+
+
+def test_launch_prints_a_line_to_try(synthetic):
+    assert f"curl {synthetic.url}/v1/videos/sync" in synthetic.log

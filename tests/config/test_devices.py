@@ -1,0 +1,85 @@
+import pytest
+
+from stagepipe import ConfigError
+from stagepipe.config import devices
+from stagepipe.config.plan import load_plan
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Puts a driver's `nvidia-smi` on the path, and a CUDA build of torch in the package list."""
+
+    def install(cards, visible=None):
+        rows = "".join(f"echo '{index}, GPU-{index}{index}aa-bb, NVIDIA H100, 81559'\n" for index in range(cards))
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{rows}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(devices.metadata, "version", lambda name: "2.13.0")
+
+    return install
+
+
+def placement(**settings):
+    plan = load_plan("wan_t2v", overrides={f"stages.{key.replace('_', '.')}": value for key, value in settings.items()})
+    return [",".join(pool.devices).replace("cuda:", "") for pool in plan.pools]
+
+
+@pytest.mark.parametrize(
+    ("cards", "denoisers", "expected"),
+    [
+        (1, 1, ["0", "0", "0"]),
+        (2, 1, ["1", "0", "1"]),
+        (3, 1, ["1", "0", "2"]),
+        (2, 2, ["0", "0,1", "1"]),
+        (4, 3, ["3", "0,1,2", "3"]),
+    ],
+)
+def test_auto_gives_the_denoiser_its_own_cards_where_it_can(machine, cards, denoisers, expected):
+    machine(cards)
+    assert placement(denoiser_replicas=denoisers) == expected
+
+
+def test_auto_works_around_named_devices(machine):
+    machine(2)
+    assert placement(denoiser_devices="cuda:1") == ["0", "1", "0"]
+    assert placement(encoder_devices="cuda:0") == ["0", "1", "0"]
+
+
+@pytest.mark.parametrize(("cards", "visible"), [(0, None), (2, ""), (2, "-1"), (0, "0")])
+def test_auto_falls_back_to_the_cpu_with_a_notice(machine, cards, visible):
+    machine(cards, visible)
+    assert placement() == ["cpu"] * 3
+    assert "run on the CPU" in load_plan("wan_t2v").notices[0]
+
+
+def test_gpu_edges_try_cuda_ipc_first(machine):
+    machine(1)
+    plan = load_plan("wan_t2v", overrides={"stages.encoder.devices": "cpu"})
+    assert [pool.settings.output_connectors for pool in plan.pools] == [("shm",), ("cuda_ipc", "shm"), ()]
+
+
+def test_indices_count_within_the_visible_cards(machine):
+    machine(8, "2,3,4,5")
+    assert load_plan("wan_t2v").cards[2].physical == "4"
+    assert placement(denoiser_devices=["GPU-55aa", "cuda:2"], denoiser_replicas=2)[1] == "3,2"
+    for refused in ("cuda:4", "GPU-00aa", "GPU-"):
+        with pytest.raises(ConfigError, match=r"stages\.denoiser\.devices"):
+            placement(denoiser_devices=refused)
+
+
+def test_visible_cards_may_be_listed_by_uuid(machine):
+    machine(4, "GPU-33aa-bb,GPU-11")
+    assert [card.physical for card in load_plan("wan_t2v").cards] == ["3", "1"]
+
+
+def test_default_threads_do_not_follow_the_replica_count():
+    def threads(replicas):
+        return [
+            pool.settings.threads
+            for pool in load_plan("wan_t2v", overrides={"stages.denoiser.replicas": replicas}).pools
+        ]
+
+    assert threads(1) == threads(8)

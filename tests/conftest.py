@@ -1,0 +1,66 @@
+import openai
+import pytest
+from hypothesis import settings
+
+from tests.support.server import Server
+from tests.support.steering import Steering, steered
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip(f"needs a CUDA device, and torch {torch.__version__} sees none")
+
+
+@pytest.fixture(scope="session")
+def wan21(tmp_path_factory):
+    from tests.support.checkpoints import build_wan21
+
+    return build_wan21(tmp_path_factory.mktemp("wan21"))
+
+
+@pytest.fixture(scope="session")
+def _demo(tmp_path_factory):
+    settings = [*steered("wan"), "recovery.checkpoint_interval_s=0", "aliases=[sora-2]"]
+    with Server(tmp_path_factory.mktemp("demo"), "demo", *settings) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _synthetic(tmp_path_factory):
+    settings = [*steered("synthetic"), "recovery.checkpoint_interval_s=0", "timeouts.heartbeat_s=2"]
+    with Server(tmp_path_factory.mktemp("synthetic"), "synthetic", *settings) as server:
+        yield server
+
+
+def _shared(server):
+    """Every test must leave a shared server as it found it: credits, files, arenas, descriptors and processes."""
+    server.steering = Steering(server.folder)
+    if server.process.poll() is not None:
+        server.restart()
+    server.assert_at_rest()
+    footprint = server.footprint()
+    yield server
+    server.steering.clear()
+    server.assert_at_rest(footprint)
+
+
+@pytest.fixture
+def demo(_demo):
+    yield from _shared(_demo)
+
+
+@pytest.fixture
+def synthetic(_synthetic):
+    yield from _shared(_synthetic)
+
+
+@pytest.fixture
+def sdk(demo):
+    with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="any", max_retries=0) as client:
+        yield client

@@ -1,0 +1,133 @@
+"""Credits, overlap and streams, with real workers."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.clips import load_npy
+from tests.support.server import Server, wait_for
+from tests.support.steering import Steering, steered
+
+PAYLOAD_BYTES = 2**20
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = [f"stages.{pool}.options.output_bytes={PAYLOAD_BYTES}" for pool in ("encoder", "denoiser")]
+    settings = [*steered("synthetic"), *sizes, "stages.denoiser.replicas=4", "limits.max_queued_jobs=5"]
+    with Server(tmp_path_factory.mktemp("wide"), "synthetic", *settings) as server:
+        server.steering = Steering(server.folder)
+        yield server
+
+
+def test_a_stalled_decoder_bounds_the_bytes_and_ends_in_429(wide):
+    # Two at the decoder, four outputs for each denoiser and for the encoder, and the queue.
+    capacity = 2 + 4 * 4 + 4 + 5
+    wide.steering.hold("decoder", seed=1)
+    jobs = []
+    while len(jobs) < capacity:
+        wait_for(lambda: wide.status()["jobs"]["queued"] < 5)
+        jobs.append(wide.submit())
+    wait_for(lambda: [edge["bytes_in_use"] // PAYLOAD_BYTES for edge in wide.status()["edges"]] == [4, 18])
+    for refused in (wide.post("/v1/videos", json={"prompt": "a"}), wide.sync()):
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
+        assert 0 < int(refused.headers["Retry-After"]) <= 120
+    assert wide.health()["queue_depth"] == 5
+    wide.steering.clear()
+    assert len({wide.content(job) for job in jobs}) == 1
+    wide.assert_at_rest()
+
+
+def test_four_denoisers_each_have_one_job_running_and_the_next_in_hand(wide):
+    def held():
+        return [worker["jobs"] for worker in wide.workers("denoiser")]
+
+    jobs = {}
+    for seed in range(100, 124):
+        wide.steering.hold("denoiser", seed)
+    for seed in range(100, 124):
+        wait_for(lambda: wide.status()["jobs"]["queued"] < 5)
+        jobs[wide.submit(seed=seed)] = seed
+        if seed >= 107:
+            wait_for(lambda: all(len(its) == 2 and wide.steering.steps("denoiser", its[0]) for its in held()))
+            done = held()[seed % 4][0]
+            wide.steering.plant("none", "denoiser", jobs[done])
+            wide.finish(done)
+    wide.steering.clear()
+    assert all(wide.finish(job)["status"] == "completed" for job in jobs)
+    wide.assert_at_rest()
+
+
+def test_nothing_polls_when_idle(wide):
+    def wake_ups():
+        processes = [wide.process, *wide.process.children()]
+        statuses = [path.read_text() for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/status")]
+        return sum(int(line.split()[1]) for text in statuses for line in text.splitlines() if "ctxt_switches" in line)
+
+    def is_silent():
+        before = wake_ups()
+        time.sleep(2.5)  # Longer than a heartbeat's period. Silence is the thing measured, so it must be waited out.
+        return wake_ups() == before
+
+    wide.generate()
+    assert wait_for(is_silent, 15, "a stretch in which no thread wakes")
+
+
+def test_priority_passes_waiting_jobs(synthetic):
+    synthetic.steering.hold("denoiser", seed=1)
+    jobs = [synthetic.submit() for _ in range(5)]
+    urgent = synthetic.submit(priority=-1)
+    wait_for(lambda: synthetic.status()["stages"][1]["queued"] == 4)
+    synthetic.steering.clear()
+    for job in jobs:
+        synthetic.finish(job)
+    order = [line.split()[1] for line in (synthetic.folder / "steps").read_text().splitlines() if "decoder" in line]
+    assert order[-6:] == [*jobs[:2], urgent, *jobs[2:]]
+
+
+def test_health_answers_during_a_large_encode(synthetic):
+    with ThreadPoolExecutor(1) as client:
+        clip = client.submit(synthetic.generate, size="1280x720", num_frames=81, output_format="mp4")
+        wait_for(lambda: any(synthetic.state.glob("unfinished/*/*.output")) or clip.done())
+        in_flight = [synthetic.health()["in_flight"] for _ in range(3)]
+        assert clip.result()[4:8] == b"ftyp"
+    assert in_flight == [1, 1, 1]
+
+
+class TestAChunkStreamToAFourthPool:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        stages = (
+            "stages=[{name: model, uses: [wan.encoder, 'tests.support.stages:WanDenoiser',"
+            " 'tests.support.stages:WanDecoder'], threads: 1, devices: cpu},"
+            " {name: invert, uses: 'tests.support.stages:Invert', devices: cpu}]"
+        )
+        with Server(tmp_path_factory.mktemp("stream"), "demo", stages) as server:
+            server.steering = Steering(server.folder)
+            yield server
+
+    def test_chunks_flow_before_the_end_and_a_slow_reader_holds_the_writer(self, server, demo):
+        server.steering.hold("invert", seed=1, step=1)
+        job = server.submit(num_frames=33, num_inference_steps=2)
+        server.steering.wait_until_at("decoder", job, 4)
+        wait_for(lambda: server.status()["edges"][0]["bytes_in_use"] == 2 * 4 * 64 * 64 * 3)
+        assert server.steering.steps("decoder", job) == [0, 1, 2, 3, 4]
+        server.steering.clear()
+        np.testing.assert_equal(load_npy(server.content(job)), 255 - demo.frames(num_frames=33, num_inference_steps=2))
+        server.assert_at_rest()
+
+    @pytest.mark.parametrize("victim", ["model", "invert"])
+    def test_a_broken_stream_restarts_both_ends_without_denoising_again(self, server, demo, victim):
+        server.steering.hold("invert", seed=1, step=1)
+        job = server.submit(num_frames=33, num_inference_steps=2)
+        server.steering.wait_until_at("invert", job, 1)
+        wait_for(lambda: any(server.state.glob("checkpoints/*")))
+        server.kill_worker(victim)
+        server.steering.clear()
+        np.testing.assert_equal(load_npy(server.content(job)), 255 - demo.frames(num_frames=33, num_inference_steps=2))
+        assert server.steering.steps("denoiser", job) == [0, 1]
+        server.assert_at_rest()

@@ -1,0 +1,229 @@
+"""A real `stagepipe launch` on loopback."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import requests
+
+ROOT = Path(__file__).resolve().parents[2]
+STAGEPIPE = [sys.executable, "-m", "stagepipe"]
+
+
+def wait_for(condition, timeout_s=90, what=None):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def run_cli(*arguments, env=None, cwd=ROOT):
+    command = [*STAGEPIPE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | (env or {}), timeout=180)
+
+
+def in_mount_namespace(folder, size):
+    """A command prefix under which `folder` is a tmpfs of `size`, for this server alone."""
+    prefix = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size={size} none "$0" && exec "$@"',
+    ]
+    if not shutil.which("unshare") or subprocess.run([*prefix, folder, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    return [*prefix, str(folder), *STAGEPIPE]
+
+
+class Server:
+    """`folder` holds its state, its log, and the files through which the stages in `stages.py` are steered."""
+
+    def __init__(self, folder, config="synthetic", *settings, flags=(), env=None, command=STAGEPIPE, cwd=ROOT):
+        self.folder = Path(folder)
+        self.state = self.folder / "state"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.config, self.settings, self.flags = str(config), list(settings), list(flags)
+        self.env = os.environ | {"STAGEPIPE_TEST_FOLDER": str(self.folder)} | (env or {})
+        self.command, self.cwd = list(command), cwd
+        self.process = None
+
+    def __enter__(self):
+        try:
+            return self.start().wait_healthy()
+        except BaseException:
+            self.kill_all()
+            raise
+
+    def __exit__(self, *exception):
+        self.kill_all()
+
+    def start(self):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        arguments = ["launch", self.config, "--port", str(self.port), "--state-dir", str(self.state), *self.flags]
+        arguments += [part for setting in self.settings for part in ("--set", setting)]
+        with (self.folder / "log").open("ab") as log:
+            self.process = psutil.Popen([*self.command, *arguments], stdout=log, stderr=log, env=self.env, cwd=self.cwd)
+        return self
+
+    def restart(self):
+        self.kill_all()
+        return self.start().wait_healthy()
+
+    def kill_all(self):
+        if self.process and self.process.poll() is None:
+            processes = [self.process, *self.process.children(recursive=True)]
+            self.process.kill()
+            self.process.wait()
+            wait_for(lambda: all(map(is_gone, processes)), 10, "the workers to follow the front process")
+
+    def assert_fails_to_start(self, *causes):
+        """It exits by itself, names the causes, has tried each worker once, and leaves no child."""
+        self.start()
+        children = set()
+
+        def has_exited():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                children.update(self.process.children(recursive=True))
+            return self.process.poll() is not None
+
+        try:
+            wait_for(has_exited)
+        finally:
+            self.kill_all()
+        last_line = self.log.strip().rpartition("\nError: ")[2]
+        assert self.process.returncode in (1, 2), self.log
+        assert all(cause in last_line for cause in causes), self.log
+        assert "starting another" not in self.log
+        assert all(map(is_gone, children))
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def get(self, path, **options):
+        return requests.get(self.url + path, timeout=120, **options)
+
+    def post(self, path, **options):
+        return requests.post(self.url + path, **{"timeout": 120} | options)
+
+    def delete(self, path, **options):
+        return requests.delete(self.url + path, timeout=120, **options)
+
+    def health(self):
+        assert self.process.poll() is None, f"the server exited:\n{self.log[-4000:]}"
+        with contextlib.suppress(requests.ConnectionError):
+            return self.get("/health").json()
+        return {"status": None}
+
+    def wait_healthy(self):
+        wait_for(lambda: self.health()["status"] == "healthy", 180, "health")
+        return self
+
+    def status(self):
+        return self.get("/admin/status").json()
+
+    def workers(self, stage):
+        return next(entry["workers"] for entry in self.status()["stages"] if entry["name"] == stage)
+
+    def worker(self, stage, holding=None):
+        found = (w for w in self.workers(stage) if holding is None or holding in w["jobs"])
+        return psutil.Process(next(found)["pid"])
+
+    def kill_worker(self, stage, holding=None):
+        """Returns once the server has noticed."""
+        process = self.worker(stage, holding)
+        process.kill()
+        wait_for(lambda: process.pid not in [worker["pid"] for worker in self.workers(stage)])
+
+    def submit(self, prompt="a red circle moving left", **fields):
+        reply = self.post("/v1/videos", json={"prompt": prompt, "seed": 1, "output_format": "npy", **fields})
+        assert reply.status_code == 200, reply.text
+        return reply.json()["id"]
+
+    def job(self, job):
+        return self.get(f"/v1/videos/{job}").json()
+
+    def finish(self, job):
+        wait_for(lambda: self.job(job)["status"] in ("completed", "failed"), what=f"the end of {job}")
+        return self.job(job)
+
+    def content(self, job):
+        assert self.finish(job)["status"] == "completed", json.dumps(self.job(job))
+        return self.get(f"/v1/videos/{job}/content").content
+
+    def sync(self, prompt="a red circle moving left", **fields):
+        return self.post("/v1/videos/sync", json={"prompt": prompt, "seed": 1, "output_format": "npy", **fields})
+
+    def generate(self, prompt="a red circle moving left", **fields):
+        reply = self.sync(prompt, **fields)
+        assert reply.status_code == 200, reply.text
+        return reply.content
+
+    def frames(self, prompt="a red circle moving left", **fields):
+        return np.load(io.BytesIO(self.generate(prompt, **fields)))
+
+    def leftovers(self):
+        """All that jobs own. Empty when the server is at rest."""
+        status = self.status()
+        found = [edge for edge in status["edges"] if edge["credits_in_use"] or edge["bytes_in_use"]]
+        found += [status["jobs"]] if any(status["jobs"].values()) else []
+        return found + [*self.state.glob("checkpoints/*"), *self.state.glob("unfinished/*/*")]
+
+    def footprint(self):
+        """Child processes, and the shared memory and other descriptors that each process holds."""
+        processes = [self.process, *self.process.children(recursive=True)]
+        return sorted((len(arenas_of(process)), _count_descriptors(process)) for process in processes)
+
+    def assert_at_rest(self, footprint=None):
+        self.wait_healthy()
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: not self.leftovers() and footprint in (None, self.footprint()), 15)
+        assert self.leftovers() == []
+        assert footprint in (None, self.footprint()), f"{footprint} became {self.footprint()}"
+
+
+def arenas_of(process):
+    mapped = [
+        line.split()[5] for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines() if "memfd:" in line
+    ]
+    return {name for name in [*mapped, *_descriptors(process)] if "memfd:stagepipe" in name}
+
+
+def _descriptors(process):
+    targets = []
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(str(link.readlink()).removesuffix(" (deleted)"))
+    return targets
+
+
+def _count_descriptors(process):
+    """The test's own connections come and go, so sockets are counted only where they are Unix ones."""
+    others = [target for target in _descriptors(process) if not target.startswith("socket:")]
+    return len(others) + len(process.net_connections("unix"))

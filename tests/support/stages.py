@@ -1,0 +1,129 @@
+"""Stages for tests. The steerable ones log each step and act out faults that a test has planted as files."""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+import torch
+
+from stagepipe import OmniPayload, Stage
+from stagepipe.protocol.rules import SizeRule
+from stagepipe.stages import synthetic
+from stagepipe.stages.wan import decoder, denoiser, encoder
+
+
+def _folder():
+    return Path(os.environ["STAGEPIPE_TEST_FOLDER"])
+
+
+def _read(path):
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return None
+
+
+def _act(path):
+    while _read(path) in ("hold", ""):
+        time.sleep(0.01)
+    fault = _read(path)
+    if fault and fault.endswith(" once"):
+        path.unlink()
+    match fault and fault.removesuffix(" once").split():
+        case ["raise"]:
+            raise ValueError("planted failure")
+        case ["exit"]:
+            os._exit(9)
+        case ["oom"]:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        case ["cuda"]:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        case ["spin", seconds]:
+            end = time.monotonic() + float(seconds)
+            while time.monotonic() < end:
+                pass
+    return fault
+
+
+def _steerable(base, pool):
+    class Steerable(base):
+        def load(self):
+            _act(_folder() / f"fault.{pool}.load.0")
+            super().load()
+
+        def step(self, job, state, index):
+            if job.warm_up:
+                return super().step(job, state, index)
+            with (_folder() / "steps").open("a") as log:
+                log.write(f"{pool} {job.id} {index}\n")
+            if _act(_folder() / f"fault.{pool}.{job.request.seed}.{index}") == "nan":
+                state.latents = state.latents * torch.nan
+            return super().step(job, state, index)
+
+    return Steerable
+
+
+SyntheticEncoder = _steerable(synthetic.SyntheticEncoder, "encoder")
+SyntheticDenoiser = _steerable(synthetic.SyntheticDenoiser, "denoiser")
+SyntheticDecoder = _steerable(synthetic.SyntheticDecoder, "decoder")
+WanEncoder = _steerable(encoder.WanEncoder, "encoder")
+WanDenoiser = _steerable(denoiser.WanDenoiser, "denoiser")
+
+
+class WanDecoder(_steerable(decoder.WanDecoder, "decoder")):
+    """While `fault.vae` exists, the real VAE runs out of memory midway on inputs wider than the number in it."""
+
+    def load(self):
+        super().load()
+        self._vae.decoder.up_blocks[0].register_forward_pre_hook(self._limit_width)
+
+    def start(self, job, payload):
+        assert not any(entry is not None for entry in getattr(self._vae, "_feat_map", [])), "a feature cache was left"
+        return super().start(job, payload)
+
+    def _limit_width(self, module, inputs):
+        if (widest := _read(_folder() / "fault.vae")) and inputs[0].shape[-1] > int(widest):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
+
+
+class Invert(Stage):
+    def output_size(self):
+        return SizeRule(per_pixel=12)
+
+    def run(self, job, payload):
+        with (_folder() / "steps").open("a") as log:
+            log.write(f"invert {job.id} {payload.meta.chunk_index}\n")
+        _act(_folder() / f"fault.invert.{job.request.seed}.{payload.meta.chunk_index}")
+        payload.media.frames = 255 - payload.media.frames
+        return payload
+
+
+class Marked(OmniPayload):
+    mark: torch.Tensor | None = None
+
+
+class Marker(Stage):
+    def run(self, job, payload):
+        return Marked(latent=payload.latent, mark=torch.ones(2))
+
+
+class Report(synthetic.SyntheticDecoder):
+    """Tells the client, in a warning, what settings its worker was given."""
+
+    class Options(synthetic.SyntheticOptions):
+        word: str = ""
+        number: float = 0.0
+        flag: bool = False
+
+    def run(self, job, payload):
+        context, options = self.context, self.context.options
+        seen = {
+            "threads": torch.get_num_threads(),
+            "device": str(context.device),
+            "dtype": context.dtype,
+            "numerics": context.numerics,
+            "options": [options.word, options.number, options.flag],
+        }
+        job.warnings.append(msgspec.json.encode(seen).decode())
+        return super().run(job, payload)

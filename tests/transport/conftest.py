@@ -1,0 +1,76 @@
+import asyncio
+import ctypes
+import os
+import tempfile
+import threading
+
+import pytest
+import torch
+
+from stagepipe.transport.descriptors import DescriptorStore
+
+
+class HostDriver:
+    """CudaDriver's calls on host memory, with copies that happen only when waited for, as on a real stream."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, machine, card="card-a"):
+        self.card, self.visible_cards = card, [card]
+        self.opened = []
+        self._machine = machine
+        self._queued = []
+
+    def allocate(self, nbytes):
+        block = ctypes.create_string_buffer(nbytes)
+        return ctypes.addressof(block), self._export(block)
+
+    def open(self, handle):
+        self.opened.append(ctypes.addressof(self._machine[handle]))
+        return self.opened[-1]
+
+    def close(self, address):
+        self.opened.remove(address)
+
+    def copy(self, target, source, nbytes):
+        self._queued.append((target, ctypes.string_at(source, nbytes)))
+
+    def synchronize(self):
+        self.wait(self._queued)
+
+    def create_event(self):
+        event = []
+        return event, self._export(event)
+
+    def open_event(self, handle):
+        return self._machine[handle]
+
+    def record(self, event):
+        event += self._queued
+        self._queued.clear()
+
+    def wait(self, event):
+        while event:
+            target, data = event.pop(0)
+            ctypes.memmove(target, data, len(data))
+
+    def _export(self, thing):
+        self._machine[handle := os.urandom(64)] = thing
+        return handle
+
+
+@pytest.fixture(scope="module")
+def store():
+    async def create(path):
+        return DescriptorStore(path)
+
+    loop = asyncio.new_event_loop()
+    with tempfile.TemporaryDirectory() as folder:
+        store = loop.run_until_complete(create(f"{folder}/descriptors"))
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        yield store
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        store.close()
+    loop.close()

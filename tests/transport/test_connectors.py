@@ -1,0 +1,213 @@
+"""One suite for every connector."""
+
+import itertools
+import math
+import os
+import resource
+import subprocess
+import sys
+
+import msgspec
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from stagepipe import OmniPayload, PayloadError
+from stagepipe.payload import packing
+from stagepipe.payload.flat import flatten, unflatten
+from stagepipe.payload.types import Embed, HiddenStates
+from stagepipe.protocol.manifest import Parcel
+from stagepipe.transport.cuda_driver import CudaDriver
+from stagepipe.transport.cuda_ipc import CudaIpcConnector
+from stagepipe.transport.shm import ShmConnector
+from tests.transport.conftest import HostDriver
+
+SLOT_BYTES = 2**20
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+DTYPES += [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.complex64]
+NAMES = (f"producer-{number}" for number in itertools.count())
+
+SENDER = """
+import sys, msgspec, torch
+from stagepipe.transport.cuda_driver import CudaDriver
+from stagepipe.transport.cuda_ipc import CudaIpcConnector
+from stagepipe.payload import packing
+from stagepipe.protocol.manifest import Manifest
+from stagepipe.payload.flat import map_tensors
+
+owner, slot_bytes = sys.argv[1], int(sys.argv[2])
+connector = CudaIpcConnector(owner, slot_bytes, CudaDriver(torch.device("cuda:0")))
+for line in sys.stdin:
+    slot, manifest, data = msgspec.json.decode(line, type=tuple[int, Manifest, bytearray])
+    values = packing.views(manifest, torch.frombuffer(data + bytes(1), dtype=torch.uint8))
+    try:
+        reply = connector.send(slot, map_tensors(values, torch.Tensor.cuda)) if slot else connector.send_trial()
+    except Exception as error:
+        reply = str(error)
+    print(msgspec.json.encode(reply).decode(), flush=True)
+"""
+
+
+class SenderProcess:
+    """CUDA refuses to open a handle in the process that made it."""
+
+    def __init__(self, owner):
+        self.owner = owner
+        command = [sys.executable, "-c", SENDER, owner, str(SLOT_BYTES)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def send(self, slot, values):
+        manifest, pieces = packing.lay_out(values)
+        packing.copy_pieces(pieces, buffer := torch.zeros(manifest.nbytes, dtype=torch.uint8))
+        self.process.stdin.write(msgspec.json.encode([slot, manifest, buffer.numpy().tobytes()]) + b"\n")
+        self.process.stdin.flush()
+        reply = msgspec.json.decode(self.process.stdout.readline(), type=Parcel | str)
+        if isinstance(reply, str):
+            raise PayloadError(reply)
+        return reply
+
+    def send_trial(self):
+        return self.send(0, {})
+
+
+@pytest.fixture(
+    params=["shm", "shm without memfd", "cuda_ipc on the host", pytest.param("cuda_ipc", marks=pytest.mark.gpu)]
+)
+def pair(request, store, monkeypatch):
+    owner = next(NAMES)
+    if request.param == "cuda_ipc":
+        sender = SenderProcess(owner)
+        with sender.process:
+            consumer = CudaIpcConnector("consumer", 0, CudaDriver(torch.device("cuda:0")))
+            yield sender, consumer
+            consumer.forget(owner)
+    elif request.param == "cuda_ipc on the host":
+        machine = {}
+        yield tuple(CudaIpcConnector(name, SLOT_BYTES, HostDriver(machine)) for name in (owner, "consumer"))
+    else:
+        if request.param == "shm without memfd":
+            monkeypatch.delattr(os, "memfd_create")
+            monkeypatch.delattr(os, "posix_fallocate")
+        store.expect(owner)
+        yield tuple(ShmConnector(name, SLOT_BYTES, 2, store.path) for name in (owner, "consumer"))
+
+
+@st.composite
+def tensors(draw):
+    dtype, shape = draw(st.sampled_from(DTYPES)), draw(st.lists(st.integers(0, 4), max_size=4))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    count = math.prod(shape)
+    raw = torch.randint(2 if dtype == torch.bool else 256, [(count + 1) * dtype.itemsize], generator=generator)
+    tensor = raw.to(torch.uint8).view(dtype)[1:].view(shape)
+    layouts = [lambda t: t, lambda t: t.permute(list(range(t.ndim))[::-1]), lambda t: t.expand(2, *shape), torch.conj]
+    return draw(st.sampled_from(layouts + [lambda t: t[..., ::2]] * bool(shape)))(tensor)
+
+
+scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats(-1e300, 1e300) | st.text(max_size=5)
+values = st.recursive(
+    tensors() | scalars, lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner), max_leaves=4
+)
+payloads = st.builds(
+    OmniPayload,
+    request_id=st.text(max_size=5),
+    latent=st.none() | tensors(),
+    embed=st.builds(Embed, prompt=tensors()),
+    hidden_states=st.builds(HiddenStates, layers=st.dictionaries(st.integers(-2, 40), tensors(), max_size=2)),
+    cache=st.dictionaries(st.text(max_size=4), values, max_size=3),
+)
+
+
+def comparable(value):
+    if isinstance(value, torch.Tensor):
+        dense = torch.empty(value.numel(), dtype=value.dtype).copy_(value.resolve_conj().reshape(-1))
+        return value.dtype, value.shape, dense.view(torch.uint8).tolist() if value.numel() else []
+    if isinstance(value, dict):
+        return {key: comparable(item) for key, item in value.items()}
+    return type(value), [comparable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(payload=payloads, slot=st.integers(1, 9))
+def test_any_payload_survives(pair, payload, slot):
+    producer, consumer = pair
+    parcel = msgspec.msgpack.decode(msgspec.msgpack.encode(producer.send(slot, flatten(payload))), type=Parcel)
+    received = unflatten(consumer.receive(parcel), OmniPayload)
+    assert comparable(flatten(received)) == comparable(flatten(payload))
+
+
+def test_full_slots_do_not_overlap_and_survive_growth(pair):
+    producer, consumer = pair
+    slots = (1, 2, 3, 12)
+    parcels = [producer.send(slot, {"latent": torch.full([SLOT_BYTES], slot, dtype=torch.uint8)}) for slot in slots]
+    assert [consumer.receive(parcel)["latent"].unique().tolist() for parcel in parcels] == [[slot] for slot in slots]
+
+
+def test_a_payload_too_large_names_the_bytes_needed_and_available(pair):
+    with pytest.raises(PayloadError, match=f"needs {SLOT_BYTES + 1} bytes but only {SLOT_BYTES} are available"):
+        pair[0].send(1, {"latent": torch.zeros(SLOT_BYTES + 1, dtype=torch.uint8)})
+
+
+def test_a_trial_passes_only_if_the_bytes_arrive(pair):
+    producer, consumer = pair
+    parcel = producer.send_trial()
+    consumer.check_trial(parcel)
+    other = producer.send(1, {"trial": torch.zeros(parcel.manifest.nbytes, dtype=torch.uint8)})
+    with pytest.raises(PayloadError, match="arrived changed"):
+        consumer.check_trial(other)
+
+
+def test_a_parcel_that_points_outside_is_refused(pair):
+    producer, consumer = pair
+    parcel = producer.send(1, {"latent": torch.ones(4)})
+    huge = msgspec.structs.replace(parcel, manifest=msgspec.structs.replace(parcel.manifest, nbytes=2**50))
+    with pytest.raises(PayloadError, match="outside"):
+        consumer.receive(huge)
+
+
+def test_shm_gives_a_view_that_outlives_its_producer(store):
+    store.expect(owner := next(NAMES))
+    producer, consumer = (ShmConnector(name, SLOT_BYTES, 2, store.path) for name in (owner, "consumer"))
+    view = consumer.receive(producer.send(1, {"latent": torch.zeros(4)}))["latent"]
+    parcel = producer.send(1, {"latent": torch.ones(4)})
+    assert view.tolist() == [1] * 4
+    os.close(producer._descriptor)
+    del producer
+    consumer.forget(owner)
+    assert consumer.receive(parcel)["latent"].tolist() == [1] * 4
+    consumer.forget(owner)
+    store.drop(owner)
+    with pytest.raises(FileNotFoundError, match="is gone"):
+        consumer.receive(parcel)
+
+
+def test_shared_memory_that_cannot_be_had_is_an_error_not_a_signal(store, monkeypatch):
+    monkeypatch.delattr(os, "posix_fallocate")
+    store.expect(owner := next(NAMES))
+    producer = ShmConnector(owner, SLOT_BYTES, 2, store.path)
+    producer.send_trial()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (SLOT_BYTES, limits[1]))
+    try:
+        with pytest.raises(MemoryError, match="cannot reserve 4096 bytes"):
+            producer.send(1, {"latent": torch.ones(1024)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_cuda_blocks_are_opened_once_and_closed_when_forgotten():
+    machine = {}
+    producer = CudaIpcConnector("producer", SLOT_BYTES, HostDriver(machine))
+    consumer = CudaIpcConnector("consumer", 0, driver := HostDriver(machine))
+    for _ in range(3):
+        consumer.receive(producer.send(1, {"latent": torch.ones(4)}))
+    assert (len(machine), len(driver.opened)) == (2, 1)
+    consumer.forget("producer")
+    assert driver.opened == []
+
+
+def test_a_card_that_the_consumer_cannot_see_fails_the_trial():
+    machine = {}
+    parcel = CudaIpcConnector("producer", SLOT_BYTES, HostDriver(machine, "card-a")).send_trial()
+    with pytest.raises(OSError, match="card-a is not visible"):
+        CudaIpcConnector("consumer", 0, HostDriver(machine, "card-b")).check_trial(parcel)

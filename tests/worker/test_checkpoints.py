@@ -1,0 +1,75 @@
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import torch
+
+from stagepipe.config.plan import load_plan
+from stagepipe.payload.flat import flatten
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.stages.base import Job
+from stagepipe.worker import checkpoint_file
+from stagepipe.worker.chain import Chain, Position, build_links
+from stagepipe.worker.checkpoints import Checkpoints
+from tests.support.checkpoints import build_wan21
+
+SHAPE = {"width": 32, "height": 32, "num_frames": 5, "fps": 16}
+REQUEST = ResolvedRequest(prompt="fox", **SHAPE, num_inference_steps=5, seed=3, guidance_scale=3, flow_shift=3)
+
+
+def checkpoints_in(folder, interval_s=0.0):
+    setup = SimpleNamespace(
+        checkpoint_folder=folder,
+        work_folder=folder,
+        pool=SimpleNamespace(name="pool"),
+        checkpoint_interval_s=interval_s,
+    )
+    return Checkpoints("worker", setup, "fingerprint", report=lambda message: None)
+
+
+@pytest.mark.parametrize(
+    "scheduler", [None, diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)], ids=["UniPC", "Euler"]
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_resuming_after_any_step_gives_the_same_latents(tmp_path, scheduler, dtype):
+    stages = [{"name": "pool", "uses": ["wan.encoder", "wan.denoiser"], "dtype": dtype, "devices": "cpu"}]
+    plan = load_plan("demo", str(build_wan21(tmp_path / "model", scheduler=scheduler)), {"stages": stages})
+    chain, checkpoints = Chain(build_links(plan.pools[0].settings)), checkpoints_in(tmp_path)
+    chain.load()
+
+    def run(start):
+        return chain.run(chain.views_of(Job("job", REQUEST)), start)
+
+    resumed = []
+    for stepped in run(Position(0, 0, {})):
+        if stepped.output is None:
+            checkpoints.save(
+                Job("job", REQUEST, ["kept"]), Position(stepped.link, stepped.step, flatten(stepped.state))
+            )
+            checkpoints.flush()
+            position, warnings = checkpoints.load("job")
+            assert warnings == ("kept",)
+            resumed.append([*run(position)][-1].output["latent"])
+    assert len(resumed) == 4
+    assert all(torch.equal(latent, stepped.output["latent"]) for latent in resumed)
+
+
+def test_any_damage_to_a_file_is_noticed(tmp_path):
+    checkpoints, path = checkpoints_in(tmp_path), tmp_path / "job.pool"
+    checkpoints.save(Job("job", REQUEST), Position(0, 1, {"latents": torch.ones(8)}))
+    checkpoints.flush()
+    whole = path.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :] for at in range(len(whole))]
+    for damaged in [*flipped, *(whole[:length] for length in range(len(whole))), whole + b"\0"]:
+        path.write_bytes(damaged)
+        assert checkpoints.load("job") is None and not path.exists()
+
+
+def test_the_interval_stretches_to_keep_the_cost_under_two_percent(tmp_path, monkeypatch):
+    checkpoints = checkpoints_in(tmp_path, interval_s=2)
+    assert not checkpoints.is_due(1.9) and checkpoints.is_due(2)
+    monkeypatch.setattr(checkpoint_file, "write", lambda *arguments: None)
+    monkeypatch.setattr("time.thread_time", iter([0.0, 0.5]).__next__)
+    checkpoints.save(Job("job", REQUEST), Position(0, 1, {}))
+    checkpoints.flush()
+    assert not checkpoints.is_due(0.5 / 0.02) and checkpoints.is_due(60)
