@@ -64,3 +64,9 @@ class PayloadError(StagepipeError):
     """A payload does not match its type, or does not fit its edge."""
 
     code = "invalid_payload"
+
+
+class StorageError(StagepipeError):
+    """A worker cannot write to the state folder, through no fault of the job."""
+
+    code = "storage"

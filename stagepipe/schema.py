@@ -91,6 +91,8 @@ def _try(kind: types.Type, value: object, path: KeyPath, unknown: list[str] | No
             return _BOOLEANS.get(str(value).strip().lower(), _MISMATCH)
         case types.StrType() if isinstance(value, str):
             return _text(kind, value, path)
+        case types.BytesType():
+            return value if isinstance(value, bytes) else _MISMATCH
         case types.LiteralType():
             return next((choice for choice in kind.values if value in (choice, str(choice))), _MISMATCH)
         case types.NoneType():
@@ -160,6 +162,8 @@ def _expected(kind: types.Type) -> str:
             return "true or false"
         case types.StrType():
             return "text"
+        case types.BytesType():
+            return "a file's bytes"
         case types.ListType():
             return "a list that is not empty" if kind.min_length else "a list"
     return "a mapping of keys to values"

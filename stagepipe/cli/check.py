@@ -8,7 +8,6 @@ import click
 from stagepipe.cli.tables import print_table, show_bytes
 from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError, StartupError
-from stagepipe.protocol.admission import Admission
 from stagepipe.scheduler.state import Policy
 from stagepipe.stages.hub import ModelUnavailableError
 from stagepipe.worker.chain import Link, describe
@@ -59,7 +58,7 @@ def _report(plan: Plan) -> None:
 
 def _report_sizes(plan: Plan, links: dict[str, list[Link]]) -> None:
     facts = {name: describe(its_links) for name, its_links in links.items()}
-    admission = Admission(facts, plan.config.defaults, plan.config.limits)
+    admission = plan.admission(facts)
     if len(plan.pools) > 1:
         print_table(
             ("edge", "connector", "credits", "slot size", "slots per producer"),

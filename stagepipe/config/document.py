@@ -29,8 +29,7 @@ class Document:
         self.data = data
 
     def error(self, key: KeyPath, problem: str) -> ConfigError:
-        origin = next(self._origins[key[:end]] for end in range(len(key), -1, -1) if key[:end] in self._origins)
-        return ConfigError(": ".join(filter(None, [origin, schema.dotted(self._by_name(key)), problem])))
+        return ConfigError(": ".join(filter(None, [self._origin_of(key), schema.dotted(self._by_name(key)), problem])))
 
     def set_text(self, assignment: str) -> None:
         """Apply `dotted.key=value`. The value is YAML if it starts like a list, a mapping or a quoted string."""
@@ -58,8 +57,20 @@ class Document:
         self._origins = {known: where for known, where in self._origins.items() if known[: len(key)] != key}
         self._origins[key] = origin
 
-    def is_from_file(self, key: KeyPath) -> bool:
-        return self._origins.get(key, "").startswith(f"{self.path}:")
+    def find(self, name: str, key: KeyPath) -> Path | None:
+        """A relative path in the file is looked for beside it first; one from a flag, only in the current folder."""
+        bases = [self.path.parent, Path()] if self._origin_of(key).startswith(f"{self.path}:") else [Path()]
+        found = (base / Path(name).expanduser() for base in bases)
+        # Only folders are resolved: a file in the hub's cache is a link to a blob that has lost its extension.
+        return next((path.resolve() if path.is_dir() else path.absolute() for path in found if path.exists()), None)
+
+    def locate(self, name: str, key: KeyPath) -> Path:
+        if (path := self.find(name, key)) is None:
+            raise self.error(key, f"there is no {name}")
+        return path
+
+    def _origin_of(self, key: KeyPath) -> str:
+        return next(self._origins[key[:end]] for end in range(len(key), -1, -1) if key[:end] in self._origins)
 
     def _names(self) -> list[object]:
         stages = self.data.get("stages")

@@ -16,6 +16,9 @@ StageName = Annotated[
         extra={"expected": "a letter followed by up to 39 letters, digits, '_' and '-'"},
     ),
 ]
+Origin = Annotated[
+    str, Meta(pattern=r"^(\*|https?://[^/\s]+/?)\Z", extra={"expected": "an origin such as https://app.example.com"})
+]
 
 
 class InputConfig(Struct, frozen=True, kw_only=True):
@@ -55,6 +58,19 @@ class Retention(Struct, frozen=True, kw_only=True):
     max_bytes: Count = 20 * 2**30
 
 
+class LoraConfig(Struct, frozen=True, kw_only=True):
+    adapters: dict[str, Text | dict[str, Text]] = {}
+    """By name: a file, or a file for each expert."""
+    folders: list[Text] = []
+
+
+class Access(Struct, frozen=True, kw_only=True):
+    api_key_file: Text | None = None
+    admin_key_file: Text | None = None
+    allowed_origins: list[Origin] = []
+    image_hosts: list[Text] = []
+
+
 class Config(Struct, frozen=True, kw_only=True):
     model: Text | None = None
     revision: Text | None = None
@@ -63,6 +79,8 @@ class Config(Struct, frozen=True, kw_only=True):
     numerics: Numerics = "fast"
     defaults: Settings = Settings()
     limits: Limits = Limits()
+    lora: LoraConfig = LoraConfig()
+    access: Access = Access()
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
     retention: Retention = Retention()

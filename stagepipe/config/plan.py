@@ -11,9 +11,12 @@ from stagepipe import schema
 from stagepipe.config import devices
 from stagepipe.config.document import Document
 from stagepipe.config.keys import Config, StageConfig
+from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import DEMO_MODEL, find_config
 from stagepipe.errors import ConfigError
+from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
+from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import KeyPath
 
@@ -45,6 +48,11 @@ class Plan:
     pools: tuple[Pool, ...]
     cards: tuple[devices.Card, ...]
     notices: tuple[str, ...]
+    loras: LoraCatalogue
+
+    def admission(self, facts: Mapping[str, PoolFacts]) -> Admission:
+        in_order = {pool.name: facts[pool.name] for pool in self.pools}
+        return Admission(in_order, self.config.defaults, self.config.limits, self.loras.find)
 
     def stage_error(self, pool: str, key: KeyPath, problem: str) -> ConfigError:
         index = [known.name for known in self.pools].index(pool)
@@ -105,8 +113,9 @@ def _compile(config: Config, document: Document) -> Plan:
             output_slots=_max_waiting_outputs(stage.input.credits) + handed_off,
         )
         pools.append(Pool(settings, tuple(placement[index]), stage.input.credits))
+    loras = LoraCatalogue(config.lora, document.locate)
     served_name = config.served_name or config.model or document.path.stem
-    return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices))
+    return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices), loras)
 
 
 def _max_waiting_outputs(credits: int) -> int:
@@ -120,10 +129,8 @@ def _locate_model(model: str | None, document: Document) -> str | None:
         return None
     if model == "demo":
         return str(DEMO_MODEL)
-    bases = [document.path.parent, Path()] if document.is_from_file(("model",)) else [Path()]
-    for base in bases:
-        if (folder := base / Path(model).expanduser()).is_dir():
-            return str(folder.resolve())
+    if (folder := document.find(model, ("model",))) and folder.is_dir():
+        return str(folder)
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise schema.FieldError(("model",), f"there is no folder {model}")
     return model

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 
 from stagepipe.config.plan import Plan
-from stagepipe.protocol.admission import Admission, minimal_request
+from stagepipe.protocol.admission import minimal_request
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import PoolFacts
 
@@ -17,7 +17,7 @@ class ServedModel:
     def __init__(self, plan: Plan, facts: Mapping[str, PoolFacts]) -> None:
         config = plan.config
         self.facts = {pool.name: facts[pool.name] for pool in plan.pools}
-        self.admission = Admission(self.facts, config.defaults, config.limits)
+        self.admission = plan.admission(facts)
         self.warm_up = minimal_request(self.admission.rules)
         identities = sorted({identity for pool in facts.values() for identity in pool.weights})
         self.weights = _digest(identities or [config.model, config.revision])

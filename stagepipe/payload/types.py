@@ -14,6 +14,7 @@ class HiddenStates(Struct, kw_only=True):
 class Embed(Struct, kw_only=True):
     prompt: Tensor | None = None
     negative_prompt: Tensor | None = None
+    image: Tensor | None = None
 
 
 class Ids(Struct, kw_only=True):
@@ -48,6 +49,8 @@ class OmniPayload(Struct, kw_only=True):
     ids: Ids = field(default_factory=Ids)
     codes: Codes = field(default_factory=Codes)
     latent: Tensor | None = None
+    image_latent: Tensor | None = None
+    """The reference image, as the VAE encodes it."""
     media: Media = field(default_factory=Media)
     cache: dict[str, Any] = {}
     meta: PayloadMeta = field(default_factory=PayloadMeta)

@@ -1,19 +1,21 @@
 """Fills in a request's defaults, rounds it to what the model can do, and holds it to the limits."""
 
+import math
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from stagepipe import schema
 from stagepipe.errors import RequestError, StartupError
-from stagepipe.protocol.request import GenerationRequest, Limits, ResolvedRequest, Settings
+from stagepipe.protocol import support
+from stagepipe.protocol.request import FORMATS, GenerationRequest, Limits, Lora, LoraFile, ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, PoolFacts
 
-_MODEL_DEPENDENT = ("negative_prompt", "guidance_scale", "flow_shift")
 _LARGEST_SEED = 2**64 - 1
+_WIDEST_ASPECT = 4
 _WARM_UP_STEPS = 2
 _WARM_UP_SIDE = 32
 
@@ -29,43 +31,80 @@ def minimal_request(rules: ModelRules) -> ResolvedRequest:
     """The cheapest job that still takes a second step and decodes a second chunk."""
     side = -(-_WARM_UP_SIDE // rules.side_multiple) * rules.side_multiple
     shape = {"width": side, "height": side, "num_frames": rules.frame_multiple + 1}
-    values = _merge([rules.defaults]) | shape | {"num_inference_steps": _WARM_UP_STEPS}
+    values = _merge([rules.defaults]) | shape
+    values |= {"has_image": "image-to-video" in rules.tasks, "num_inference_steps": rules.fixed_steps or _WARM_UP_STEPS}
     return _build(values | {"prompt": "warm-up", "seed": 0})
 
 
 class Admission:
-    def __init__(self, pools: Mapping[str, PoolFacts], defaults: Settings, limits: Limits) -> None:
+    def __init__(
+        self,
+        pools: Mapping[str, PoolFacts],
+        defaults: Settings,
+        limits: Limits,
+        find_loras: Callable[[Sequence[Lora]], tuple[LoraFile, ...]],
+    ) -> None:
         rules = next((facts.rules for facts in pools.values() if facts.rules), None)
         if rules is None:
             raise StartupError("no stage describes the model's sizes and defaults: a pipeline needs a denoiser")
         self.rules = rules
         self.limits = limits
+        self._find_loras = find_loras
         self._layers = [rules.defaults, rules.checkpoint_defaults, defaults]
-        self._edges = list(pools.items())[:-1]
+        self._pools = pools
+        self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
         try:
-            self._refuse_unsupported(defaults)
             self.defaults = self._shape(_merge(self._layers), [])
+            support.drop_neutral_sampling_fields(self.defaults, rules)
             self._check_edges(minimal_request(rules))
+            usual = self.defaults | {"prompt": "", "seed": 0, "has_image": "text-to-video" not in rules.tasks}
+            support.check_supported(_build(usual | {"loras": self._loras(usual)}), rules, self._offers)
         except RequestError as error:
             raise StartupError(f"this pipeline cannot run its own defaults. {error}") from None
 
-    def resolve(self, request: GenerationRequest) -> tuple[ResolvedRequest, list[str]]:
+    def resolve(
+        self, request: GenerationRequest, image_size: tuple[int, int] | None = None
+    ) -> tuple[ResolvedRequest, list[str]]:
         """The request as it will run, and a warning for each thing that was rounded or ignored."""
         self._check_text(request)
-        self._refuse_unsupported(request)
         warnings: list[str] = []
-        values = self._shape(_merge([*self._layers, request]), warnings)
+        values = _merge([*self._layers, request]) | {"has_image": image_size is not None}
+        support.drop_neutral_sampling_fields(values, self.rules)
+        _choose_format(values, request)
+        if image_size and not (_size_of(request) or request.width or request.height):
+            values["width"], values["height"] = self._size_like(image_size)
+        values = self._shape(values, warnings) | {"loras": self._loras(values)}
         values.setdefault("seed", secrets.randbits(32))
-        if values["seed"] > _LARGEST_SEED:
-            raise _invalid("seed", f"{schema.show(values['seed'])} is above the largest seed, {_LARGEST_SEED}")
+        if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
+            raise _invalid("seed", f"{schema.show(values['seed'])} is too large; no output's may pass {_LARGEST_SEED}")
         resolved = _build(values)
+        support.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
         self._check_edges(resolved)
         if _size_of(request) and (request.width or request.height):
             warnings.append("width and height were ignored because size was given")
-        if request.negative_prompt and (resolved.guidance_scale or 0) <= 1:
-            warnings.append("negative_prompt was ignored because guidance_scale is not above 1")
+        if (resolved.guidance_scale or 0) <= 1:
+            ignored = [name for name in ("negative_prompt", "guidance_scale_2") if getattr(request, name)]
+            warnings += [f"{name} was ignored because guidance_scale is not above 1" for name in ignored]
         return resolved, warnings
+
+    def skipped_pools(self, job: ResolvedRequest) -> frozenset[str]:
+        return frozenset(name for name, pool in self._pools.items() if pool.only_if and not getattr(job, pool.only_if))
+
+    def _loras(self, values: Mapping[str, Any]) -> tuple[LoraFile, ...]:
+        wanted = values.get("lora", [])
+        wanted = wanted if isinstance(wanted, list) else [] if wanted == Lora() else [wanted]
+        if len(wanted) > self.limits.max_loras:
+            raise _invalid("lora", f"{len(wanted)} adapters are too many; the limit is {self.limits.max_loras}")
+        return self._find_loras(wanted)
+
+    def _size_like(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        """The default size's area, in the image's proportions."""
+        multiple = self.rules.side_multiple
+        aspect = min(max(image_size[0] / image_size[1], 1 / _WIDEST_ASPECT), _WIDEST_ASPECT)
+        height = math.sqrt(self.defaults["width"] * self.defaults["height"] / aspect)
+        width, height = (max(round(side) // multiple, 1) * multiple for side in (height * aspect, height))
+        return width, height
 
     def _check_text(self, request: GenerationRequest) -> None:
         if not request.prompt.strip():
@@ -74,12 +113,6 @@ class Admission:
         for name, text in (("prompt", request.prompt), ("negative_prompt", request.negative_prompt or "")):
             if len(text) > limit:
                 raise _invalid(name, f"has {len(text)} characters; the limit is {limit}")
-
-    def _refuse_unsupported(self, settings: Settings) -> None:
-        for name in _MODEL_DEPENDENT:
-            if getattr(settings, name) not in (None, "") and getattr(self.rules.defaults, name) is None:
-                message = f"{name}: this model does not support it; leave it out"
-                raise RequestError(message, param=name, code="unsupported_parameter")
 
     def _shape(self, values: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
         multiple = self.rules.side_multiple
@@ -111,9 +144,17 @@ class Admission:
             raise _invalid(field, f"{job.num_frames} frames are too many; the limit is {limits.max_frames}")
         if job.num_inference_steps > limits.max_steps:
             raise _invalid("num_inference_steps", f"{job.num_inference_steps} is above the limit, {limits.max_steps}")
+        if job.wants_trajectory and self.rules.trajectory_step:
+            pixels = job.width * job.height
+            step_bytes = self.rules.trajectory_step.bytes_for(pixels, job.num_frames)
+            step_bytes += 3 * pixels * job.num_frames * job.return_trajectory_decoded
+            if (total := step_bytes * job.num_inference_steps * job.n) > limits.max_trajectory_bytes:
+                field = "return_trajectory_decoded" if job.return_trajectory_decoded else "return_trajectory_latents"
+                raise _invalid(field, f"it would take {total} bytes; the limit is {limits.max_trajectory_bytes}")
 
     def _check_edges(self, job: ResolvedRequest) -> None:
-        for name, facts in self._edges:
+        skipped = self.skipped_pools(job)
+        for name, facts in [pool for pool in self._pools.items() if pool[0] not in skipped][:-1]:
             needed = facts.output_size.bytes_for(job.width * job.height, job.num_frames)
             if needed > facts.slot_bytes:
                 message = (
@@ -138,11 +179,28 @@ def _merge(layers: Sequence[Settings]) -> dict[str, Any]:
     return values
 
 
+def _choose_format(values: dict[str, Any], request: GenerationRequest) -> None:
+    asked = request.output_format
+    modality = values["modality"] = request.modality or ("video" if asked in (None, *FORMATS["video"]) else "image")
+    formats = FORMATS[modality]
+    if asked not in (None, *formats):
+        raise _invalid("output_format", f"'{asked}' is no {modality} format; choose from {', '.join(formats)}")
+    if values.get("output_format") not in formats:
+        values["output_format"] = formats[0]
+    if modality == "image":
+        for name in ("num_frames", "seconds", "enable_frame_interpolation"):
+            if getattr(request, name) and (name, request.num_frames) != ("num_frames", 1):
+                raise _invalid(name, "an image is one frame; leave the field out, or ask for a video")
+        values |= {"num_frames": 1, "enable_frame_interpolation": False}
+
+
 def _size_of(settings: Settings) -> list[int]:
     return [int(side) for side in re.findall(r"[0-9]+", settings.size or "")]
 
 
 def _build(values: Mapping[str, Any]) -> ResolvedRequest:
+    if "boundary_ratio" in values:
+        values = {"guidance_scale_2": values.get("guidance_scale"), **values}
     return ResolvedRequest(**{name: values[name] for name in ResolvedRequest.__struct_fields__ if name in values})
 
 

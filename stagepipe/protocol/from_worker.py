@@ -8,7 +8,7 @@ from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.rules import PoolFacts
 
-FailureKind = Literal["stage_error", "out_of_memory", "input_lost", "storage"]
+FailureKind = Literal["stage_error", "invalid_request", "out_of_memory", "input_lost", "storage"]
 StartupPhase = Literal["importing", "downloading", "loading", "warming up"]
 
 

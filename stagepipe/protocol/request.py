@@ -11,7 +11,10 @@ Size = Annotated[
     str,
     Meta(pattern=r"^\s*(auto|[0-9]{1,9}\s*[xX*]\s*[0-9]{1,9})\s*$", extra={"expected": "WIDTHxHEIGHT or 'auto'"}),
 ]
-OutputFormat = Literal["mp4", "npy"]
+Modality = Literal["video", "image"]
+OutputFormat = Literal["mp4", "npy", "png", "jpeg", "webp"]
+FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {"video": ("mp4", "npy"), "image": ("png", "jpeg", "webp", "npy")}
+"""The first of each is its default."""
 
 
 class CodecOptions(Struct, frozen=True):
@@ -19,6 +22,24 @@ class CodecOptions(Struct, frozen=True):
 
     crf: Annotated[int, Meta(ge=0, le=51)] = 18
     preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow", "slower"] = "veryfast"
+
+
+class Lora(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An adapter that the config lists, by `name` or by `path`. With no `expert` it applies to every one."""
+
+    name: str | None = None
+    path: str | None = None
+    scale: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+    expert: str | None = None
+
+
+class LoraFile(Struct, frozen=True, kw_only=True):
+    """`path` is a safetensors file on the server. Clients are only ever told `name`."""
+
+    name: str
+    path: str
+    scale: float
+    expert: str | None = None
 
 
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,9 +54,21 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fps: Annotated[int, Meta(ge=1, le=240)] | None = None
     num_inference_steps: Count | None = None
     guidance_scale: Guidance | None = None
+    guidance_scale_2: Guidance | None = None
+    boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
     flow_shift: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    sampler: str | None = None
+    lora: list[Lora] | Lora | None = None
+    n: Annotated[int, Meta(ge=1, le=10)] | None = None
+    enable_frame_interpolation: bool | None = None
+    frame_interpolation_exp: Annotated[int, Meta(ge=1, le=3)] | None = None
+    frame_interpolation_model_path: str | None = None
+    return_trajectory_latents: bool | None = None
+    return_trajectory_decoded: bool | None = None
+    return_trajectory_log_probs: bool | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
     output_format: OutputFormat | None = None
+    output_compression: Annotated[int, Meta(ge=0, le=100)] | None = None
     video_codec_options: CodecOptions | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
     deadline_s: Seconds | None = None
@@ -45,6 +78,10 @@ class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True)
     """A prompt and any settings. Whatever is left as None takes its default."""
 
     prompt: str
+    modality: Modality | None = None
+    """By default a video, unless `output_format` is an image's."""
+    image: bytes | None = None
+    """The reference image's file, as it was saved."""
 
 
 class ResolvedRequest(Struct, frozen=True, kw_only=True):
@@ -59,11 +96,29 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     seed: int
     negative_prompt: str = ""
     guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    boundary_ratio: float | None = None
     flow_shift: float | None = None
+    sampler: str | None = None
+    loras: tuple[LoraFile, ...] = ()
+    has_image: bool = False
+    n: int = 1
+    enable_frame_interpolation: bool = False
+    frame_interpolation_exp: int = 1
+    frame_interpolation_model_path: str | None = None
+    return_trajectory_latents: bool = False
+    return_trajectory_decoded: bool = False
+    return_trajectory_log_probs: bool = False
+    modality: Modality = "video"
     output_format: OutputFormat = "mp4"
+    output_compression: int = 90
     video_codec_options: CodecOptions = CodecOptions()
     priority: int = 0
     deadline_s: float | None = None
+
+    @property
+    def wants_trajectory(self) -> bool:
+        return self.return_trajectory_latents or self.return_trajectory_decoded or self.return_trajectory_log_probs
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -73,5 +128,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_steps: Count = 1000
     max_prompt_chars: Count = 10_000
     max_upload_bytes: Count = 32 * 2**20
+    max_image_pixels: Count = 50_000_000
+    max_loras: Count = 4
+    max_trajectory_bytes: Count = 4 * 2**30
     max_queue_s: Seconds = 24 * 3600.0
     max_run_s: Seconds | None = None

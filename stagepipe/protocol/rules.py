@@ -1,20 +1,12 @@
 """What the front process knows about a model. Stages supply it as plain data."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from stagepipe.protocol.request import Limits, Settings
 
-
-class ModelRules(Struct, frozen=True, kw_only=True):
-    """`defaults` must give a size, a length, fps and steps. A sampling field with no default is not supported."""
-
-    defaults: Settings
-    checkpoint_defaults: Settings = Settings()
-    tasks: tuple[str, ...] = ("text-to-video",)
-    side_multiple: int = 2
-    max_side: int = 8192
-    frame_multiple: int = 1
-    """Lengths are `k * frame_multiple + 1`."""
+Task = Literal["text-to-video", "image-to-video", "text-to-image", "image-to-image"]
 
 
 class SizeRule(Struct, frozen=True, kw_only=True):
@@ -31,6 +23,27 @@ class SizeRule(Struct, frozen=True, kw_only=True):
         return self.bytes_for(limits.max_pixels, limits.max_frames)
 
 
+class ModelRules(Struct, frozen=True, kw_only=True):
+    """`defaults` must give a size, a length, fps and steps. A sampling field with no default is not supported."""
+
+    defaults: Settings
+    checkpoint_defaults: Settings = Settings()
+    tasks: tuple[Task, ...] = ("text-to-video", "text-to-image")
+    side_multiple: int = 2
+    max_side: int = 8192
+    frame_multiple: int = 1
+    """Lengths are `k * frame_multiple + 1`."""
+    samplers: tuple[str, ...] = ()
+    stochastic_samplers: tuple[str, ...] = ()
+    """Those of `samplers` that have log-probabilities."""
+    fixed_steps: int | None = None
+    """The one step count that a distilled model was trained for."""
+    experts: tuple[str, ...] = ()
+    takes_lora: bool = False
+    trajectory_step: SizeRule | None = None
+    """The latents of one step, if the model can record its trajectory."""
+
+
 class PoolFacts(Struct, frozen=True, kw_only=True):
     """What a worker learns about its pool from the model's config files."""
 
@@ -38,6 +51,10 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     output_size: SizeRule
     slot_bytes: int
     streams: bool
+    only_if: str | None
+    """A request field. Jobs in which it is false skip the pool."""
+    offers: dict[str, tuple[str, ...]]
+    """Request fields that the pool honours, each with the values that it takes, if those are a closed set."""
     time_share: float
     weights: tuple[str, ...]
     """An identity for each stage that has weights."""

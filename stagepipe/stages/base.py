@@ -1,11 +1,15 @@
 """What a stage is."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from msgspec import Struct
+from PIL import Image
 
+from stagepipe.media import uploads
+from stagepipe.payload.trajectory import Trajectory
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import ModelRules, SizeRule
@@ -25,6 +29,8 @@ class StageContext:
     numerics: Numerics
     options: Any
     """An instance of the stage's `Options`."""
+    published: dict[str, Any] = field(default_factory=dict)
+    """What any stage of the pipeline has returned from `publish` so far. The runtime fills it."""
 
 
 @dataclass
@@ -41,6 +47,17 @@ class Job:
     """For what can be recomputed. It lasts across steps and chunks, and is never saved."""
     chunks_made: int = 0
     """Counted by the runtime."""
+    image_file: Path | None = None
+    trajectory: Trajectory | None = None
+    """Set if the request asks for any part of its trajectory."""
+
+    def reference_image(self) -> Image.Image | None:
+        """Upright RGB, cropped around its centre to the job's aspect ratio, but not resized."""
+        if not self.request.has_image:
+            return None
+        if self.image_file is None:
+            return Image.new("RGB", (self.request.width, self.request.height), "grey")  # A warm-up has no file.
+        return uploads.crop_to_aspect(uploads.decode_image(self.image_file), self.request.width, self.request.height)
 
 
 class Stage:
@@ -56,7 +73,9 @@ class Stage:
     """What `start` returns, if it is made of payload values. Such a stage is checkpointed and resumed."""
     streams: ClassVar[bool] = False
     """Any step may return a chunk. Otherwise only the last step returns anything."""
-    time_share: ClassVar[float] = 0.05
+    only_if: ClassVar[str | None] = None
+    """A request field. Jobs in which it is false skip the stage."""
+    time_share: float = 0.05
     """Its rough part of a job's time, for the progress figure."""
 
     def __init__(self, context: StageContext) -> None:
@@ -65,6 +84,10 @@ class Stage:
     def rules(self) -> ModelRules | None:
         """The model's defaults and size rules. One stage of a pipeline must give them."""
         return None
+
+    def offers(self) -> dict[str, tuple[str, ...]]:
+        """Request fields that only this stage honours, each with its allowed values (the default first), or ()."""
+        return {}
 
     def output_size(self) -> SizeRule:
         return SizeRule(fixed=2**20, per_pixel_and_frame=3)
@@ -82,6 +105,14 @@ class Stage:
 
     def warm_up(self, job: Job) -> None:
         """Touch every module, with two steps at most. `job` is a very small one."""
+
+    def publish(self) -> dict[str, Any]:
+        """Small plain data for the stages of other pools, asked for after the warm-up. It must not affect results."""
+        return {}
+
+    def preview(self, job: Job, state: Any) -> torch.Tensor | None:
+        """A small uint8 (height, width, 3) guess at the result after the step just taken. It must change nothing."""
+        return None
 
     def run(self, job: Job, payload: Any) -> OmniPayload:
         raise NotImplementedError(f"{type(self).__name__} implements neither run() nor step()")

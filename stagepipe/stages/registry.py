@@ -12,6 +12,7 @@ _BUILT_IN = {
     "wan.encoder": "stagepipe.stages.wan.encoder:WanEncoder",
     "wan.denoiser": "stagepipe.stages.wan.denoiser:WanDenoiser",
     "wan.decoder": "stagepipe.stages.wan.decoder:WanDecoder",
+    "video.interpolator": "stagepipe.stages.interpolator:Interpolator",
     "synthetic.encoder": "stagepipe.stages.synthetic:SyntheticEncoder",
     "synthetic.denoiser": "stagepipe.stages.synthetic:SyntheticDenoiser",
     "synthetic.decoder": "stagepipe.stages.synthetic:SyntheticDecoder",

@@ -19,7 +19,7 @@ from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.registry import find_stage
 
-_MUST_BE_FINITE = ("latent", "embed", "hidden_states")
+_MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states")
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def build_links(pool: PoolSettings) -> list[Link]:
     for cls in classes:
         own = {key: value for key, value in pool.options.items() if key in cls.Options.__struct_encode_fields__}
         options.append(schema.parse(cls.Options, own, ("options",)))
-    model = ModelFiles(pool.model, pool.revision)
+    model, device = ModelFiles(pool.model, pool.revision), torch.device(pool.device)
     return [
-        Link(name, cls(StageContext(model, torch.device(pool.device), pool.dtype, pool.numerics, own_options)), pool)
+        Link(name, cls(StageContext(model, device, pool.dtype, pool.numerics, own_options)), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
     ]
 
@@ -76,6 +76,8 @@ def describe(links: Sequence[Link]) -> PoolFacts:
         output_size=output_size,
         slot_bytes=pool.max_output_bytes or output_size.largest(pool.limits),
         streams=any(stage.streams for stage in stages),
+        only_if=stages[0].only_if if len({stage.only_if for stage in stages}) == 1 else None,
+        offers={field: values for stage in stages for field, values in stage.offers().items()},
         time_share=sum(stage.time_share for stage in stages),
         weights=tuple(stage.context.model.identity(stage.components()) for stage in stages if stage.components()),
         commit=stages[0].context.model.commit,
@@ -96,11 +98,26 @@ class Chain:
             _enter(link)
             link.stage.load()
 
-    def warm_up(self, request: ResolvedRequest) -> None:
+    def warm_up(self, request: ResolvedRequest) -> dict[str, Any]:
+        """Returns what the stages publish."""
+        published: dict[str, Any] = {}
         for link in self.links:
             _enter(link)
             with torch.inference_mode():
                 link.stage.warm_up(Job("warm-up", request, warm_up=True))
+                published |= link.stage.publish()
+        self.learn(published)
+        return published
+
+    def learn(self, published: dict[str, Any]) -> None:
+        for link in self.links:
+            link.stage.context.published.update(published)
+
+    def preview(self, jobs: Sequence[Job], stepped: Stepped) -> torch.Tensor | None:
+        if stepped.last:
+            return None  # Its scratch is gone, and the real thing is on its way.
+        with torch.inference_mode():
+            return self.links[stepped.link].stage.preview(jobs[stepped.link], stepped.state)
 
     def views_of(self, job: Job) -> list[Job]:
         """The job for each link: one list of warnings, but scratch of its own."""
@@ -111,6 +128,9 @@ class Chain:
         at, job = start.link, jobs[start.link]
         link = self.links[at]
         stage = link.stage
+        if stage.only_if and not getattr(job.request, stage.only_if):
+            yield from self._pass_by(jobs, start)
+            return
         _enter(link)
         with torch.inference_mode():
             state, is_last_input = self._begin(at, job, start)
@@ -126,6 +146,12 @@ class Chain:
             yield Stepped(at, index + 1, steps, state, output, last)
             if output is not None and at + 1 < len(self.links):
                 yield from self.run(jobs, Position(at + 1, 0, output))
+
+    def _pass_by(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped]:
+        if start.link + 1 < len(self.links):
+            yield from self.run(jobs, replace(start, link=start.link + 1))
+        else:
+            yield Stepped(start.link, 1, 1, None, start.values, start.values["meta.last_chunk"])
 
     def follows_a_stream(self, link: int) -> bool:
         return any(earlier.stage.streams for earlier in self.links[:link])

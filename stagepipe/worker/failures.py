@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from stagepipe.errors import StagepipeError
+from stagepipe.errors import RequestError, StagepipeError, StorageError
 from stagepipe.protocol.from_worker import FailureKind
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "bad_alloc")
@@ -16,13 +16,11 @@ class InputLostError(StagepipeError):
     """Neither the input nor a checkpoint can be read."""
 
 
-class StorageError(StagepipeError):
-    """The output file cannot be written, through no fault of the job."""
-
-
 def kind_of(error: BaseException) -> FailureKind:
     if isinstance(error, InputLostError):
         return "input_lost"
+    if isinstance(error, RequestError):
+        return "invalid_request"
     if isinstance(error, StorageError):
         return "storage"
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says(error, _OUT_OF_MEMORY_SIGNS):

@@ -9,7 +9,6 @@ from pathlib import Path
 from stagepipe import schema
 from stagepipe.config.plan import Plan, Pool
 from stagepipe.errors import JobError
-from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.events import ProgressEvent, Result, result_of
 from stagepipe.protocol.jobs import JobRecord
 from stagepipe.protocol.request import GenerationRequest
@@ -31,7 +30,7 @@ class InlinePipeline:
         pools = {pool.name: links_of(plan, pool) for pool in plan.pools}
         facts = {name: describe(links) for name, links in pools.items()}
         self._name = plan.served_name
-        self._admission = Admission(facts, plan.config.defaults, plan.config.limits)
+        self._admission = plan.admission(facts)
         self._chain = Chain([link for links in pools.values() for link in links])
         self._chain.download()
         self._chain.load()

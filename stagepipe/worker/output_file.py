@@ -9,12 +9,11 @@ from pathlib import Path
 
 import torch
 
-from stagepipe.errors import PayloadError
+from stagepipe.errors import PayloadError, StorageError
 from stagepipe.media.writers import ClipWriter, Frames, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.request import ResolvedRequest
-from stagepipe.worker.failures import StorageError
 
 _CHUNKS_AHEAD = 2
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)

@@ -1,0 +1,82 @@
+"""Reference images: checked cheaply at admission, and decoded in the worker as a viewer would show them."""
+
+import io
+import struct
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from stagepipe.errors import RequestError
+
+_FORMATS = ("PNG", "JPEG", "WEBP")
+_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_QUARTER_TURNS = (5, 6, 7, 8)
+_PARAM = "input_reference"
+
+# The size is held to limits.max_image_pixels before anything is decoded.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
+    """The upright size of a whole, allowed image. It never holds the decoded picture."""
+    too_large = f"is too large; the limit is {max_pixels} pixels (limits.max_image_pixels)"
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            width, height = image.size
+            if width * height > max_pixels:
+                raise _refusal(f"an image of {width}x{height} {too_large}")
+            # PNG's own getexif() decodes the picture, in case the tag comes after it.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            if image.format == "PNG":
+                image.verify()
+            elif image.format != "WEBP":  # Opening a WebP has already checked its length.
+                image.draft(None, (1, 1))
+                image.load()
+    except UnidentifiedImageError:
+        raise _refusal("is not a whole PNG, JPEG or WebP image") from None
+    except Image.DecompressionBombError:
+        raise _refusal(f"the image {too_large}") from None
+    except _DAMAGED as error:
+        raise _refusal(f"the image is truncated or damaged ({error})") from None
+    return (height, width) if orientation in _QUARTER_TURNS else (width, height)
+
+
+def decode_image(path: Path) -> Image.Image:
+    """Upright sRGB, with anything transparent laid over white."""
+    data = path.read_bytes()
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
+            image = ImageOps.exif_transpose(opened)
+        profile = image.info.get("icc_profile")
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
+            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        colours = _to_srgb(image, profile)
+    except _DAMAGED as error:
+        raise _refusal(f"the image is truncated or damaged ({error})") from None
+    return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha) if alpha else colours
+
+
+def crop_to_aspect(image: Image.Image, width: int, height: int) -> Image.Image:
+    kept_width = max(min(image.width, round(image.height * width / height)), 1)
+    kept_height = max(min(image.height, round(image.width * height / width)), 1)
+    left, top = (image.width - kept_width) // 2, (image.height - kept_height) // 2
+    return image.crop((left, top, left + kept_width, top + kept_height))
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGBA").convert("RGB")
+    if profile:
+        try:
+            source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+        except (OSError, ImageCms.PyCMSError):
+            pass  # Viewers, too, show an image whose profile they cannot use.
+    return image.convert("RGB")
+
+
+def _refusal(problem: str) -> RequestError:
+    return RequestError(f"{_PARAM}: {problem}", param=_PARAM, code="invalid_image")

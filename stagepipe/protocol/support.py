@@ -1,0 +1,63 @@
+"""Refuses what a request asks for and the served pipeline cannot do."""
+
+from collections.abc import Mapping, Sequence
+
+from stagepipe import schema
+from stagepipe.errors import RequestError
+from stagepipe.protocol.request import ResolvedRequest, Settings
+from stagepipe.protocol.rules import ModelRules
+
+_SAMPLING_FIELDS: dict[str, tuple[str, object]] = {
+    "negative_prompt": ("negative_prompt", ""),
+    "guidance_scale": ("guidance_scale", 1),
+    "guidance_scale_2": ("boundary_ratio", None),
+    "boundary_ratio": ("boundary_ratio", None),
+    "flow_shift": ("flow_shift", None),
+    "sampler": ("sampler", None),
+}
+"""Each with the default that a model has if it supports the field, and the value that asks for nothing."""
+
+
+def drop_neutral_sampling_fields(values: dict[str, object], rules: ModelRules) -> None:
+    for name, (sign, neutral) in _SAMPLING_FIELDS.items():
+        if getattr(rules.defaults, sign) is None and (value := values.pop(name, neutral)) != neutral:
+            raise _unsupported(name, f"{schema.show(value)} is not supported by this model; leave the field out")
+
+
+def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str, Sequence[str]]) -> None:
+    task = f"{'image' if job.has_image else 'text'}-to-{job.modality}"
+    if task not in rules.tasks:
+        problem = "this model takes no reference image" if job.has_image else "this model needs a reference image"
+        raise _unsupported("input_reference", f"{problem}; it does {', '.join(rules.tasks)}")
+    if job.sampler is not None:
+        _choose("sampler", job.sampler, rules.samplers)
+    if rules.fixed_steps not in (None, job.num_inference_steps):
+        problem = f"this model was distilled for exactly {rules.fixed_steps} steps, got {job.num_inference_steps}"
+        raise _unsupported("num_inference_steps", problem)
+    for lora in job.loras:
+        if not rules.takes_lora:
+            raise _unsupported("lora", "this model takes no adapters")
+        if lora.expert is not None:
+            _choose("lora", lora.expert, rules.experts, "expert ")
+    if job.enable_frame_interpolation:
+        if "enable_frame_interpolation" not in offers:
+            raise _unsupported("enable_frame_interpolation", "this server's config has no interpolator stage")
+        if (model := job.frame_interpolation_model_path) is not None:
+            _choose("frame_interpolation_model_path", model, offers.get("frame_interpolation_model_path", ()))
+    for name in Settings.__struct_fields__:
+        if name.startswith("return_trajectory") and getattr(job, name) and rules.trajectory_step is None:
+            raise _unsupported(name, "this model cannot record its trajectory")
+    if job.return_trajectory_log_probs and job.sampler not in rules.stochastic_samplers:
+        problem = f"needs a stochastic sampler; set sampler to one of: {', '.join(rules.stochastic_samplers)}"
+        raise _unsupported("return_trajectory_log_probs", problem)
+
+
+def _choose(field: str, value: str, choices: Sequence[str], kind: str = "") -> None:
+    if value not in choices:
+        raise _unsupported(
+            field, f"{kind}{schema.show(value)} is not available; there is: {', '.join(choices) or 'none'}"
+        )
+
+
+def _unsupported(field: str, problem: str) -> RequestError:
+    return RequestError(f"{field}: {problem}", param=field, code="unsupported_parameter")
