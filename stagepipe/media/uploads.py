@@ -19,6 +19,17 @@ _PARAM = "input_reference"
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
+def image_bytes(image: object) -> object:
+    """A path or a PIL image as a file's bytes. Anything else is left for the request's schema to judge."""
+    if isinstance(image, Image.Image):
+        image.save(file := io.BytesIO(), "JPEG" if image.mode == "CMYK" else "PNG", exif=image.getexif(), quality=100)
+        return file.getvalue()
+    try:
+        return Path(image).read_bytes() if isinstance(image, str | Path) else image
+    except OSError as error:
+        raise _refusal(f"cannot read {image}: {error.strerror}") from None
+
+
 def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
     """The upright size of a whole, allowed image. It never holds the decoded picture."""
     too_large = f"is too large; the limit is {max_pixels} pixels (limits.max_image_pixels)"

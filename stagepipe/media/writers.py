@@ -10,6 +10,8 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 from numpy.typing import NDArray
 
 from stagepipe.errors import PayloadError
+from stagepipe.media.fragments import LiveCopy
+from stagepipe.media.pictures import encode_picture
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.request import CodecOptions, ResolvedRequest
 
@@ -56,19 +58,26 @@ class ClipWriter(ABC):
 
 
 class Mp4Writer(ClipWriter):
-    """H.264 in yuv420p, converted to and tagged as BT.709, with the index first."""
+    """H.264 in yuv420p, converted to and tagged as BT.709, with the index first.
 
-    def __init__(self, path: Path, width: int, height: int, fps: int, codec: CodecOptions) -> None:
+    x264 is tuned to hold no frame back, so that a live copy can be made of the very same packets.
+    """
+
+    def __init__(
+        self, path: Path, width: int, height: int, fps: int, codec: CodecOptions, live: LiveCopy | None = None
+    ) -> None:
         super().__init__(path, width, height, fps)
+        self._live = live
         if width % 2 or height % 2:
             raise PayloadError(f"media.frames: an MP4 needs even sides, got {width}x{height}")
         self._container = av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
-        self._stream = self._container.add_stream("libx264", fps, {"crf": str(codec.crf), "preset": codec.preset})
+        options = {"crf": str(codec.crf), "preset": codec.preset, "tune": "zerolatency"}
+        self._stream = self._container.add_stream("libx264", fps, options)
         context = self._stream.codec_context
         context.width, context.height, context.pix_fmt = width, height, "yuv420p"
         context.colorspace, context.color_range = _BT709_MATRIX, ColorRange.MPEG
         context.color_primaries, context.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
-        context.thread_type, context.thread_count = "FRAME", _X264_THREADS
+        context.thread_type, context.thread_count = "SLICE", _X264_THREADS
         self._reformatter = VideoReformatter()
 
     def _write(self, frames: Frames) -> None:
@@ -82,14 +91,28 @@ class Mp4Writer(ClipWriter):
                 threads=1,
             )
             frame.pts = index
-            self._container.mux(self._stream.encode(frame))
+            self._encode(frame)
+        if self._live:
+            self._live.report()
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._stream.encode(frame):
+            if self._live:
+                self._live.add(self._stream, packet)
+            self._container.mux(packet)
 
     def _finish(self) -> None:
-        self._container.mux(self._stream.encode(None))
+        self._encode(None)
         self._close()
+        if self._live:
+            self._live.report()
 
     def _close(self) -> None:
-        self._container.close()
+        try:
+            self._container.close()
+        finally:
+            if self._live:
+                self._live.close()
 
 
 class NpyWriter(ClipWriter):
@@ -116,7 +139,28 @@ class NpyWriter(ClipWriter):
         np.lib.format.write_array_header_1_0(self._file, {"descr": "|u1", "fortran_order": False, "shape": shape})
 
 
-def open_writer(path: Path, request: ResolvedRequest, width: int, height: int, fps: int) -> ClipWriter:
+class PictureWriter(ClipWriter):
+    def __init__(self, path: Path, width: int, height: int, fps: int, request: ResolvedRequest) -> None:
+        super().__init__(path, width, height, fps)
+        self._request = request
+
+    def _write(self, frames: Frames) -> None:
+        if self._count + len(frames) != 1:
+            raise PayloadError("media.frames: an image must be exactly one frame")
+        self._path.write_bytes(encode_picture(frames[0], self._request.output_format, self._request.output_compression))
+
+    def _finish(self) -> None:
+        pass
+
+    def _close(self) -> None:
+        pass
+
+
+def open_writer(
+    path: Path, request: ResolvedRequest, width: int, height: int, fps: int, live: LiveCopy | None
+) -> ClipWriter:
+    if request.modality == "image":
+        return PictureWriter(path, width, height, fps, request)
     if request.output_format == "npy":
         return NpyWriter(path, width, height, fps)
-    return Mp4Writer(path, width, height, fps, request.video_codec_options)
+    return Mp4Writer(path, width, height, fps, request.video_codec_options, live)

@@ -114,7 +114,8 @@ class Stage:
         """A small uint8 (height, width, 3) guess at the result after the step just taken. It must change nothing."""
         return None
 
-    def run(self, job: Job, payload: Any) -> OmniPayload:
+    def run(self, job: Job, payload: Any) -> OmniPayload | None:
+        """None is allowed for any chunk of a streamed input but the last."""
         raise NotImplementedError(f"{type(self).__name__} implements neither run() nor step()")
 
     def count_steps(self, job: Job) -> int:

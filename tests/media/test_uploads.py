@@ -1,0 +1,57 @@
+"""A picture as people really save it decodes as a viewer shows it."""
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageCms
+
+from stagepipe.media.uploads import decode_image, inspect_image
+from tests.support.stock import levels_apart
+
+QUADRANTS = np.array([[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (255, 255, 255)]], np.uint8)
+UPRIGHT = Image.fromarray(QUADRANTS.repeat(16, axis=0).repeat(32, axis=1))
+
+
+def on_its_side(kind):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return UPRIGHT.transpose(Image.Transpose.ROTATE_90), kind, {"exif": exif, "quality": 98}
+
+
+def with_clear_corner(mode):
+    """The white corner is really black, but transparent."""
+    pixels = np.array(UPRIGHT.convert("RGBA"))
+    pixels[16:, 32:] = 0
+    return Image.fromarray(pixels).quantize() if mode == "P" else Image.fromarray(pixels)
+
+
+CASES = {
+    "JPEG with EXIF rotation": on_its_side("JPEG"),
+    "PNG with EXIF rotation": on_its_side("PNG"),
+    "WebP with EXIF rotation": on_its_side("WEBP"),
+    "progressive JPEG": (UPRIGHT, "JPEG", {"progressive": True, "quality": 98}),
+    "a phone's multi-picture JPEG": (UPRIGHT, "MPO", {"save_all": True, "append_images": [UPRIGHT], "quality": 98}),
+    "CMYK": (UPRIGHT.convert("CMYK"), "JPEG", {"quality": 98}),
+    "RGBA": (with_clear_corner("RGBA"), "PNG", {}),
+    "palette transparency": (with_clear_corner("P"), "PNG", {}),
+    "WebP with alpha": (with_clear_corner("RGBA"), "WEBP", {"lossless": True}),
+    "colour profile": (
+        UPRIGHT,
+        "PNG",
+        {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()},
+    ),
+    "broken colour profile": (UPRIGHT, "PNG", {"icc_profile": b"not one"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_comes_out_upright_and_rgb(tmp_path, case):
+    image, kind, options = CASES[case]
+    image.save(path := tmp_path / "upload", kind, **options)
+    decoded = decode_image(path)
+    assert inspect_image(path.read_bytes(), 10**6) == decoded.size == (64, 32)
+    assert levels_apart(np.asarray(decoded)[8::16, 16::32], QUADRANTS) <= 4
+
+
+def test_sixteen_bit_grey_keeps_its_shades(tmp_path):
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(tmp_path / "upload", "PNG")
+    assert np.asarray(decode_image(tmp_path / "upload")).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
