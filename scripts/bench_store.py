@@ -25,13 +25,13 @@ SIZES = (1_000, 100_000)
 async def fill(state: Path, count: int) -> None:
     """Copies of the one real job in the folder, each with a result file of its own."""
     store = JobStore(state / "jobs.sqlite3", state / "results")
-    (real,) = await store.page(None, 1, newest_first=True)
+    (real,) = await store.page("video", None, 1, newest_first=True)
     stamp = int(real.created_at * 1e6)
     records = [replace(real, id=f"video_{stamp - number:014x}{number:024x}") for number in range(1, count)]
     await asyncio.gather(*map(store.insert, records))
-    await asyncio.gather(*(store.finish(record, None) for record in records))
-    for record in records:
-        store.result_path(record).touch()
+    (clip := state / "clip").write_bytes(b"")
+    await asyncio.gather(*(store.finish(record, {record.file_name("output"): clip}) for record in records))
+    clip.unlink()
     store.close()
 
 

@@ -16,24 +16,38 @@ if TYPE_CHECKING:
     )
     from stagepipe.payload.types import OmniPayload
     from stagepipe.pipeline import AsyncPipeline, Pipeline
-    from stagepipe.protocol.events import CompletedEvent, Event, ProgressEvent, QueuedEvent, Result
+    from stagepipe.protocol.events import (
+        ChunkEvent,
+        CompletedEvent,
+        Event,
+        Output,
+        PreviewEvent,
+        ProgressEvent,
+        QueuedEvent,
+        ResetEvent,
+        Result,
+    )
     from stagepipe.protocol.request import GenerationRequest
     from stagepipe.stages.base import Stage
 
 __all__ = [
     "AsyncPipeline",
+    "ChunkEvent",
     "CompletedEvent",
     "ConfigError",
     "Event",
     "GenerationRequest",
     "JobError",
     "OmniPayload",
+    "Output",
     "PayloadError",
     "Pipeline",
+    "PreviewEvent",
     "ProgressEvent",
     "QueueFullError",
     "QueuedEvent",
     "RequestError",
+    "ResetEvent",
     "Result",
     "Stage",
     "StagepipeError",

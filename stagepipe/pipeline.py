@@ -12,8 +12,11 @@ import uvloop
 
 from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
+from stagepipe.engine.following import Follower
+from stagepipe.engine.jobs import Submission
 from stagepipe.engine.launcher import LogSettings
 from stagepipe.errors import UnavailableError
+from stagepipe.media.uploads import image_bytes
 from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.events import CompletedEvent, Event, QueuedEvent, Result
 from stagepipe.protocol.request import GenerationRequest
@@ -60,16 +63,17 @@ class AsyncPipeline:
             await engine.close()
 
     async def generate(self, prompt: str | GenerationRequest, **settings: object) -> Result:
-        """Run one job. Cancelling the call cancels the job."""
-        with self._running().jobs.blocking(_request(prompt, settings)) as job:
+        """Run one job. `image` is a path, a file's bytes or a PIL image. Cancelling the call cancels the job."""
+        async with self._running().jobs.blocking(Submission(_request(prompt, settings))) as job:
             return await job.result()
 
     async def stream(self, prompt: str | GenerationRequest, **settings: object) -> AsyncGenerator[Event, None]:
         """Run one job and yield its events, the result last. Closing the iterator cancels the job."""
-        with self._running().jobs.blocking(_request(prompt, settings)) as job:
-            yield QueuedEvent(job.record.id)
-            async for event in job.follow():
-                yield event
+        async with self._running().jobs.blocking(Submission(_request(prompt, settings), live=True)) as job:
+            with Follower(job) as follower:
+                yield QueuedEvent(job.record.id)
+                async for event in follower:
+                    yield event
             result = await job.result()
         yield CompletedEvent(result.job_id, result)
 
@@ -161,8 +165,15 @@ async def _close_stream(events: AsyncGenerator[Event, None]) -> None:
 
 
 def _request(prompt: str | GenerationRequest, settings: Mapping[str, object]) -> GenerationRequest:
-    given = msgspec.to_builtins(prompt) if isinstance(prompt, GenerationRequest) else {"prompt": prompt}
-    return parse_fields(GenerationRequest, {**given, **settings})
+    given = (
+        msgspec.to_builtins(prompt, builtin_types=[bytes])
+        if isinstance(prompt, GenerationRequest)
+        else {"prompt": prompt}
+    )
+    fields = {**given, **settings}
+    if (image := fields.get("image")) is not None:
+        fields["image"] = image_bytes(image)
+    return parse_fields(GenerationRequest, fields)
 
 
 def _worker_logs() -> LogSettings:

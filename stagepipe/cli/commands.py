@@ -49,7 +49,7 @@ def _plan(config: str, model: str | None, overrides: tuple[str, ...]) -> "Plan":
 def main() -> None:
     """Serve diffusion models with a pool of worker processes for each stage.
 
-    CONFIG is a YAML file or a preset: demo, wan_t2v or synthetic.
+    CONFIG is a YAML file or a preset, such as demo, wan_t2v or synthetic.
     """
 
 
@@ -78,7 +78,7 @@ def launch(config: str, model: str | None, overrides: tuple[str, ...], **flags: 
     "--output",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Its extension picks the format: .mp4 or .npy.",
+    help="Its extension picks the format: .mp4 or .npy for a video; .png, .jpg or .webp for an image.",
 )
 @click.option("--inline", is_flag=True, help="Run the stages in this process, with no workers.")
 @click.option("--size", metavar="WxH")
@@ -87,6 +87,7 @@ def launch(config: str, model: str | None, overrides: tuple[str, ...], **flags: 
 @click.option("--guidance-scale", metavar="X")
 @click.option("--negative-prompt", metavar="TEXT")
 @click.option("--seed", metavar="N")
+@click.option("--image", type=click.Path(dir_okay=False, path_type=Path), help="A reference image.")
 @_log_flags("warning")
 def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
     """Run one job and write its file."""
@@ -140,9 +141,10 @@ def init(preset: str, file: Path | None) -> None:
 
 @main.command()
 @click.option("--url", default="http://127.0.0.1:8000", show_default=True)
+@click.option("--admin-key-file", type=click.Path(dir_okay=False, path_type=Path), help="Or set STAGEPIPE_ADMIN_KEY.")
 @click.option("--json", "as_json", is_flag=True, help="Print /admin/status as it is.")
-def status(url: str, as_json: bool) -> None:
+def status(url: str, admin_key_file: Path | None, as_json: bool) -> None:
     """Show a running server's pools, queues and credits."""
     from stagepipe.cli import status
 
-    status.run(url, as_json)
+    status.run(url, admin_key_file, as_json)

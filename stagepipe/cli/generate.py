@@ -13,16 +13,23 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from stagepipe import logs
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
+from stagepipe.engine.following import Follower
+from stagepipe.engine.jobs import Submission
 from stagepipe.engine.launcher import LogSettings
 from stagepipe.errors import RequestError, StagepipeError
+from stagepipe.media.uploads import image_bytes
 from stagepipe.protocol.admission import parse_fields
-from stagepipe.protocol.events import ProgressEvent, Result
+from stagepipe.protocol.events import ProgressEvent, Result, format_of
 from stagepipe.protocol.request import GenerationRequest, OutputFormat
 
 
-def run(plan: Plan, output: Path, inline: bool, log_level: str, log_format: str, **fields: str | None) -> None:
+def run(
+    plan: Plan, output: Path, image: Path | None, inline: bool, log_level: str, log_format: str, **fields: str | None
+) -> None:
     logs.configure(log_level, log_format)
-    request = parse_fields(GenerationRequest, fields | {"output_format": _format_of(output)})
+    request = parse_fields(
+        GenerationRequest, fields | {"output_format": _format_of(output), "image": image_bytes(image)}
+    )
     columns = (TextColumn("{task.description:<24}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -45,7 +52,9 @@ def run(plan: Plan, output: Path, inline: bool, log_level: str, log_format: str,
         result.save(output)
     except OSError as error:
         raise StagepipeError(f"cannot write {output}: {error.strerror}; --seed {result.seed} makes it again") from None
-    shape = f"{result.width}x{result.height}, {result.num_frames} frames at {result.fps} fps"
+    shape = f"{result.width}x{result.height}" + (
+        f", {result.num_frames} frames at {result.fps} fps" if result.fps else ""
+    )
     click.echo(f"Wrote {output}: {shape}, seed {result.seed}")
 
 
@@ -56,9 +65,10 @@ async def _through_pools(
     try:
         await engine.open()
         await engine.start()
-        with engine.jobs.blocking(request) as job:
-            async for event in job.follow():
-                show(event)
+        async with engine.jobs.blocking(Submission(request)) as job:
+            async for event in Follower(job, previews=False, chunks=False):
+                if isinstance(event, ProgressEvent):
+                    show(event)
             return await job.result()
     finally:
         await engine.close()
@@ -66,7 +76,7 @@ async def _through_pools(
 
 def _format_of(output: Path) -> str:
     """Checked first, so that no compute is spent on a file that cannot be written."""
-    extension, formats = output.suffix.lower().removeprefix("."), get_args(OutputFormat)
+    extension, formats = format_of(output), get_args(OutputFormat)
     if extension not in formats:
         raise RequestError(f"{output}: the extension must be one of {', '.join(f'.{name}' for name in formats)}")
     if not output.parent.is_dir() or not os.access(output.parent, os.W_OK):

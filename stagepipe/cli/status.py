@@ -3,18 +3,20 @@
 import json
 import urllib.error
 import urllib.request
+from pathlib import Path
 from typing import Any
 
 import click
 
 from stagepipe.cli.tables import print_table, show_bytes
+from stagepipe.config.secrets import read_key
 from stagepipe.errors import StagepipeError
 
 _TIMEOUT_S = 10
 
 
-def run(url: str, as_json: bool) -> None:
-    status = _fetch(url)
+def run(url: str, admin_key_file: Path | None, as_json: bool) -> None:
+    status = _fetch(url, read_key("admin", admin_key_file))
     if as_json:
         click.echo(json.dumps(status, indent=2))
         return
@@ -42,11 +44,12 @@ def run(url: str, as_json: bool) -> None:
     )
 
 
-def _fetch(url: str) -> Any:
+def _fetch(url: str, key: bytes | None) -> Any:
     base = url.rstrip("/").removesuffix("/v1")
     address = f"{base if base.startswith(('http://', 'https://')) else f'http://{base}'}/admin/status"
+    headers = {"Authorization": f"Bearer {key.decode('latin-1')}"} if key else {}
     try:
-        with urllib.request.urlopen(address, timeout=_TIMEOUT_S) as response:
+        with urllib.request.urlopen(urllib.request.Request(address, headers=headers), timeout=_TIMEOUT_S) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         raise StagepipeError(f"{address} answered {error.code}: {error.read(500).decode(errors='replace')}") from None

@@ -23,7 +23,7 @@ class Document:
         self.path = path
         self._origins: dict[KeyPath, str] = {(): f"{path}:1"}
         self.data: dict[str, Any] = {}
-        data = self._parse(_read_text(path), (), None)
+        data = self._parse(read_text(path), (), None)
         if not isinstance(data, dict):
             raise self.error((), "expected a mapping with a 'stages' list; `stagepipe init` writes one")
         self.data = data
@@ -133,14 +133,14 @@ class Document:
         return inherited | own
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     if len(raw) > _MAX_BYTES:
-        raise ConfigError(f"{path}: larger than {_MAX_BYTES} bytes, so it is not a stage config")
+        raise ConfigError(f"{path}: larger than {_MAX_BYTES} bytes")
     try:
         # JSON's rule for telling UTF-8, -16 and -32 apart, with or without a BOM, is also YAML's.
         text = raw.decode(json.detect_encoding(raw))

@@ -14,10 +14,13 @@ class Changes:
             self._event.set()
             self._event = None
 
+    async def wait_for_next(self) -> None:
+        self._event = self._event or asyncio.Event()
+        await self._event.wait()
+
     async def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():
-                    self._event = self._event or asyncio.Event()
-                    await self._event.wait()
+                    await self.wait_for_next()
         return bool(condition())

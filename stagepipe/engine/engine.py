@@ -44,7 +44,7 @@ class Engine:
                 plan, self.folders, logs, self.vitals, self.live.on_news, self._on_worker_exit
             )
             undo.pop_all()
-        self.jobs = Jobs(plan, self.store, self.live, self.vitals, self.require_ready)
+        self.jobs = Jobs(plan, self.folders, self.store, self.live, self.vitals, self.require_ready)
 
     async def open(self) -> None:
         await self.jobs.open()
@@ -127,13 +127,12 @@ class Engine:
     async def _send_warm_up_job(self, model: ServedModel) -> None:
         record = JobRecord(id="warm-up", model="", weights="", request=model.warm_up, created_at=time.time())
         job = self.live.add(record, durable=False)
-        self.live.schedule(job, model, warm_up=True)
+        self.live.schedule(job, model, live=False, warm_up=True)
         await self.orchestrator.changes.wait_until(lambda: self._cannot_start or job.record.state.ended)
         self._check_startup()
         if job.record.failure:
             raise StartupError(f"the warm-up job failed: {job.record.failure.message}")
-        assert job.output
-        job.output.unlink()
+        job.delete_files()
 
     def _carry_on_stored_jobs(self, model: ServedModel) -> None:
         for job in [job for job in self.live.by_id.values() if not job.ending]:

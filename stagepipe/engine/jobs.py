@@ -7,133 +7,162 @@ import re
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.database import StorageUnavailableError
+from stagepipe.engine.folders import Folders
+from stagepipe.engine.job_handle import JobHandle
 from stagepipe.engine.live_jobs import LiveJob, LiveJobs
 from stagepipe.engine.served_model import ServedModel
-from stagepipe.engine.store import Idempotency, JobStore
+from stagepipe.engine.store import Idempotency, JobStore, sync
 from stagepipe.engine.vitals import Vitals
 from stagepipe.errors import QueueFullError, RequestError
+from stagepipe.media.uploads import inspect_image
 from stagepipe.protocol.jobs import CANCELLED, JobRecord
-from stagepipe.protocol.request import GenerationRequest
+from stagepipe.protocol.request import GenerationRequest, Modality
 
-JOB_ID = re.compile(r"video_([0-9a-f]{14})[0-9a-f]{24}")
-"""Microseconds since 1970, so that ids sort by age, then a part that cannot be guessed."""
+ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
+"""After the modality: microseconds since 1970, so that ids sort by age, then a part that cannot be guessed."""
 
 _CANCEL_COMMIT_S = 10.0
 _LONGEST_RETRY_AFTER_S = 120
 
 
+@dataclass(frozen=True)
+class Submission:
+    request: GenerationRequest
+    warnings: Sequence[str] = ()
+    live: bool = False
+    """Its caller wants chunks. A stored job always makes them, since a listener may come at any time."""
+    remixed_from: str | None = None
+
+
 class Jobs:
     def __init__(
-        self, plan: Plan, store: JobStore, live: LiveJobs, vitals: Vitals, require_ready: Callable[[bool], ServedModel]
+        self,
+        plan: Plan,
+        folders: Folders,
+        store: JobStore,
+        live: LiveJobs,
+        vitals: Vitals,
+        require_ready: Callable[[bool], ServedModel],
     ) -> None:
         self._plan = plan
+        self._results = folders.results
         self._store = store
         self._live = live
         self._vitals = vitals
         self._require_ready = require_ready
-        self._admitting: dict[str, asyncio.Task[JobRecord]] = {}
+        self._admitting: dict[str, asyncio.Task[JobHandle]] = {}
         self._admitted_at: deque[float] = deque(maxlen=16)
         self._last_stamp = 0
 
     async def open(self) -> None:
-        for record in await self._store.page(None, 1, newest_first=True):
-            if found := JOB_ID.fullmatch(record.id):
+        for record in await self._store.page("video", None, 1, newest_first=True):
+            if found := re.search(ID_SUFFIX, record.id):
                 self._last_stamp = int(found[1], 16)  # The clock may have been set back since.
 
-    @contextlib.contextmanager
-    def blocking(self, request: GenerationRequest, warnings: Sequence[str] = ()) -> Iterator[LiveJob]:
+    @contextlib.asynccontextmanager
+    async def blocking(self, submission: Submission) -> AsyncIterator[JobHandle]:
         """A job that lasts as long as its caller waits for it. It is retried like any other, but not stored."""
-        model = self._require_ready(False)
-        job = self._live.add(self._admit(model, request, warnings), durable=False)
+        accepting = self._vitals.spawn(self._accept(submission, durable=False))
         try:
-            self._live.schedule(job, model)
-            yield job
+            yield await asyncio.shield(accepting)
         finally:
-            self._live.stop(job, CANCELLED)
-            if job.output:
-                with contextlib.suppress(OSError):
-                    job.output.unlink()
+            if accepting.done():
+                self._release(accepting)
+            else:
+                accepting.add_done_callback(self._release)
 
-    async def submit(self, request: GenerationRequest, warnings: Sequence[str], key: bytes | None = None) -> JobRecord:
+    async def submit(self, submission: Submission, key: bytes | None = None) -> JobHandle:
         """A durable job. It is on disk when this returns, and a caller that leaves early cannot half-submit it."""
         if key is None:
-            return await asyncio.shield(self._vitals.spawn(self._insert(request, warnings, None)))
-        idempotency = Idempotency(_digest(key), _digest(msgspec.json.encode(request, order="sorted")))
+            return await asyncio.shield(self._vitals.spawn(self._accept(submission, durable=True)))
+        request = msgspec.msgpack.encode([submission.request, submission.remixed_from], order="sorted")
+        idempotency = Idempotency(_digest(key), _digest(request))
         while (earlier := self._admitting.get(idempotency.key)) and not earlier.done():
             await asyncio.wait([earlier])
-        task = self._admitting[idempotency.key] = self._vitals.spawn(self._insert_once(request, warnings, idempotency))
+        task = self._admitting[idempotency.key] = self._vitals.spawn(self._accept_once(submission, idempotency))
         return await asyncio.shield(task)
 
-    async def get(self, job: str) -> JobRecord | None:
+    async def get(self, modality: Modality, job: str) -> JobHandle | None:
+        """A stored job, whether or not it has ended."""
+        if not re.fullmatch(modality + ID_SUFFIX, job):
+            return None
         if live := self._durable(job):
-            return live.record
-        return await self._store.get(job) if JOB_ID.fullmatch(job) else None
+            return live
+        record = await self._store.get(job)
+        return JobHandle(record, self._results) if record else None
 
-    async def wait(self, job: str) -> JobRecord | None:
-        if live := self._durable(job):
-            await live.wait()
-        return await self.get(job)
-
-    async def page(self, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
-        records = await self._store.page(after, limit, newest_first)
+    async def page(self, modality: Modality, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
+        records = await self._store.page(modality, after, limit, newest_first)
         return [live.record if (live := self._durable(record.id)) else record for record in records]
 
-    async def cancel(self, job: str) -> JobRecord | None:
-        if live := self._durable(job):
-            self._live.stop(live, CANCELLED)
-            if not await live.wait(_CANCEL_COMMIT_S):
-                raise StorageUnavailableError("the job has stopped, but that cannot be recorded yet")
-        return await self.get(job)
+    def abandon(self, job: JobHandle) -> None:
+        if isinstance(job, LiveJob):
+            self._live.stop(job, CANCELLED)
 
-    async def delete(self, job: str) -> bool:
-        return await asyncio.shield(self._vitals.spawn(self._delete(job)))
+    async def cancel(self, job: JobHandle) -> None:
+        self.abandon(job)
+        if not await job.wait(_CANCEL_COMMIT_S):
+            raise StorageUnavailableError("the job has stopped, but that cannot be recorded yet")
 
-    async def _delete(self, job: str) -> bool:
-        if record := await self.cancel(job):
-            await self._store.delete(record)
-        return record is not None
+    async def delete(self, job: JobHandle) -> None:
+        async def cancel_and_delete() -> None:
+            await self.cancel(job)
+            await self._store.delete(job.record)
+
+        await asyncio.shield(self._vitals.spawn(cancel_and_delete()))
 
     def _durable(self, job: str) -> LiveJob | None:
         live = self._live.by_id.get(job)
         return live if live and live.durable else None
 
-    async def _insert_once(
-        self, request: GenerationRequest, warnings: Sequence[str], idempotency: Idempotency
-    ) -> JobRecord:
+    def _release(self, accepting: asyncio.Task[LiveJob]) -> None:
+        if not accepting.cancelled() and not accepting.exception():
+            self.abandon(job := accepting.result())
+            job.delete_files()
+
+    async def _accept_once(self, submission: Submission, idempotency: Idempotency) -> JobHandle:
         try:
             found = await self._store.find_by_key(idempotency.key)
             if found is None:
-                return await self._insert(request, warnings, idempotency)
-            if found[1] != idempotency.request:
+                return await self._accept(submission, True, idempotency)
+            record, digest = found
+            if digest != idempotency.request:
                 message = "this Idempotency-Key was first used with a different request; use a new key"
                 raise RequestError(message, param="Idempotency-Key", code="idempotency_key_reused")
-            return await self.get(found[0].id) or found[0]
+            return await self.get(record.request.modality, record.id) or JobHandle(record, self._results)
         finally:
             del self._admitting[idempotency.key]
 
-    async def _insert(
-        self, request: GenerationRequest, warnings: Sequence[str], idempotency: Idempotency | None
-    ) -> JobRecord:
-        model = self._require_ready(True)
-        record = self._admit(model, request, warnings)
-        job = self._live.add(record, durable=True)  # Takes its place in the queue while the commit is under way.
+    async def _accept(self, submission: Submission, durable: bool, idempotency: Idempotency | None = None) -> LiveJob:
+        image, max_pixels = submission.request.image, self._plan.config.limits.max_image_pixels
+        image_size = await asyncio.to_thread(inspect_image, image, max_pixels) if image is not None else None
+        model = self._require_ready(durable)
+        record = self._admit(model, submission, image_size)
+        job = self._live.add(record, durable)  # Takes its place in the queue while it is being written.
         try:
-            await self._store.insert(record, idempotency)
+            if image:
+                await asyncio.to_thread(_write_image, job.path_of(record.file_name("image")), image)
+            if durable:
+                await self._store.insert(record, idempotency)
         except StorageUnavailableError:
-            self._live.remove(job)
+            job.delete_files()
+            if not job.ending:
+                self._live.remove(job)
             raise
         if not job.ending:
-            self._live.schedule(job, model)
-        return record
+            self._live.schedule(job, model, live=durable or submission.live)
+        return job
 
-    def _admit(self, model: ServedModel, request: GenerationRequest, warnings: Sequence[str]) -> JobRecord:
-        resolved, adjustments = model.admission.resolve(request)
+    def _admit(self, model: ServedModel, submission: Submission, image_size: tuple[int, int] | None) -> JobRecord:
+        resolved, adjustments = model.admission.resolve(submission.request, image_size)
         now, limit = time.time(), self._plan.config.limits.max_queued_jobs
         if self._live.waiting >= limit:
             message = f"the queue is full: {limit} jobs are waiting (limits.max_queued_jobs); try again later"
@@ -141,18 +170,29 @@ class Jobs:
         self._admitted_at.append(now)
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(
-            id=f"video_{self._last_stamp:014x}{secrets.token_hex(12)}",
+            id=f"{resolved.modality}_{self._last_stamp:014x}{secrets.token_hex(12)}",
             model=self._plan.served_name,
             weights=model.weights,
             request=resolved,
             created_at=now,
-            warnings=[*warnings, *adjustments],
+            warnings=[*submission.warnings, *adjustments],
+            image_bytes=len(submission.request.image or b""),
+            remixed_from=submission.remixed_from,
         )
 
     def _retry_after_s(self, now: float) -> int:
         """While the queue stays full, jobs are admitted as fast as places come free."""
         gap_s = (now - self._admitted_at[0]) / len(self._admitted_at) if self._admitted_at else 0
         return min(int(gap_s) + 1, _LONGEST_RETRY_AFTER_S)
+
+
+def _write_image(path: Path, data: bytes) -> None:
+    try:
+        path.write_bytes(data)
+        sync(path)
+        sync(path.parent)
+    except OSError as error:
+        raise StorageUnavailableError(error.strerror) from None
 
 
 def _digest(data: bytes) -> str:

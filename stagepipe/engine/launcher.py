@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stagepipe.config.plan import Pool
+from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.engine.folders import Folders
 
 
@@ -60,7 +61,8 @@ def _environment(pool: Pool, logs: LogSettings) -> dict[str, str]:
     threads = str(pool.settings.threads)
     shows_bars = sys.stderr is not None and sys.stderr.isatty() and logs.format == "text"
     defaults = {"TOKENIZERS_PARALLELISM": "false"} | ({} if shows_bars else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
-    return defaults | dict(os.environ) | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+    inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES.values()}
+    return defaults | inherited | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
 
 
 def _signal_name(number: int) -> str:

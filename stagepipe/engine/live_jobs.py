@@ -3,23 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import shutil
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from typing import get_args
 
 from msgspec.structs import replace
 
 from stagepipe.engine.changes import Changes
 from stagepipe.engine.database import StorageUnavailableError
 from stagepipe.engine.folders import Folders
+from stagepipe.engine.job_handle import JobHandle
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.store import JobStore
 from stagepipe.engine.vitals import Vitals
-from stagepipe.errors import JobError
 from stagepipe.protocol import files
-from stagepipe.protocol.events import ProgressEvent, Result, result_of
-from stagepipe.protocol.jobs import Failure, JobRecord, JobState, state_after
+from stagepipe.protocol.events import Output, PreviewEvent, ProgressEvent
+from stagepipe.protocol.from_worker import Fragment, Preview
+from stagepipe.protocol.jobs import Failure, FileFacts, JobRecord, JobState, Stream, Usage, state_after
 from stagepipe.scheduler import commands, events
 
 logger = logging.getLogger(__name__)
@@ -28,40 +32,20 @@ _COMMIT_RETRY_S = 1.0
 
 
 @dataclass(eq=False)
-class LiveJob:
-    record: JobRecord
-    durable: bool
+class LiveJob(JobHandle):
+    durable: bool = False
     """It is in the store, and outlives both its client and this process."""
-    checkpoints: set[str] = field(default_factory=set)
-    """Pools whose checkpoint files go when the job's end is safe."""
+    checkpoints: set[tuple[str, str]] = field(default_factory=set)
+    """Parts and pools whose files go once the job's end is safe."""
     model: ServedModel | None = None
     """Set once the scheduler has the job."""
+    progress: Counter[int] = field(default_factory=Counter)
+    written: dict[int, FileFacts] = field(default_factory=dict)
     ending: bool = False
-    latest: ProgressEvent | None = None
-    output: Path | None = None
-    changes: Changes = field(default_factory=Changes)
 
-    async def wait(self, timeout_s: float | None = None) -> bool:
-        return await self.changes.wait_until(lambda: self.record.state.ended, timeout_s)
-
-    async def result(self) -> Result:
-        await self.wait()
-        if failure := self.record.failure:
-            raise JobError(failure.message, code=failure.code, stage=failure.stage)
-        assert self.output
-        return result_of(self.record, await asyncio.to_thread(self.output.read_bytes))
-
-    async def follow(self) -> AsyncIterator[ProgressEvent]:
-        """Until the job ends. A slow listener skips to the latest event, so nothing is buffered for it."""
-        seen = None
-
-        def has_news() -> bool:
-            return self.latest is not seen
-
-        while await self.changes.wait_until(lambda: has_news() or self.record.state.ended) and has_news():
-            seen = self.latest
-            assert seen
-            yield seen
+    @property
+    def parts(self) -> list[str]:
+        return [self.record.part(index) for index in range(self.record.request.n)]
 
 
 class LiveJobs:
@@ -80,7 +64,14 @@ class LiveJobs:
         self._tell_scheduler = tell_scheduler
 
     def add(self, record: JobRecord, durable: bool) -> LiveJob:
-        job = self.by_id[record.id] = LiveJob(record, durable)
+        job = self.by_id[record.id] = LiveJob(record, self._folders.results, durable=durable)
+        job.on_watched = partial(self._tell_watched, record.id)
+        if record.image_bytes:
+            job.files[record.file_name("image")] = files.checkpoint_file(
+                self._folders.checkpoints, record.id, files.IMAGE
+            )
+        if record.request.wants_trajectory:
+            job.checkpoints.update((part, files.TRAJECTORY) for part in job.parts)
         self.waiting += 1
         return job
 
@@ -89,28 +80,37 @@ class LiveJobs:
         self.waiting -= job.record.state is JobState.WAITING
         self.changes.notify()
 
-    def schedule(self, job: LiveJob, model: ServedModel, warm_up: bool = False) -> None:
-        record, job.model = job.record, model
+    def schedule(self, job: LiveJob, model: ServedModel, live: bool = True, warm_up: bool = False) -> None:
+        record, request, job.model = job.record, job.record.request, model
         deadline = None
-        if record.request.deadline_s is not None:
-            deadline = asyncio.get_running_loop().time() + record.created_at + record.request.deadline_s - time.time()
-        self._tell_scheduler(
-            events.Submit(
-                job=record.id,
-                request=record.request,
-                step_limit_s=model.step_limit_s(record.request),
+        if request.deadline_s is not None:
+            deadline = asyncio.get_running_loop().time() + record.created_at + request.deadline_s - time.time()
+        for index, part in enumerate(job.parts):
+            if job.ending:
+                return
+            submit = events.Submit(
+                job=part,
+                request=request.for_output(index),
+                step_limit_s=model.step_limit_s(request),
                 deadline=deadline,
-                checkpoints=frozenset(job.checkpoints),
+                checkpoints=frozenset(pool for owner, pool in job.checkpoints if owner == part),
+                skipped=model.admission.skipped_pools(request),
+                image_file=str(job.path_of(record.file_name("image"))) if record.image_bytes else None,
+                live=live and index == 0,
                 warm_up=warm_up,
             )
-        )
+            self._tell_scheduler(submit)
+        if job.watchers:
+            job.on_watched(True)
 
     def stop(self, job: LiveJob, reason: Failure) -> None:
-        """The one way in which a job is ended from outside, in whatever state it is."""
-        if job.model and not job.ending:
-            self._tell_scheduler(events.Cancel(job.record.id, reason))
-        if not job.ending and (job.model is None or self._vitals.fault):
-            self._end(job, replace(job.record, state=state_after(reason), failure=reason))
+        """The one way in which a job is ended early, in whatever state it is."""
+        if job.ending:
+            return
+        job.ending = True
+        for part in job.parts if job.model else ():
+            self._tell_scheduler(events.Cancel(part, reason))
+        self._end(job, replace(job.record, state=state_after(reason), failure=reason))
 
     def stop_blocking(self, reason: Failure) -> None:
         """For when the wait would be open-ended. Durable jobs can afford that; a client that is waiting cannot."""
@@ -119,45 +119,78 @@ class LiveJobs:
 
     def sweep_checkpoints(self) -> None:
         """After a crash, give each checkpoint that was never reported to its job, or delete it."""
-        for path in self._folders.checkpoints.glob("video_*.*"):
+        for path in self._folders.checkpoints.glob("*_*.*"):
             self.on_news(commands.DropCheckpoint(*path.name.split(".", 1)))
 
     def on_news(self, news: commands.JobNews | commands.DropCheckpoint) -> None:
-        job = self.by_id.get(news.job)
+        job = self.by_id.get(news.job) or self.by_id.get(news.job.rpartition("_")[0])
         if isinstance(news, commands.DropCheckpoint):
             if job:
-                job.checkpoints.add(news.pool)
+                job.checkpoints.add((news.job, news.pool))
             else:
                 self._drop_checkpoint(news.job, news.pool)
-        elif job and not job.ending:
-            self._update(job, news)
+        elif job:
+            self._update(job, job.parts.index(news.job), news)
+            job.changes.notify()
 
-    def _update(self, job: LiveJob, news: commands.JobNews) -> None:
-        record = job.record
+    def _tell_watched(self, job: str, watched: bool) -> None:
+        self._tell_scheduler(events.Listeners(job, watched))
+
+    def _update(self, job: LiveJob, index: int, news: commands.JobNews) -> None:
         match news:
-            case commands.JobProgressed() if job.model:
-                self.waiting -= record.state is JobState.WAITING
-                record.state = JobState.RUNNING
-                record.progress = max(record.progress, job.model.progress(news.pool, news.fraction))
-                job.latest = ProgressEvent(record.id, news.pool, news.step, news.steps, record.progress)
-                job.changes.notify()
-                if news.step == 0:
-                    logger.info("started", extra={"job": record.id, "stage": news.pool})
+            case commands.JobProgressed():
+                self._on_progress(job, index, news)
+            case commands.JobShowed(_, output):
+                self._on_live_output(job, output)
             case commands.JobRetried(_, cause):
-                record.usage.attempts += 1
-                logger.warning("trying again: %s", cause.message, extra={"job": record.id, "stage": cause.stage})
+                job.record.usage.attempts += 1
+                job.stream = job.stream if index else None
+                logger.warning("trying again: %s", cause.message, extra={"job": news.job, "stage": cause.stage})
                 if cause.code == "storage" and not job.durable:
                     self.stop(job, replace(cause, code=StorageUnavailableError.code))
             case commands.JobCompleted():
-                job.output = files.output_file(self._folders.work, news.attempt)
-                warnings = [*record.warnings, *news.warnings]
-                done = replace(record, progress=100, file=news.file, warnings=warnings, usage=news.usage)
-                self._end(job, replace(done, state=JobState.COMPLETED))
+                self._on_output(job, index, news)
             case commands.JobFailed(_, failure, usage):
-                self._end(job, replace(record, state=state_after(failure), failure=failure, usage=usage))
+                _add_usage(job.record.usage, usage)
+                self.stop(job, failure)
+
+    def _on_progress(self, job: LiveJob, index: int, news: commands.JobProgressed) -> None:
+        record = job.record
+        assert job.model
+        self.waiting -= record.state is JobState.WAITING
+        record.state = JobState.RUNNING
+        job.progress[index] = max(job.progress[index], job.model.progress(news.pool, news.fraction))
+        record.progress = job.progress.total() // record.request.n
+        job.latest = ProgressEvent(record.id, news.pool, news.step, news.steps, record.progress)
+        if news.step == 0:
+            logger.info("started", extra={"job": news.job, "stage": news.pool})
+
+    def _on_live_output(self, job: LiveJob, output: Preview | Fragment) -> None:
+        if isinstance(output, Preview):
+            picture = Output(modality="image", format="png", data=output.png, width=output.width, height=output.height)
+            job.previews.append(PreviewEvent(job.record.id, job.progress[0], picture))
+            job.previews_made += 1
+            return
+        token = f"{self._folders.work.name}-{output.attempt}"
+        if job.stream is None or job.stream.token != token:
+            job.stream = Stream(token, [])
+            job.files[job.record.file_name("stream")] = files.output_file(self._folders.work, output.attempt, "stream")
+        job.stream.ends.append(output.end)
+
+    def _on_output(self, job: LiveJob, index: int, news: commands.JobCompleted) -> None:
+        record = job.record
+        for kind in get_args(files.FileKind):
+            job.files[record.file_name(kind, index)] = files.output_file(self._folders.work, news.attempt, kind)
+        job.written[index] = news.file
+        record.warnings = list(dict.fromkeys([*record.warnings, *news.warnings]))
+        _add_usage(record.usage, news.usage)
+        if len(job.written) == record.request.n and not job.ending:
+            job.ending = True
+            written = tuple(file for _, file in sorted(job.written.items()))
+            stream = job.stream if job.has_had_listener else None
+            self._end(job, replace(record, state=JobState.COMPLETED, progress=100, files=written, stream=stream))
 
     def _end(self, job: LiveJob, record: JobRecord) -> None:
-        job.ending = True
         record.ended_at = time.time()
         if job.durable:
             self._vitals.spawn(self._commit(job, record))
@@ -169,14 +202,14 @@ class LiveJobs:
         has_complained = False
         while True:
             try:
-                await self._store.finish(record, job.output)
+                await self._store.finish(record, dict(job.files))
                 break
             except StorageUnavailableError as error:
                 if not has_complained:
                     logger.error("cannot record the job's end yet: %s", error, extra={"job": record.id})
                 has_complained = True
                 await asyncio.sleep(_COMMIT_RETRY_S)
-        job.output = self._store.result_path(record) if record.file else None
+        job.delete_files()
         self._announce(job, record)
 
     def _announce(self, job: LiveJob, record: JobRecord) -> None:
@@ -184,14 +217,23 @@ class LiveJobs:
         self.remove(job)
         job.record = record
         job.changes.notify()
-        for pool in job.checkpoints:
-            self._drop_checkpoint(record.id, pool)
+        for part, pool in job.checkpoints:
+            self._drop_checkpoint(part, pool)
         if failure := record.failure:
             level = logging.INFO if record.state is JobState.CANCELLED else logging.WARNING
             logger.log(level, "%s: %s", record.state, failure.message, extra={"job": record.id, "stage": failure.stage})
         else:
             logger.info("completed in %.2f s", record.usage.inference_time_s, extra={"job": record.id})
 
-    def _drop_checkpoint(self, job: str, pool: str) -> None:
+    def _drop_checkpoint(self, part: str, pool: str) -> None:
+        path = files.checkpoint_file(self._folders.checkpoints, part, pool)
         with contextlib.suppress(OSError):
-            files.checkpoint_file(self._folders.checkpoints, job, pool).unlink()
+            shutil.rmtree(path) if pool == files.TRAJECTORY else path.unlink()
+
+
+def _add_usage(total: Usage, part: Usage) -> None:
+    for stage, seconds in part.stage_durations.items():
+        total.stage_durations[stage] = total.stage_durations.get(stage, 0.0) + seconds
+    total.inference_time_s += part.inference_time_s
+    total.peak_memory_mb = max(total.peak_memory_mb, part.peak_memory_mb)
+    total.queue_wait_s = max(total.queue_wait_s, part.queue_wait_s)

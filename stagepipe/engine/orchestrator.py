@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
@@ -69,6 +70,7 @@ class Orchestrator:
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._published: dict[str, Any] = {}
         self._closing = False
 
     def handle(self, event: events.Event) -> None:
@@ -106,8 +108,9 @@ class Orchestrator:
             case commands.DropOutputSpace(worker):
                 self._drop_output_space(worker)
             case commands.DropOutputFile(attempt):
-                with contextlib.suppress(OSError):
-                    files.output_file(self._folders.work, attempt).unlink()
+                for kind in get_args(files.FileKind):
+                    with contextlib.suppress(OSError):
+                        files.output_file(self._folders.work, attempt, kind).unlink()
             case commands.Stuck(reason):
                 self._vitals.fail(f"no progress is possible: {reason}")
             case _:
@@ -115,9 +118,12 @@ class Orchestrator:
 
     def _drop_output_space(self, worker: str) -> None:
         self._descriptors.drop(worker)
+        self._broadcast(to_worker.Forget(worker))
+
+    def _broadcast(self, message: to_worker.ToWorker) -> None:
         for replica in self.fleet.replicas.values():
             if replica.phase == "ready":
-                self.control.send(replica.id, to_worker.Forget(worker))
+                self.control.send(replica.id, message)
 
     def _set_timer(self) -> None:
         """A timer that is too early does no harm, so it is moved only forward in time, and dropped when idle."""
@@ -151,7 +157,7 @@ class Orchestrator:
         return True
 
     def _is_genuine(self, report: from_worker.Checkpointed) -> bool:
-        return report.job.isidentifier() and any(pool.name == report.pool for pool in self._plan.pools)
+        return report.job.isidentifier() and report.pool in (files.TRAJECTORY, *(p.name for p in self._plan.pools))
 
     def _on_lifecycle_message(self, replica: Replica, message: from_worker.FromWorker) -> None:
         match message:
@@ -164,8 +170,10 @@ class Orchestrator:
                 self._release_waiting_workers()
             case from_worker.Phase(name):
                 self.fleet.enter(replica, name)
-            case from_worker.Loaded(trials) if replica.facts and replica.phase == "warming up":
+            case from_worker.Loaded(trials, published) if replica.facts and replica.phase == "warming up":
                 self.fleet.enter(replica, "ready")
+                self._published |= published
+                self._broadcast(to_worker.Published(self._published))
                 self.trials.add(replica, trials)
                 self.handle(events.WorkerReady(replica.id, replica.pool.name, replica.facts.streams))
             case from_worker.TrialResult():

@@ -4,6 +4,9 @@ import hashlib
 import itertools
 import json
 from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
 
 from stagepipe.config.plan import Plan
 from stagepipe.protocol.admission import minimal_request
@@ -18,7 +21,8 @@ class ServedModel:
         config = plan.config
         self.facts = {pool.name: facts[pool.name] for pool in plan.pools}
         self.admission = plan.admission(facts)
-        self.warm_up = minimal_request(self.admission.rules)
+        every_pool: dict[str, Any] = {pool.only_if: True for pool in facts.values() if pool.only_if}
+        self.warm_up = replace(minimal_request(self.admission.rules), **every_pool)
         identities = sorted({identity for pool in facts.values() for identity in pool.weights})
         self.weights = _digest(identities or [config.model, config.revision])
         pools = [pool.settings for pool in plan.pools]

@@ -4,13 +4,15 @@ import asyncio
 import os
 import shutil
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from stagepipe.config.keys import Retention
 from stagepipe.engine.database import Database, StorageUnavailableError
+from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.jobs import JobRecord
 
 # Append only: each entry has shipped, and users' folders stand at every one of these versions.
@@ -55,9 +57,6 @@ class JobStore:
     def close(self) -> None:
         self._database.close()
 
-    def result_path(self, record: JobRecord) -> Path:
-        return self._results / f"{record.id}.{record.request.output_format}"
-
     async def insert(self, record: JobRecord, idempotency: Idempotency | None = None) -> None:
         if (free := shutil.disk_usage(self._results).free) < _MIN_FREE_BYTES:
             raise StorageUnavailableError(f"{free} bytes are free")
@@ -66,14 +65,14 @@ class JobStore:
         statement = "INSERT INTO jobs (id, idempotency_key, request_digest, record) VALUES (?, ?, ?, ?)"
         await self._database.write(lambda db: db.execute(statement, row).rowcount)
 
-    async def finish(self, record: JobRecord, output: Path | None) -> None:
-        """Safe to call again after a failure."""
+    async def finish(self, record: JobRecord, sources: Mapping[str, Path]) -> None:
+        """`sources` says where each of the record's files is now. They stay there. Safe to call again."""
         try:
-            await asyncio.to_thread(self._place_result, output, self.result_path(record))
+            await asyncio.to_thread(self._place_files, record, sources)
         except OSError as error:
             raise StorageUnavailableError(error.strerror) from None
         text = _encode(record)
-        row = (record.ended_at, len(text) + (record.file.nbytes if record.file else 0), text, record.id)
+        row = (record.ended_at, len(text) + sum(record.stored_files().values()), text, record.id)
         statement = "UPDATE jobs SET ended_at = ?, bytes = ?, record = ? WHERE id = ?"
         await self._database.write(lambda db: db.execute(statement, row).rowcount)
 
@@ -86,13 +85,13 @@ class JobStore:
         return (_decode(row[0]), row[1]) if row else None
 
     async def unfinished(self) -> list[JobRecord]:
-        return sorted(await self._select("WHERE ended_at IS NULL"), key=lambda record: record.id)
+        return sorted(await self._select("WHERE ended_at IS NULL"), key=lambda record: record.created_at)
 
-    async def page(self, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
-        """Ids sort by age, so `after` need not exist any more."""
-        if newest_first:
-            return await self._select("WHERE id < ? ORDER BY id DESC LIMIT ?", after or "~", limit)
-        return await self._select("WHERE id > ? ORDER BY id LIMIT ?", after or "", limit)
+    async def page(self, prefix: str, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
+        """Ids with one prefix sort by age, so `after` need not exist any more."""
+        low, high = (prefix, after or f"{prefix}~") if newest_first else (after or prefix, f"{prefix}~")
+        order = "DESC" if newest_first else "ASC"
+        return await self._select(f"WHERE id > ? AND id < ? ORDER BY id {order} LIMIT ?", low, high, limit)
 
     async def delete(self, record: JobRecord) -> None:
         await self._database.write(lambda db: self._delete(db, [record]))
@@ -141,28 +140,33 @@ class JobStore:
 
     def _delete(self, db: sqlite3.Connection, records: Sequence[JobRecord]) -> None:
         db.executemany("DELETE FROM jobs WHERE id = ?", [[record.id] for record in records])
-        names = [[self.result_path(record).name] for record in records if record.file]
+        names = [[name] for record in records for name in record.stored_files()]
         db.executemany("INSERT OR IGNORE INTO trash VALUES (?)", names)
 
     def _unlink(self, names: Sequence[str]) -> None:
         for name in names:
             (self._results / name).unlink(missing_ok=True)
 
-    def _place_result(self, output: Path | None, target: Path) -> None:
-        if output is None:
-            target.unlink(missing_ok=True)  # An earlier run may have crashed between this move and its commit.
-            return
-        if output.exists():
-            _sync(output)
-            output.replace(target)
-        _sync(self._results)
+    def _place_files(self, record: JobRecord, sources: Mapping[str, Path]) -> None:
+        # An earlier run may have crashed between placing its files and committing.
+        kinds = get_args(FileKind)
+        self._unlink([record.file_name(kind, index) for kind in kinds for index in range(record.request.n)])
+        for name in record.stored_files():
+            target = self._results / name
+            target.unlink(missing_ok=True)
+            try:
+                os.link(sources[name], target)
+            except OSError:
+                shutil.copyfile(sources[name], target)  # Not every file system has hard links.
+            sync(target)
+        sync(self._results)
 
 
 def _encode(record: JobRecord) -> str:
     return msgspec.json.encode(record).decode()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

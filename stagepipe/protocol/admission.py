@@ -68,7 +68,7 @@ class Admission:
         """The request as it will run, and a warning for each thing that was rounded or ignored."""
         self._check_text(request)
         warnings: list[str] = []
-        values = _merge([*self._layers, request]) | {"has_image": image_size is not None}
+        values: dict[str, Any] = _merge([*self._layers, request]) | {"has_image": image_size is not None}
         support.drop_neutral_sampling_fields(values, self.rules)
         _choose_format(values, request)
         if image_size and not (_size_of(request) or request.width or request.height):

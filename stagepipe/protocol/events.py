@@ -1,60 +1,90 @@
 """What `Pipeline.generate` returns and `Pipeline.stream` yields."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagepipe.errors import RequestError
 from stagepipe.protocol.jobs import JobRecord
-from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.request import Modality, ResolvedRequest
+
+_EXTENSIONS = {"jpg": "jpeg"}
 
 
-class Result(Struct, frozen=True, kw_only=True):
-    """A finished file, with the figures of what is in it."""
+def format_of(path: Path) -> str:
+    extension = path.suffix.lower().removeprefix(".")
+    return _EXTENSIONS.get(extension, extension)
 
-    job_id: str
-    data: bytes
+
+class Output(Struct, frozen=True, kw_only=True):
+    """Encoded media of any kind: a result, a preview, or a chunk of a stream. What does not apply is None."""
+
+    modality: Modality
     format: str
-    width: int
-    height: int
-    num_frames: int
-    fps: int
-    seed: int
-    request: ResolvedRequest
-    warnings: tuple[str, ...]
-    stage_durations: dict[str, float]
-    peak_memory_mb: float
+    data: bytes
+    width: int | None = None
+    height: int | None = None
+    num_frames: int | None = None
+    fps: int | None = None
+    sample_rate: int | None = None
+    chunk_index: int | None = None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         target = Path(path)
-        if target.suffix.lower() not in ("", f".{self.format}"):
+        if format_of(target) not in ("", self.format):
             message = f"this result is {self.format}, so it cannot be saved as {target.name}; set output_format"
             raise RequestError(message, param="output_format")
         target.write_bytes(self.data)
         return target
 
     def __repr__(self) -> str:
-        return f"<Result {self.width}x{self.height}, {self.num_frames} frames, {self.format}, seed {self.seed}>"
+        return f"<{type(self).__name__}: {self.modality} as {self.format}, {len(self.data)} bytes>"
 
 
-def result_of(record: JobRecord, data: bytes) -> Result:
-    assert record.file is not None
-    return Result(
-        job_id=record.id,
-        data=data,
-        format=record.request.output_format,
-        width=record.file.width,
-        height=record.file.height,
-        num_frames=record.file.num_frames,
-        fps=record.file.fps,
-        seed=record.request.seed,
-        request=record.request,
-        warnings=tuple(record.warnings),
-        stage_durations=record.usage.stage_durations,
-        peak_memory_mb=record.usage.peak_memory_mb,
+class Result(Output, frozen=True, kw_only=True):
+    """A job's first output. With `n` above 1, `outputs` has them all."""
+
+    job_id: str
+    seed: int
+    request: ResolvedRequest
+    warnings: tuple[str, ...]
+    stage_durations: dict[str, float]
+    peak_memory_mb: float
+    trajectory: bytes | None = None
+    """A safetensors file."""
+    _others: tuple["Result", ...] = ()
+
+    @property
+    def outputs(self) -> tuple["Result", ...]:
+        return (self, *self._others)
+
+
+def result_of(record: JobRecord, read: Callable[[str], bytes]) -> Result:
+    request = record.request
+    first, *others = (
+        Result(
+            modality=request.modality,
+            format=request.output_format,
+            data=read(record.file_name("output", index)),
+            width=file.width,
+            height=file.height,
+            num_frames=file.num_frames,
+            fps=file.fps if request.modality == "video" else None,
+            job_id=record.id,
+            seed=request.seed + index,
+            request=request,
+            warnings=tuple(record.warnings),
+            stage_durations=record.usage.stage_durations,
+            peak_memory_mb=record.usage.peak_memory_mb,
+            trajectory=read(record.file_name("trajectory", index)) if file.trajectory_bytes else None,
+        )
+        for index, file in enumerate(record.files)
     )
+    return replace(first, _others=tuple(others))
 
 
 class QueuedEvent(Struct, frozen=True):
@@ -73,10 +103,35 @@ class ProgressEvent(Struct, frozen=True):
     progress: int
 
 
+class PreviewEvent(Struct, frozen=True):
+    """A small PNG of what the result looks like so far."""
+
+    type: ClassVar[str] = "preview"
+    job_id: str
+    progress: int
+    output: Output
+
+
+class ChunkEvent(Struct, frozen=True):
+    """The next piece of the clip. Joined in order, from `output.chunk_index` 0, the pieces are a playable MP4."""
+
+    type: ClassVar[str] = "chunk"
+    job_id: str
+    output: Output
+
+
+class ResetEvent(Struct, frozen=True):
+    """Throw away the chunks so far: they start again from 0."""
+
+    type: ClassVar[str] = "reset"
+    job_id: str
+
+
 class CompletedEvent(Struct, frozen=True):
     type: ClassVar[str] = "completed"
     job_id: str
     result: Result
 
 
-Event = QueuedEvent | ProgressEvent | CompletedEvent
+LiveEvent = ProgressEvent | PreviewEvent | ChunkEvent | ResetEvent
+Event = QueuedEvent | LiveEvent | CompletedEvent

@@ -1,10 +1,17 @@
 """Names of the files that workers write and the front process collects."""
 
 from pathlib import Path
+from typing import Literal
+
+FileKind = Literal["output", "stream", "trajectory"]
+
+# These lie among a job's checkpoints, under names that no pool can have, and go when the checkpoints go.
+IMAGE = "_image"
+TRAJECTORY = "_trajectory"
 
 
-def output_file(work_folder: Path, attempt: int) -> Path:
-    return work_folder / f"{attempt}.output"
+def output_file(work_folder: Path, attempt: int, kind: FileKind = "output") -> Path:
+    return work_folder / f"{attempt}.{kind}"
 
 
 def partial_checkpoint(work_folder: Path, worker: str) -> Path:

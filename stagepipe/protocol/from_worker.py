@@ -1,6 +1,6 @@
 """Control messages from a worker to the front process."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -33,6 +33,7 @@ class Described(Message, frozen=True):
 class Loaded(Message, frozen=True):
     trials: tuple[Parcel, ...]
     """A test payload in each connector that this worker can write to."""
+    published: dict[str, Any]
 
 
 class TrialResult(Message, frozen=True):
@@ -82,6 +83,20 @@ class Consumed(Message, frozen=True):
     count: int
 
 
+class Preview(Message, frozen=True):
+    attempt: int
+    png: bytes
+    width: int
+    height: int
+
+
+class Fragment(Message, frozen=True):
+    """The attempt's stream file now holds whole fragments up to this offset."""
+
+    attempt: int
+    end: int
+
+
 class Finished(Message, frozen=True, kw_only=True):
     attempt: int
     output: Parcel | FileFacts
@@ -102,6 +117,6 @@ class Released(Message, frozen=True):
     attempt: int
 
 
-TaskReport = Progress | Chunk | Consumed | Finished | Failed | Released
+TaskReport = Progress | Chunk | Consumed | Preview | Fragment | Finished | Failed | Released
 WorkReport = TaskReport | Heartbeat | Checkpointed
 FromWorker = Hello | Phase | Described | Loaded | TrialResult | Fatal | WorkReport

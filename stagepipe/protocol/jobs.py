@@ -1,9 +1,11 @@
 """A job's states, and its record. Records are stored, so a new field needs a default."""
 
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct, field
 
+from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.request import ResolvedRequest
 
 
@@ -49,6 +51,14 @@ class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
     num_frames: int
     fps: int
     nbytes: int
+    trajectory_bytes: int = 0
+
+
+class Stream(Struct):
+    """The first output as fragmented MP4. `token` changes whenever the fragments start again."""
+
+    token: str
+    ends: list[int]
 
 
 class Usage(Struct, kw_only=True):
@@ -71,5 +81,26 @@ class JobRecord(Struct, kw_only=True):
     warnings: list[str] = []
     ended_at: float | None = None
     failure: Failure | None = None
-    file: FileFacts | None = None
+    files: tuple[FileFacts, ...] = ()
+    """One for each output, once the job is completed."""
+    stream: Stream | None = None
+    """Kept only if someone listened."""
+    image_bytes: int = 0
+    remixed_from: str | None = None
     usage: Usage = field(default_factory=Usage)
+
+    def part(self, index: int) -> str:
+        """Each output is a job of its own to the scheduler, under this id."""
+        return f"{self.id}_{index}" if index else self.id
+
+    def file_name(self, kind: FileKind | Literal["image"], index: int = 0) -> str:
+        return f"{self.part(index)}.{self.request.output_format if kind == 'output' else kind}"
+
+    def stored_files(self) -> dict[str, int]:
+        """The sizes of the files that are kept with an ended job, by name."""
+        sizes = {self.file_name("image"): self.image_bytes}
+        sizes[self.file_name("stream")] = self.stream.ends[-1] if self.stream else 0
+        for index, file in enumerate(self.files):
+            sizes[self.file_name("output", index)] = file.nbytes
+            sizes[self.file_name("trajectory", index)] = file.trajectory_bytes
+        return {name: size for name, size in sizes.items() if size}

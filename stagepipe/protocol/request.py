@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs, to_builtins
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -119,6 +119,16 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     @property
     def wants_trajectory(self) -> bool:
         return self.return_trajectory_latents or self.return_trajectory_decoded or self.return_trajectory_log_probs
+
+    def for_output(self, index: int) -> "ResolvedRequest":
+        return structs.replace(self, seed=self.seed + index, n=1)
+
+    def asked_again(self) -> dict[str, object]:
+        """The fields of a GenerationRequest that resolves to this, less the image."""
+        fields = {
+            name: value for name, value in to_builtins(self).items() if name in GenerationRequest.__struct_fields__
+        }
+        return fields | {"lora": to_builtins(self.loras)}
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -65,6 +65,10 @@ class UseConnector(Message, frozen=True):
     connector: ConnectorName
 
 
+class Published(Message, frozen=True):
+    values: dict[str, Any]
+
+
 class Forget(Message, frozen=True):
     """This producer is gone and none of its slots is in use: unmap them."""
 
@@ -78,6 +82,13 @@ class Assign(Message, frozen=True, kw_only=True):
     inputs: tuple[Parcel, ...]
     slots: tuple[int, ...]
     """Reserved for the output. Chunk `i` goes to `slots[i % len(slots)]`."""
+    is_first: bool
+    next: str | None
+    """The pool that the output goes to. With none, this worker writes the file."""
+    image_file: str | None = None
+    live: bool = False
+    """Someone may listen, so report the clip's fragments."""
+    watched: bool = False
     warnings: tuple[str, ...] = ()
     resume: bool = False
     """A checkpoint may exist."""
@@ -100,6 +111,13 @@ class Room(Message, frozen=True):
     consumed: int
 
 
+class Watch(Message, frozen=True):
+    """Whether anyone is listening for previews."""
+
+    attempt: int
+    watched: bool
+
+
 class Stop(Message, frozen=True):
     """`abort` drops the work, `pause` saves it first, and `recall` applies only if it has not begun."""
 
@@ -107,4 +125,4 @@ class Stop(Message, frozen=True):
     mode: Literal["abort", "pause", "recall"]
 
 
-ToWorker = Setup | Load | Trial | UseConnector | Forget | Assign | Feed | Room | Stop
+ToWorker = Setup | Load | Trial | UseConnector | Published | Forget | Assign | Feed | Room | Watch | Stop

@@ -2,13 +2,14 @@
 
 from msgspec import Struct
 
+from stagepipe.protocol.from_worker import Fragment, Preview
 from stagepipe.protocol.jobs import Failure, FileFacts, Usage
-from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop
+from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop, Watch
 
 
 class Send(Struct, frozen=True):
     worker: str
-    message: Assign | Feed | Room | Stop
+    message: Assign | Feed | Room | Watch | Stop
 
 
 class Kill(Struct, frozen=True):
@@ -41,6 +42,13 @@ class JobProgressed(Struct, frozen=True):
     fraction: float
 
 
+class JobShowed(Struct, frozen=True):
+    """Live output from an attempt that is still current."""
+
+    job: str
+    output: Preview | Fragment
+
+
 class JobRetried(Struct, frozen=True):
     job: str
     cause: Failure
@@ -67,5 +75,5 @@ class Stuck(Struct, frozen=True):
     reason: str
 
 
-JobNews = JobProgressed | JobRetried | JobCompleted | JobFailed
+JobNews = JobProgressed | JobShowed | JobRetried | JobCompleted | JobFailed
 Command = Send | Kill | DropOutputSpace | DropOutputFile | DropCheckpoint | JobNews | Stuck

@@ -15,7 +15,16 @@ class Submit(Struct, frozen=True, kw_only=True):
     """On the scheduler's clock."""
     checkpoints: frozenset[str] = frozenset()
     """The pools for which an earlier run left a checkpoint."""
+    skipped: frozenset[str] = frozenset()
+    """Pools that have nothing to do for this job."""
+    image_file: str | None = None
+    live: bool = False
     warm_up: bool = False
+
+
+class Listeners(Struct, frozen=True):
+    job: str
+    any: bool
 
 
 class Cancel(Struct, frozen=True):
@@ -50,4 +59,4 @@ class Tick(Struct, frozen=True):
     """`Scheduler.next_deadline` has passed."""
 
 
-Event = Submit | Cancel | WorkerReady | Report | WorkerExited | Suspend | Tick
+Event = Submit | Listeners | Cancel | WorkerReady | Report | WorkerExited | Suspend | Tick

@@ -24,12 +24,18 @@ class Ledger:
             task.input, source.reader, source.handed_off = source, task, True
         if slot_count:
             task.output = credits.reserve(task, slot_count)
+        following = job.pool_after(worker.pool)
         assignment = Assign(
             attempt=task.attempt,
             job=job.id,
             request=job.spec.request,
             inputs=tuple(source.parcels) if source else (),
             slots=task.output.slots if task.output else (),
+            is_first=worker.pool is job.route[0],
+            next=following.name if following else None,
+            image_file=job.spec.image_file,
+            live=job.spec.live,
+            watched=job.watched,
             warnings=source.warnings if source else (),
             resume=not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1),
             low_memory=retries.needs_low_memory(job),

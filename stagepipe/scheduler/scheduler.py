@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure, FileFacts, JobState, state_after
 from stagepipe.protocol.manifest import Parcel
-from stagepipe.protocol.to_worker import Feed, Room
+from stagepipe.protocol.to_worker import Feed, Room, Watch
 from stagepipe.scheduler import commands, credits, deadlines, events, retries
 from stagepipe.scheduler.ledger import Ledger
 from stagepipe.scheduler.state import Job, Policy, Pool, PoolSpec, Task, Worker, WorkerState
@@ -47,6 +47,11 @@ class Scheduler:
                 self._on_submit(event)
             case events.Cancel(job, reason) if job in self.jobs:
                 self._fail(self.jobs[job], reason)
+            case events.Listeners(job, watched) if job in self.jobs:
+                self.jobs[job].watched = watched
+                self._commands.extend(
+                    commands.Send(t.worker.id, Watch(t.attempt, watched)) for t in self.jobs[job].tasks
+                )
             case events.WorkerReady(worker, pool, streams):
                 self.workers[worker] = Worker(worker, self._by_name[pool], streams)
                 self._by_name[pool].workers.append(self.workers[worker])
@@ -63,8 +68,9 @@ class Scheduler:
     # Handing out work
 
     def _on_submit(self, spec: events.Submit) -> None:
-        checkpoints = {pool.index for pool in self.pools if pool.name in spec.checkpoints}
-        job = self.jobs[spec.job] = Job(spec, next(self._numbers), self._now, checkpoints)
+        route = [pool for pool in self.pools if pool.name not in spec.skipped]
+        checkpoints = {pool.index for pool in route if pool.name in spec.checkpoints}
+        job = self.jobs[spec.job] = Job(spec, next(self._numbers), self._now, route, checkpoints)
         self._restart(job)
 
     def _enqueue(self, job: Job, pool: Pool) -> None:
@@ -96,7 +102,7 @@ class Scheduler:
         if not worker.tasks:
             worker.progress_at = self._now
         may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
-        slot_count = 0 if worker.pool is self.pools[-1] else self.policy.stream_window if may_stream else 1
+        slot_count = 0 if worker.pool is job.route[-1] else self.policy.stream_window if may_stream else 1
         self._ledger.open(Task(next(self._numbers), job, worker, self._now), slot_count)
         self._timers.watch(worker)
 
@@ -134,6 +140,8 @@ class Scheduler:
             case reports.Chunk():
                 self._mark_started(task)
                 self._on_parcel(task, message.parcel)
+            case reports.Preview() | reports.Fragment():
+                self._commands.append(commands.JobShowed(job.id, message))
             case reports.Consumed():
                 self._on_consumed(task, message.count)
             case reports.Finished():
@@ -157,7 +165,7 @@ class Scheduler:
 
     def _on_checkpoint(self, message: reports.Checkpointed) -> None:
         if job := self.jobs.get(message.job):
-            job.checkpoints.add(self._by_name[message.pool].index)
+            job.checkpoints.update(pool.index for pool in job.route if pool.name == message.pool)
         else:
             self._commands.append(commands.DropCheckpoint(message.job, message.pool))
 
@@ -200,7 +208,9 @@ class Scheduler:
                 self._ledger.set_input(job, output)
                 job.suspect = False
                 del job.setbacks["out_of_memory"]
-            self._enqueue(job, self.pools[pool.index + 1])
+            following = job.pool_after(pool)
+            assert following
+            self._enqueue(job, following)
 
     def _on_consumed(self, task: Task, count: int) -> None:
         stream = task.input
@@ -238,9 +248,10 @@ class Scheduler:
     def _restart(self, job: Job) -> None:
         """Queue the job at the furthest point that survives: a kept input, a checkpoint, or its request."""
         self._withdraw(job)
-        start = max(job.checkpoints, default=0)
-        if job.input and not job.input.lost and job.input.producer.pool.index + 1 >= start:
-            start = job.input.producer.pool.index + 1
+        start = max(job.checkpoints, default=job.route[0].index)
+        reader = job.pool_after(job.input.producer.pool) if job.input and not job.input.lost else None
+        if reader and reader.index >= start:
+            start = reader.index
         else:
             self._ledger.set_input(job, None)
         self._enqueue(job, self.pools[start])

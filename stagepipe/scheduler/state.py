@@ -141,6 +141,7 @@ class Job:
     spec: Submit
     order: int
     submitted_at: float
+    route: list[Pool]
     checkpoints: set[int]
     state: JobState = JobState.WAITING
     input: Output | None = None
@@ -150,6 +151,7 @@ class Job:
     """More than one only while pools are joined by a stream."""
     queued_in: Pool | None = None
     setbacks: Counter[str] = field(default_factory=Counter)
+    watched: bool = False
     suspect: bool = False
     """It was on a worker that died, so it runs alone until it gets past that pool."""
     furthest: tuple[int, float] = (0, 0.0)
@@ -160,6 +162,9 @@ class Job:
     @property
     def id(self) -> str:
         return self.spec.job
+
+    def pool_after(self, pool: Pool) -> Pool | None:
+        return next((later for later in self.route if later.index > pool.index), None)
 
     @property
     def next_input(self) -> Output | None:

@@ -19,6 +19,7 @@ class StoppedError(Exception):
 class Task:
     assign: Assign
     warnings: list[str]
+    watched: bool
     inputs: deque[Future[Position]] = field(default_factory=deque)
     parcels_heard_of: int = 1
     consumed: int = 0

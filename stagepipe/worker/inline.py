@@ -5,10 +5,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import get_args
 
 from stagepipe import schema
 from stagepipe.config.plan import Plan, Pool
 from stagepipe.errors import JobError
+from stagepipe.media.uploads import inspect_image
+from stagepipe.payload.trajectory import Trajectory
+from stagepipe.protocol import files
 from stagepipe.protocol.events import ProgressEvent, Result, result_of
 from stagepipe.protocol.jobs import JobRecord
 from stagepipe.protocol.request import GenerationRequest
@@ -16,6 +20,8 @@ from stagepipe.stages.base import Job
 from stagepipe.worker import failures, memory
 from stagepipe.worker.chain import Chain, Link, Position, build_links, describe
 from stagepipe.worker.output_file import OutputFile
+
+OnProgress = Callable[[ProgressEvent], None]
 
 
 def links_of(plan: Plan, pool: Pool) -> list[Link]:
@@ -35,27 +41,33 @@ class InlinePipeline:
         self._chain.download()
         self._chain.load()
 
-    def generate(
-        self, request: GenerationRequest, on_progress: Callable[[ProgressEvent], None] | None = None
-    ) -> Result:
-        resolved, warnings = self._admission.resolve(request)
+    def generate(self, request: GenerationRequest, on_progress: OnProgress | None = None) -> Result:
+        image_size = inspect_image(request.image, self._admission.limits.max_image_pixels) if request.image else None
+        resolved, warnings = self._admission.resolve(request, image_size)
         record = JobRecord(id="inline", model=self._name, weights="", request=resolved, created_at=time.time())
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
-            path = Path(folder, "output")
-            file = OutputFile(path, resolved, thread)
-            try:
-                self._run(Job(record.id, resolved, warnings), record, file, on_progress)
-                record.file = file.finish()
-            except Exception as error:
-                file.discard()
-                raise JobError(failures.explain(error), code=failures.kind_of(error)) from error
-            record.warnings = warnings
+        with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as thread:
+            folder = Path(name)
+            (folder / "image").write_bytes(request.image or b"")
+            for index in range(resolved.n):
+                job = Job(record.part(index), resolved.for_output(index), warnings, image_file=folder / "image")
+                job.trajectory = Trajectory(folder / job.id) if resolved.wants_trajectory else None
+                file = OutputFile(folder, index, job, thread)
+                try:
+                    self._run(job, record, file, on_progress)
+                    record.files += (file.finish(),)
+                except Exception as error:
+                    file.discard()
+                    raise JobError(failures.explain(error), code=failures.kind_of(error)) from error
+            record.warnings = list(dict.fromkeys(warnings))
             record.usage.peak_memory_mb = memory.peak_mb(self._chain.links[-1].stage.context.device)
-            return result_of(record, path.read_bytes())
+            paths = {
+                record.file_name(kind, index): files.output_file(folder, index, kind)
+                for index in range(resolved.n)
+                for kind in get_args(files.FileKind)
+            }
+            return result_of(record, lambda name: paths[name].read_bytes())
 
-    def _run(
-        self, job: Job, record: JobRecord, file: OutputFile, on_progress: Callable[[ProgressEvent], None] | None
-    ) -> None:
+    def _run(self, job: Job, record: JobRecord, file: OutputFile, on_progress: OnProgress | None) -> None:
         links, durations = self._chain.links, record.usage.stage_durations
         before = time.monotonic()
         for stepped in self._chain.run(self._chain.views_of(job), Position(0, 0, {})):

@@ -24,7 +24,6 @@ class Inputs:
 
     def __init__(self, pool: PoolSettings, connectors: Connectors, checkpoints: Checkpoints) -> None:
         self.thread = ThreadPoolExecutor(1, "prefetch")
-        self._pool = pool
         self._device = torch.device(pool.device)
         self._connectors = connectors
         self._checkpoints = checkpoints
@@ -57,7 +56,7 @@ class Inputs:
             return position
         if assign.inputs:
             return self._receive(assign.inputs[0], 0)
-        if self._pool.previous:
+        if not assign.is_first:
             raise InputLostError("its checkpoint is gone")
         return Position(0, 0, {"request_id": assign.job})
 

@@ -3,17 +3,21 @@
 import contextlib
 import errno
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, wait
+from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from stagepipe.errors import PayloadError, StorageError
+from stagepipe.media.fragments import LiveCopy
 from stagepipe.media.writers import ClipWriter, Frames, open_writer
 from stagepipe.payload.flat import Flat
+from stagepipe.protocol import files
 from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.stages.base import Job
 
 _CHUNKS_AHEAD = 2
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
@@ -22,9 +26,13 @@ _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.E
 class OutputFile:
     """`thread` must run its calls one at a time, in order."""
 
-    def __init__(self, path: Path, request: ResolvedRequest, thread: Executor) -> None:
-        self._path = path
-        self._request = request
+    def __init__(
+        self, folder: Path, attempt: int, job: Job, thread: Executor, on_fragment: Callable[[int], None] | None = None
+    ) -> None:
+        self._path = partial(files.output_file, folder, attempt)
+        self._request = job.request
+        self._trajectory = job.trajectory
+        self._live = LiveCopy(self._path("stream"), on_fragment) if on_fragment else None
         self._thread = thread
         self._writer: ClipWriter | None = None
         self._writes: deque[Future[None]] = deque()
@@ -48,7 +56,10 @@ class OutputFile:
         if self._writer is None:
             raise PayloadError("the last stage made no media.frames; a pipeline must end in a decoder")
         with _storage_errors():
-            return self._writer.finish()
+            facts = self._writer.finish()
+            if self._trajectory is None:
+                return facts
+            return replace(facts, trajectory_bytes=self._trajectory.write_to(self._path("trajectory")))
 
     def discard(self) -> None:
         wait(self._writes)
@@ -58,7 +69,9 @@ class OutputFile:
     def _write(self, frames: Frames, fps: int) -> None:
         with _storage_errors():
             if self._writer is None:
-                self._writer = open_writer(self._path, self._request, frames.shape[2], frames.shape[1], fps)
+                self._writer = open_writer(
+                    self._path(), self._request, frames.shape[2], frames.shape[1], fps, self._live
+                )
             self._writer.write(frames)
 
 

@@ -8,9 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from stagepipe.media.pictures import encode_picture
 from stagepipe.payload.flat import Flat, flatten
+from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol import files
-from stagepipe.protocol.from_worker import Chunk, Consumed, Failed, Finished, FromWorker, Progress, Released
+from stagepipe.protocol.from_worker import (
+    Checkpointed,
+    Chunk,
+    Consumed,
+    Failed,
+    Finished,
+    Fragment,
+    FromWorker,
+    Preview,
+    Progress,
+    Released,
+)
 from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
@@ -67,9 +80,11 @@ class Runner:
 
     def _run(self, task: Task) -> str | None:
         assign, now = task.assign, time.monotonic()
-        job = Job(assign.job, assign.request, task.warnings, assign.low_memory, assign.warm_up)
-        path = files.output_file(Path(self._setup.work_folder), assign.attempt)
-        file = None if self._setup.pool.next else OutputFile(path, assign.request, self._file_thread)
+        job = self._job_for(task)
+        file = None
+        if assign.next is None:
+            on_fragment = (lambda end: self._send(Fragment(assign.attempt, end))) if assign.live else None
+            file = OutputFile(Path(self._setup.work_folder), assign.attempt, job, self._file_thread, on_fragment)
         run = _Run(task, job, file, began=now, saved_at=now)
         outcome: Failed | Released | None = None
         try:
@@ -91,6 +106,15 @@ class Runner:
             self._conclude(run, outcome, peak_mb)
         return outcome.kind if isinstance(outcome, Failed) else None
 
+    def _job_for(self, task: Task) -> Job:
+        assign = task.assign
+        job = Job(assign.job, assign.request, task.warnings, assign.low_memory, assign.warm_up)
+        job.image_file = Path(assign.image_file) if assign.image_file else None
+        if job.request.wants_trajectory:
+            folder = files.checkpoint_file(Path(self._setup.checkpoint_folder), job.id, files.TRAJECTORY)
+            job.trajectory = Trajectory(folder)
+        return job
+
     def _compute(self, run: _Run) -> None:
         jobs = self._chain.views_of(run.job)
         for start in self._inputs(run):
@@ -99,6 +123,9 @@ class Runner:
                 run.has_checkpoint = True
             for stepped in self._chain.run(jobs, start):
                 self._report(run, stepped)
+                if run.task.watched and (picture := self._chain.preview(jobs, stepped)) is not None:
+                    png = encode_picture(picture.cpu().numpy(), "png")
+                    self._send(Preview(run.task.assign.attempt, png, picture.shape[1], picture.shape[0]))
                 if stepped.output is not None and stepped.link == len(jobs) - 1:
                     self._emit(run, stepped.output)
                 self._save_if_due(run, stepped)
@@ -142,7 +169,11 @@ class Runner:
         index, last = output["meta.chunk_index"], output["meta.last_chunk"]
         if index >= len(slots):
             self._board.wait(task, lambda: index - task.consumed < len(slots))
-        parcel = self._connectors.output.send(slots[index % len(slots)], output, index, last)
+        # Trials are held only with the next pool. A job that skips it takes the connector that always works.
+        is_usual_edge = task.assign.next == self._setup.pool.next
+        parcel = (self._connectors.output if is_usual_edge else self._connectors["shm"]).send(
+            slots[index % len(slots)], output, index, last
+        )
         if last:
             run.last_parcel = parcel
         else:
@@ -161,7 +192,7 @@ class Runner:
         elif stepped.link + 1 < len(self._chain.links):
             self._checkpoints.save(run.job, Position(stepped.link + 1, 0, stepped.output))
         elif run.last_parcel and (is_due or run.has_checkpoint or not run.last_parcel.outlives_producer):
-            self._checkpoints.save(run.job, Position(0, 0, stepped.output), self._setup.pool.next)
+            self._checkpoints.save(run.job, Position(0, 0, stepped.output), run.task.assign.next)
 
     def _conclude(self, run: _Run, outcome: Finished | Failed | Released | None, peak_mb: float) -> None:
         """For the last pool this runs on the file's thread, so that the next job need not wait for the encoder."""
@@ -180,6 +211,8 @@ class Runner:
                 outcome = self._failed(run, error)
         if run.file and not isinstance(outcome, Finished):
             run.file.discard()
+        if run.job.trajectory and not isinstance(outcome, Finished):
+            self._send(Checkpointed(run.job.id, files.TRAJECTORY))  # It may have been written after the job's end.
         self._send(outcome)
         self._board.remove(run.task)
 

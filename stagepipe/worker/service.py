@@ -48,13 +48,13 @@ def _serve(worker: str, control: ControlClient) -> NoReturn:
     gc.freeze()  # What is loaded now stays for good, and scanning it again would stall a step.
     gc.enable()
     control.send(Phase("warming up"))
-    chain.warm_up(load.warm_up)
+    published = chain.warm_up(load.warm_up)
 
     board = Board()
     connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket)
     checkpoints = Checkpoints(worker, setup, load.fingerprint, control.send)
-    listener = _Listener(control, board, connectors, Inputs(pool, connectors, checkpoints))
-    control.send(Loaded(connectors.send_trials(pool.output_connectors)))
+    listener = _Listener(control, chain, board, connectors, Inputs(pool, connectors, checkpoints))
+    control.send(Loaded(connectors.send_trials(pool.output_connectors), published))
     listen = (control.send, listener.listen, setup.heartbeat_s)
     threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
     Runner(setup, chain, board, connectors, checkpoints, control.send).run_forever()
@@ -75,8 +75,11 @@ def _check_device(name: str) -> torch.device:
 
 
 class _Listener:
-    def __init__(self, control: ControlClient, board: Board, connectors: Connectors, inputs: Inputs) -> None:
+    def __init__(
+        self, control: ControlClient, chain: Chain, board: Board, connectors: Connectors, inputs: Inputs
+    ) -> None:
         self._control = control
+        self._chain = chain
         self._board = board
         self._connectors = connectors
         self._inputs = inputs
@@ -96,12 +99,16 @@ class _Listener:
         match message:
             case to_worker.Assign() if message.attempt > self._newest_attempt:
                 self._newest_attempt = message.attempt
-                new = Task(message, list(message.warnings))
+                new = Task(message, list(message.warnings), message.watched)
                 self._inputs.prefetch_all(new)
                 self._board.add(new)
             case to_worker.Feed() | to_worker.Room() | to_worker.Stop() if task := self._board.get(message.attempt):
                 self._update(task, message)
                 self._board.wake()
+            case to_worker.Watch() if task := self._board.get(message.attempt):
+                task.watched = message.watched
+            case to_worker.Published():
+                self._chain.learn(message.values)
             case to_worker.Trial():
                 self._after_prefetches(lambda: self._control.send(self._inputs.judge(message)))
             case to_worker.Forget():

@@ -1,0 +1,21 @@
+"""Keys come from the environment or from a file: never from the command line, where any user could read them."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from stagepipe.config.document import read_text
+from stagepipe.errors import ConfigError
+
+KEY_VARIABLES = {"api": "STAGEPIPE_API_KEY", "admin": "STAGEPIPE_ADMIN_KEY"}
+
+
+def read_key(kind: Literal["api", "admin"], file: Path | None) -> bytes | None:
+    """The variable beats the file. A key that is given but empty is refused, since it would leave the server open."""
+    variable = KEY_VARIABLES[kind]
+    text = os.environ.get(variable, read_text(file) if file and variable not in os.environ else None)
+    if text is None:
+        return None
+    if len(text.split()) != 1:
+        raise ConfigError(f"{variable if variable in os.environ else file} must hold one key, with no spaces in it")
+    return os.fsencode(text.strip())
