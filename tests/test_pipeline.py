@@ -42,11 +42,23 @@ def test_a_plain_script_needs_no_main_guard(tmp_path):
 
 
 def test_stream_yields_typed_events_and_ends_with_the_result(pipe):
-    first, *progress, last = pipe.stream(stagepipe.GenerationRequest(prompt="a", seed=1), num_frames=3)
-    assert (first.type, {event.type for event in progress}, last.type) == ("queued", {"progress"}, "completed")
+    first, *live, last = pipe.stream(stagepipe.GenerationRequest(prompt="a", seed=1), num_frames=3)
+    assert (first.type, {event.type for event in live}, last.type) == ("queued", {"progress", "chunk"}, "completed")
+    chunks, progress = ([event for event in live if event.type == kind] for kind in ("chunk", "progress"))
+    assert [chunk.output.chunk_index for chunk in chunks] == list(range(len(chunks)))
+    assert (decode_mp4(b"".join(chunk.output.data for chunk in chunks))[0] == decode_mp4(last.result.data)[0]).all()
     assert [event.progress for event in progress] == sorted(event.progress for event in progress)
     assert last.result.data == pipe.generate("a", seed=1, num_frames=3).data
     assert (last.result.num_frames, last.result.seed, last.result.job_id) == (3, 1, first.job_id)
+
+
+def test_one_result_type_serves_images_and_several_outputs(pipe, tmp_path):
+    result = pipe.generate("a", seed=4, n=2, output_format="jpeg")
+    assert [(one.modality, one.seed, one.fps) for one in result.outputs] == [("image", 4, None), ("image", 5, None)]
+    assert (
+        result.outputs[1].save(tmp_path / "second.jpg").read_bytes()
+        == pipe.generate("a", seed=5, output_format="jpeg").data
+    )
 
 
 async def test_it_works_where_an_event_loop_is_already_running(pipe):

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
-from aiohttp import BodyPartReader, hdrs, web
+from aiohttp import BodyPartReader, StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from stagepipe import schema
@@ -25,23 +26,28 @@ _UNREADABLE = (ValueError, AssertionError, LookupError, RuntimeError, HttpProces
 
 
 async def read_fields(request: web.Request, limit: int) -> dict[str, Any]:
-    """Form values are text, and an upload is bytes."""
+    """Form values are text, and an upload that is not text is bytes."""
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     try:
         if request.content_type == "multipart/form-data":
             return _nest([field async for field in _read_parts(request, limit)])
-        body = bytearray()
-        while chunk := await request.content.read(_READ_BYTES):
-            body += chunk
-            if len(body) > limit:
-                raise _too_large(limit)
+        body = await read_at_most(request.content, limit)
     except _UNREADABLE as error:
         raise RequestError(f"the body cannot be read: {error}", code="invalid_body") from None
     # `curl -d '{...}'` sends JSON under the form type.
     is_form = request.content_type == "application/x-www-form-urlencoded" and body[:64].lstrip()[:1] != b"{"
     parse = _parse_form if is_form else _parse_json_body
     return await asyncio.to_thread(parse, body) if len(body) > _PARSE_OFF_LOOP_BYTES else parse(body)
+
+
+async def read_at_most(content: StreamReader, limit: int) -> bytearray:
+    body = bytearray()
+    while chunk := await content.read(_READ_BYTES):
+        body += chunk
+        if len(body) > limit:
+            raise _too_large(limit)
+    return body
 
 
 def parse_json(text: str | bytes | bytearray, name: str) -> Any:
@@ -85,31 +91,53 @@ async def _read_parts(request: web.Request, limit: int) -> AsyncIterator[tuple[s
             chunks.append(await part.read_chunk(_READ_BYTES))
             if request.content.total_bytes > limit:
                 raise _too_large(limit)
-        data = b"".join(chunks)
-        is_upload = part.filename is not None or part.headers.get(hdrs.CONTENT_TYPE, "").startswith("image/")
-        yield part.name, data if is_upload else data.decode(part.get_charset(default="utf-8"))
+        yield part.name, _text_or_file(b"".join(chunks), part.get_charset(default="utf-8-sig"))
 
 
-def _nest(pairs: Iterable[tuple[str, object]]) -> dict[str, Any]:
-    """`a[b]=1` becomes {"a": {"b": "1"}}, and `a[]=1` becomes {"a": ["1"]}."""
+def _text_or_file(data: bytes, charset: str) -> str | bytes:
+    """A part's file name and type mean nothing: clients label text as files, and files as anything."""
+    try:
+        return data.decode(charset)
+    except UnicodeDecodeError:
+        return data
+
+
+def _nest(pairs: Sequence[tuple[str, object]]) -> dict[str, Any]:
+    """`a[b]=1` gives {"a": {"b": "1"}}. `a[]=1` and `a[0]=1` give {"a": ["1"]}, and `a[][b]=1` a list of objects."""
+    _refuse_ragged_lists(Counter(name for name, _ in pairs))
     fields: dict[str, Any] = {}
+    seen: Counter[str] = Counter()
     for name, value in pairs:
         found = _FORM_KEY.fullmatch(name)
-        path = [found[1], *re.findall(r"\[(.*?)\]", found[2])] if found else [name]
-        appends = len(path) > 1 and path[-1] == ""
-        *parents, leaf = path[:-1] if appends else path
+        path = [found[1], *(key or str(seen[name]) for key in re.findall(r"\[(.*?)\]", found[2]))] if found else [name]
+        seen[name] += 1
         if len(path) > _MAX_DEPTH:
-            raise RequestError(f"{schema.show(name)} is nested more than {_MAX_DEPTH} deep", param=path[0])
+            raise RequestError(f"{schema.show(name)} is nested more than {_MAX_DEPTH} deep", param=path[0][:80])
         node: Any = fields
-        for parent in parents:
+        for parent in path[:-1]:
             node = node.setdefault(parent, {}) if isinstance(node, dict) else None
-        if not isinstance(node, dict) or (leaf in node and not (appends and isinstance(node[leaf], list))):
-            raise RequestError(f"{schema.show(name)} is given more than once", param=path[0])
-        if appends:
-            node.setdefault(leaf, []).append(value)
-        else:
-            node[leaf] = value
-    return fields
+        if not isinstance(node, dict) or path[-1] in node:
+            raise RequestError(f"{schema.show(name)} is given more than once", param=path[0][:80])
+        node[path[-1]] = value
+    return {name: _with_lists(value) for name, value in fields.items()}
+
+
+def _refuse_ragged_lists(counts: Counter[str]) -> None:
+    """The SDK sends a list of objects key by key, so if one object lacks a key there is no telling which."""
+    lengths: dict[str, int] = {}
+    for name, count in counts.items():
+        owner, is_listed, _ = name.partition("[][")
+        if is_listed and lengths.setdefault(owner, count) != count:
+            problem = "in a form, every object of a list must have the same keys; or send the list as JSON text"
+            raise RequestError(f"{owner[:80]}: {problem}", param=owner[:80])
+
+
+def _with_lists(node: object) -> object:
+    if not isinstance(node, dict):
+        return node
+    items = {key: _with_lists(value) for key, value in node.items()}
+    indices = [str(index) for index in range(len(items))]
+    return [items[index] for index in indices] if items.keys() == set(indices) else items
 
 
 def _too_large(limit: int) -> HttpError:

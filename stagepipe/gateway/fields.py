@@ -1,98 +1,126 @@
 """Maps the fields that OpenAI's and vLLM-Omni's clients send onto a GenerationRequest."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stagepipe import schema
 from stagepipe.config.plan import Plan
+from stagepipe.engine.jobs import Submission
 from stagepipe.errors import RequestError
+from stagepipe.gateway import references
 from stagepipe.gateway.bodies import parse_json
 from stagepipe.gateway.replies import HttpError
 from stagepipe.protocol.admission import parse_fields
-from stagepipe.protocol.request import GenerationRequest
+from stagepipe.protocol.request import CodecOptions, GenerationRequest, Modality
 
 _GROUPS = ("extra_body", "video_params", "extra_params")
 """Their fields count as top-level ones, unless the top level has them too."""
 
+_ALIASES = {"num_outputs_per_prompt": "n", "sample_solver": "sampler"}
+_LORA_ALIASES = {
+    "lora_name": "name",
+    "adapter": "name",
+    "lora_scale": "scale",
+    "local_path": "path",
+    "lora_path": "path",
+}
 _OFF = ("false", "no", "off", "0")
-_EMPTY = ("", "{}", "[]", "null")
 _ONE = ("1", "1.0")
 _NOT_SUPPORTED = {
-    "n": _ONE,
-    "num_outputs_per_prompt": _ONE,
     "true_cfg_scale": _ONE,
     "cfg_scale": _ONE,
-    "guidance_scale_2": (),
-    "boundary_ratio": (),
-    "input_reference": _EMPTY,
-    "image_reference": _EMPTY,
-    "lora": _EMPTY,
-    "stream": _OFF,
+    "frame_interpolation_scale": _ONE,
     "enhance_prompt": _OFF,
-    "enable_frame_interpolation": _OFF,
-    "return_trajectory_latents": _OFF,
-    "return_trajectory_decoded": _OFF,
-    "return_trajectory_log_probs": _OFF,
+    "background": ("auto", "opaque"),
 }
 """Known fields that nothing here can honour, each with the values that ask for nothing."""
 
-_WITHOUT_EFFECT = (
-    "user",
-    "affinity_key",
-    "frame_interpolation_exp",
-    "frame_interpolation_scale",
-    "frame_interpolation_model_path",
-)
+_WITHOUT_EFFECT = ("user", "affinity_key", "stream_options")
 _MOST_WARNINGS = 10
 
 
-class _Envelope(Struct):
-    """Fields about the exchange, not about the clip."""
+class Envelope(Struct):
+    """Fields about the exchange, not about what is generated."""
 
     model: str | None = None
-    response_format: Literal["file", "b64_json"] = "file"
+    response_format: Literal["file", "b64_json", "url"] | None = None
+    stream: bool = False
+    partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    request: GenerationRequest
-    warnings: list[str]
-    response_format: str
+    submission: Submission
+    envelope: Envelope
 
 
-def parse_request(fields: dict[str, Any], plan: Plan) -> ParsedRequest:
+def lift_groups(fields: dict[str, Any]) -> dict[str, Any]:
     fields = _without_nulls(fields)
     for group in _GROUPS:
         fields = _object(fields.pop(group, {}), group) | fields
-    if "video_codec_options" in fields:
-        fields["video_codec_options"] = _object(fields["video_codec_options"], "video_codec_options")
-    for name, neutral in _NOT_SUPPORTED.items():
-        if name in fields and _spelling(value := fields.pop(name)) not in neutral:
-            message = f"{name}: {schema.show(value)} is not supported by this model; leave the field out"
-            raise RequestError(message, param=name, code="unsupported_parameter")
-    for name in _WITHOUT_EFFECT:
-        fields.pop(name, None)
+    return fields
 
-    envelope = parse_fields(_Envelope, {name: fields.pop(name, None) for name in _Envelope.__struct_fields__})
+
+async def parse_request(fields: dict[str, Any], modality: Modality, plan: Plan) -> ParsedRequest:
+    fields = _renamed(lift_groups(fields), _ALIASES)
+    _refuse_unsupported(fields)
+    envelope = parse_fields(Envelope, {name: fields.pop(name, None) for name in Envelope.__struct_fields__})
     if envelope.model is not None:
         require_model(envelope.model, plan)
-    unknown: list[str] = []
+    if "video_codec_options" in fields:
+        fields["video_codec_options"] = _codec_options(fields["video_codec_options"])
+    if "lora" in fields:
+        fields["lora"] = _loras(fields["lora"])
+    unknown = ["modality"] if fields.get("modality", modality) != modality else []
+    fields |= {"modality": modality, "image": await references.take_image(fields, plan.config)}
     request = parse_fields(GenerationRequest, fields, unknown)
-    for name in unknown:
-        if name.startswith("video_codec_options."):
-            raise RequestError(f"{schema.show(name)} is not allowed; choose from crf, preset", param=name[:80])
     warnings = [f"unknown field {schema.show(name)} was ignored" for name in unknown[:_MOST_WARNINGS]]
     if len(unknown) > _MOST_WARNINGS:
         warnings.append(f"{len(unknown) - _MOST_WARNINGS} more unknown fields were ignored")
-    return ParsedRequest(request, warnings, envelope.response_format)
+    return ParsedRequest(Submission(request, warnings), envelope)
 
 
 def require_model(name: str, plan: Plan) -> None:
     if name not in (plan.served_name, *plan.config.aliases):
         message = f"model: {schema.show(name)} is not served here; use '{plan.served_name}' or leave the field out"
         raise HttpError(404, "model_not_found", message, "model")
+
+
+def _refuse_unsupported(fields: dict[str, Any]) -> None:
+    for name, neutral in _NOT_SUPPORTED.items():
+        # Compared as it is spelt, which is the same for JSON's `false` and a form's `False`.
+        if name in fields and (spelt := schema.show(fields.pop(name))).strip("'").lower() not in neutral:
+            message = f"{name}: {spelt} is not supported by this model; leave the field out"
+            raise RequestError(message, param=name, code="unsupported_parameter")
+    for name in _WITHOUT_EFFECT:
+        fields.pop(name, None)
+
+
+def _codec_options(value: object) -> dict[str, Any]:
+    options, allowed = _object(value, "video_codec_options"), CodecOptions.__struct_fields__
+    for name in options.keys() - allowed:
+        message = f"video_codec_options: {schema.show(name)} is not allowed; choose from {', '.join(allowed)}"
+        raise RequestError(message, param="video_codec_options")
+    return options
+
+
+def _loras(value: object) -> list[dict[str, Any]]:
+    """An object, a list of them, either as JSON text, or just a name."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        value = parse_json(value, "lora")
+    entries = value if isinstance(value, list) else [] if value in ({}, "") else [value]
+    return [
+        {"name": entry} if isinstance(entry, str) else _renamed(_object(entry, "lora"), _LORA_ALIASES)
+        for entry in entries
+    ]
+
+
+def _renamed(fields: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    """A field's own name beats its aliases."""
+    by_alias = {aliases[name]: value for name, value in fields.items() if name in aliases}
+    return by_alias | {name: value for name, value in fields.items() if name not in aliases}
 
 
 def _object(value: object, name: str) -> dict[str, Any]:
@@ -102,11 +130,6 @@ def _object(value: object, name: str) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise RequestError(f"{name}: expected an object, got {schema.show(value)}", param=name)
     return _without_nulls(value or {})
-
-
-def _spelling(value: object) -> str:
-    """The same for JSON's `false` and a form's `False`."""
-    return schema.show(value).removeprefix("b'").strip("'").lower()
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

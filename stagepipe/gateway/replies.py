@@ -13,7 +13,10 @@ from stagepipe.protocol.jobs import Failure
 
 logger = logging.getLogger(__name__)
 
+_KIND_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _STATUS_OF_FAILURE = {
+    "invalid_request": 400,
+    "cancelled": 422,
     "deadline_exceeded": 504,
     "queue_timeout": 504,
     "run_timeout": 504,
@@ -21,6 +24,17 @@ _STATUS_OF_FAILURE = {
     "stage_unavailable": 503,
     "storage_unavailable": 503,
 }
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetail
 
 
 class HttpError(StagepipeError):
@@ -31,6 +45,10 @@ class HttpError(StagepipeError):
         self.status = status
         self.param = param
         self.headers = dict(headers or {})
+
+    def detail(self) -> ErrorDetail:
+        kind = "server_error" if self.status >= 500 else _KIND_OF_STATUS.get(self.status, "invalid_request_error")
+        return ErrorDetail(_encodable(str(self)), kind, self.param and _encodable(self.param), self.code)
 
 
 def json_reply(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -71,13 +89,8 @@ async def add_request_id(request: web.Request, response: web.StreamResponse) -> 
 
 
 def _error_reply(error: HttpError) -> web.Response:
-    kind = (
-        "server_error"
-        if error.status >= 500
-        else "rate_limit_error"
-        if error.status == 429
-        else "invalid_request_error"
-    )
-    message, param = (text and text.encode(errors="replace").decode() for text in (str(error), error.param))
-    body = {"error": {"message": message, "type": kind, "param": param, "code": error.code}}
-    return json_reply(body, error.status, error.headers)
+    return json_reply(ErrorReply(error.detail()), error.status, error.headers)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

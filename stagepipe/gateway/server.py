@@ -16,7 +16,10 @@ from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.launcher import LogSettings
 from stagepipe.errors import StartupError
-from stagepipe.gateway import replies
+from stagepipe.gateway import openapi, replies
+from stagepipe.gateway.access import Access
+from stagepipe.gateway.chat import Chat
+from stagepipe.gateway.images import Images
 from stagepipe.gateway.service import Service
 from stagepipe.gateway.videos import Videos
 
@@ -25,10 +28,17 @@ logger = logging.getLogger(__name__)
 _LAST_REPLIES_S = 2.0
 
 
-def build_app(engine: Engine, on_loopback: bool) -> web.Application:
-    app = web.Application(middlewares=[replies.errors_as_json])
-    app.on_response_prepare.append(replies.add_request_id)
-    app.add_routes([*Videos(engine).routes(), *Service(engine, on_loopback).routes()])
+def build_app(engine: Engine, access: Access) -> web.Application:
+    app = web.Application(middlewares=[replies.errors_as_json, access.check])
+    app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
+    routes = [route for group in (Videos, Images, Chat, Service) for route in group(engine).routes()]
+    contract = openapi.document(routes)
+
+    async def publish_contract(request: web.Request) -> web.Response:
+        return replies.json_reply(contract)
+
+    app.add_routes([web.route(route.method, route.path, route.handler) for route in routes])
+    app.add_routes([web.get("/openapi.json", publish_contract)])
     return app
 
 
@@ -39,11 +49,14 @@ async def serve(
     async with contextlib.AsyncExitStack() as cleanup:
         listener = cleanup.enter_context(_listen(host, port))
         address, port = listener.getsockname()[:2]
+        access = Access(plan, ipaddress.ip_address(address).is_loopback)
+        if access.is_open_to_the_network:
+            logger.warning("anyone who can reach this port can use it; set STAGEPIPE_API_KEY to require a key")
         engine = Engine(plan, state_folder, logs)
         cleanup.push_async_callback(engine.close)
         await engine.open()
 
-        app = build_app(engine, ipaddress.ip_address(address).is_loopback)
+        app = build_app(engine, access)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S)
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)

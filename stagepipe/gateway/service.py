@@ -1,35 +1,61 @@
 """Routes about the server itself: models, probes and status."""
 
-import msgspec
+from typing import Any, Literal
+
 from aiohttp import web
+from msgspec import Struct
 
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.status import health_of, status_of
+from stagepipe.engine.status import Health, Status, health_of, status_of
 from stagepipe.gateway.fields import require_model
 from stagepipe.gateway.replies import HttpError, json_reply
+from stagepipe.gateway.route import Route
+from stagepipe.protocol.request import Limits
+
+
+class Model(Struct, kw_only=True):
+    """Tasks, defaults and samplers are empty until the workers have described the model."""
+
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "stagepipe"
+    tasks: tuple[str, ...] = ()
+    defaults: dict[str, Any] = {}
+    samplers: tuple[str, ...] = ()
+    loras: list[str]
+    limits: Limits
+
+
+class ModelList(Struct):
+    data: list[Model]
+    object: Literal["list"] = "list"
+
+
+class Probe(Struct):
+    status: Literal["ready", "alive"]
 
 
 class Service:
-    def __init__(self, engine: Engine, on_loopback: bool) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._on_loopback = on_loopback
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get("/v1/models", self.models),
-            web.get("/v1/models/{id:.+}", self.model),
-            web.get("/health", self.health),
-            web.get("/ready", self.ready),
-            web.get("/liveness", self.liveness),
-            web.get("/admin/status", self.status),
+            Route("GET", "/v1/models", self.models, "List the served model", ModelList),
+            Route("GET", "/v1/models/{id:.+}", self.model, "The served model, by name or alias", Model),
+            Route("GET", "/health", self.health, "The state of each stage", Health),
+            Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe),
+            Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe),
+            Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
         ]
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_reply({"object": "list", "data": [self._model_card()]})
+        return json_reply(ModelList([self._model()]))
 
     async def model(self, request: web.Request) -> web.Response:
         require_model(request.match_info["id"], self._engine.plan)
-        return json_reply(self._model_card())
+        return json_reply(self._model())
 
     async def health(self, request: web.Request) -> web.Response:
         health = health_of(self._engine)
@@ -39,27 +65,22 @@ class Service:
 
     async def ready(self, request: web.Request) -> web.Response:
         self._engine.require_ready()
-        return json_reply({"status": "ready"})
+        return json_reply(Probe("ready"))
 
     async def liveness(self, request: web.Request) -> web.Response:
         if fault := self._engine.vitals.fault:
             raise HttpError(503, "internal_error", f"the server is broken: {fault}", headers={"Retry-After": "5"})
-        return json_reply({"status": "alive"})
+        return json_reply(Probe("alive"))
 
     async def status(self, request: web.Request) -> web.Response:
-        if not self._on_loopback:
-            raise HttpError(403, "admin_disabled", "/admin is served only while the gateway listens on loopback")
         return json_reply(status_of(self._engine))
 
-    def _model_card(self) -> dict[str, object]:
-        engine, model = self._engine, self._engine.orchestrator.model
-        card: dict[str, object] = {
-            "id": engine.plan.served_name,
-            "object": "model",
-            "created": int(engine.created_at),
-            "owned_by": "stagepipe",
-            "limits": msgspec.to_builtins(engine.plan.config.limits),
-        }
-        if model:
-            card |= {"tasks": model.admission.rules.tasks, "defaults": model.admission.defaults}
-        return card
+    def _model(self) -> Model:
+        plan, served = self._engine.plan, self._engine.orchestrator.model
+        created = int(self._engine.created_at)
+        model = Model(id=plan.served_name, created=created, loras=plan.loras.names, limits=plan.config.limits)
+        if served:
+            model.tasks, model.samplers = served.admission.rules.tasks, served.admission.rules.samplers
+            # A default adapter may be given by its path.
+            model.defaults = {name: value for name, value in served.admission.defaults.items() if name != "lora"}
+        return model

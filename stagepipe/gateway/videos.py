@@ -1,9 +1,7 @@
 """The /v1/videos routes."""
 
 import asyncio
-import base64
 import time
-from pathlib import Path
 from typing import Annotated, Literal
 
 from aiohttp import web
@@ -11,145 +9,157 @@ from msgspec import Meta, Struct
 
 from stagepipe import schema
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs import JOB_ID
-from stagepipe.gateway import views
+from stagepipe.engine.job_handle import JobHandle
+from stagepipe.engine.jobs import ID_SUFFIX, Submission
+from stagepipe.errors import RequestError
+from stagepipe.gateway import requests, results, views
 from stagepipe.gateway.bodies import read_fields
 from stagepipe.gateway.fields import ParsedRequest, parse_request
-from stagepipe.gateway.replies import HttpError, failure_error, json_reply
+from stagepipe.gateway.replies import HttpError, json_reply
+from stagepipe.gateway.route import EVENTS, Route, query_of
+from stagepipe.gateway.video_events import stream_events
+from stagepipe.media import pictures
 from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.request import GenerationRequest
 
-_READ_ON_LOOP_BYTES = 256 * 1024
 _POLL_MS = (100, 5000)
+_CLIPS = (views.MEDIA_TYPES["mp4"], views.MEDIA_TYPES["npy"])
+_POSTERS = {"thumbnail": (pictures.thumbnail, "image/webp"), "spritesheet": (pictures.spritesheet, "image/jpeg")}
+_TRAJECTORY = "application/octet-stream"
 
 
-class _ListQuery(Struct):
-    after: Annotated[str, Meta(pattern=f"^{JOB_ID.pattern}$", extra={"expected": "a video's id"})] | None = None
+class ListQuery(Struct):
+    after: Annotated[str, Meta(pattern=f"^video{ID_SUFFIX}$", extra={"expected": "a video's id"})] | None = None
     limit: Annotated[int, Meta(ge=0, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
 
-class _ContentQuery(Struct):
-    variant: Literal["video", "0"] = "video"
+class ContentQuery(Struct):
+    variant: Annotated[
+        str,
+        Meta(
+            pattern="^(video|thumbnail|spritesheet|trajectory|[0-9])$",
+            extra={"expected": "video, thumbnail, spritesheet, trajectory or an output's index"},
+        ),
+    ] = "video"
+    index: Annotated[int, Meta(ge=0, le=9, description="Which output a named variant is of.")] = 0
 
 
 class Videos:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._jobs = engine.jobs
+        self._drawing = asyncio.Semaphore(1)  # A poster decodes the clip, which takes memory and a core.
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
+        one, contents = "/v1/videos/{id}", (*_CLIPS, *(kind for _, kind in _POSTERS.values()), _TRAJECTORY)
         return [
-            web.post("/v1/videos", self.create),
-            web.post("/v1/videos/sync", self.create_and_wait),
-            web.get("/v1/videos", self.page),
-            web.get("/v1/videos/{id}", self.retrieve),
-            web.delete("/v1/videos/{id}", self.delete),
-            web.post("/v1/videos/{id}/cancel", self.cancel),
-            web.get("/v1/videos/{id}/content", self.content),
+            Route("POST", "/v1/videos", self.create, "Submit a job", views.Video, [EVENTS], requests.VideoBody),
+            Route(
+                "POST", "/v1/videos/sync", self.sync, "Make a clip", results.DataReply, _CLIPS, requests.SyncVideoBody
+            ),
+            Route("GET", "/v1/videos", self.page, "List jobs", views.VideoList, query=ListQuery),
+            Route("GET", one, self.retrieve, "Look at a job", views.Video),
+            Route("DELETE", one, self.delete, "Cancel a job and remove it", views.VideoDeleted),
+            Route("POST", f"{one}/cancel", self.cancel, "Cancel a job and keep its record", views.Video),
+            Route("POST", f"{one}/remix", self.remix, "Rerun with a new prompt", views.Video, body=requests.RemixBody),
+            Route("GET", f"{one}/content", self.content, "Download a result", None, contents, query=ContentQuery),
+            Route("GET", f"{one}/events", self.events, "Follow a job", None, [EVENTS]),
         ]
 
-    async def create(self, request: web.Request) -> web.Response:
+    async def create(self, request: web.Request) -> web.StreamResponse:
         parsed = await self._parse(request)
-        return self._reply(await self._jobs.submit(parsed.request, parsed.warnings, _idempotency_key(request)))
+        if not parsed.envelope.stream:
+            return self._reply(await self._jobs.submit(parsed.submission, results.idempotency_key(request)))
+        async with results.attended(self._engine, request, parsed.submission, stored=True) as job:
+            return await stream_events(request, job, self._view)
 
-    async def create_and_wait(self, request: web.Request) -> web.Response:
+    async def sync(self, request: web.Request) -> web.Response:
         parsed = await self._parse(request)
-        if key := _idempotency_key(request):
-            # A client that sends a key means to come back, so this job is stored and outlives the connection.
-            submitted = await self._jobs.submit(parsed.request, parsed.warnings, key)
-            record = _found(await self._jobs.wait(submitted.id), submitted.id)
-            return await _file_reply(record, self._engine.store.result_path(record), parsed.response_format)
-        with self._jobs.blocking(parsed.request, parsed.warnings) as job:
-            await job.wait()
-            return await _file_reply(job.record, job.output, parsed.response_format)
+        response_format = parsed.envelope.response_format or "file"
+        if parsed.envelope.stream or response_format == "url":
+            param = "stream" if parsed.envelope.stream else "response_format"
+            raise RequestError(f"{param}: this route answers with a file or base64; use POST /v1/videos", param=param)
+        results.refuse_trajectory(parsed.submission.request)
+        if response_format == "file":
+            results.refuse_several_files(parsed.submission.request)
+        async with results.attended(self._engine, request, parsed.submission) as job:
+            await results.succeeded(job)
+            return results.file_reply(job) if response_format == "file" else await results.base64_reply(job)
+
+    async def remix(self, request: web.Request) -> web.Response:
+        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
+        ignored: list[str] = []
+        prompt = parse_fields(requests.RemixBody, fields, ignored).prompt
+        source = await self._find(request)
+        record = source.record
+        try:
+            image_file = source.path_of(record.file_name("image"))
+            image = await asyncio.to_thread(image_file.read_bytes) if record.image_bytes else None
+        except FileNotFoundError:
+            raise results.gone() from None
+        again = parse_fields(GenerationRequest, record.request.asked_again() | {"prompt": prompt, "image": image})
+        warnings = ["a remix takes only a prompt; the other fields were ignored"] if ignored else []
+        submission = Submission(again, warnings, remixed_from=record.id)
+        return self._reply(await self._jobs.submit(submission, results.idempotency_key(request)))
 
     async def retrieve(self, request: web.Request) -> web.Response:
-        job = request.match_info["id"]
-        return self._reply(_found(await self._jobs.get(job), job))
+        return self._reply(await self._find(request))
 
     async def page(self, request: web.Request) -> web.Response:
-        query = _query(_ListQuery, request)
-        records = await self._jobs.page(query.after, query.limit + 1, newest_first=query.order == "desc")
+        query = query_of(request, ListQuery)
+        records = await self._jobs.page("video", query.after, query.limit + 1, newest_first=query.order == "desc")
         data = [self._view(record) for record in records[: query.limit]]
-        ends = {"first_id": data[0].id if data else None, "last_id": data[-1].id if data else None}
-        return json_reply({"object": "list", "data": data, **ends, "has_more": len(records) > query.limit})
+        first, last = (data[0].id, data[-1].id) if data else (None, None)
+        return json_reply(views.VideoList(data=data, first_id=first, last_id=last, has_more=len(records) > query.limit))
 
     async def cancel(self, request: web.Request) -> web.Response:
-        job = request.match_info["id"]
-        return self._reply(_found(await self._jobs.cancel(job), job))
+        await self._jobs.cancel(job := await self._find(request))
+        return self._reply(job)
 
     async def delete(self, request: web.Request) -> web.Response:
-        job = request.match_info["id"]
-        if not await self._jobs.delete(job):
-            raise _not_found(job)
-        return json_reply({"id": job, "object": "video.deleted", "deleted": True})
+        await self._jobs.delete(job := await self._find(request))
+        return json_reply(views.VideoDeleted(job.record.id))
+
+    async def events(self, request: web.Request) -> web.StreamResponse:
+        return await stream_events(request, await self._find(request), self._view)
 
     async def content(self, request: web.Request) -> web.StreamResponse:
-        job = request.match_info["id"]
-        record = _found(await self._jobs.get(job), job)
-        _query(_ContentQuery, request)
-        if record.failure:
-            raise HttpError(422, record.failure.code, f"the job failed, so it has no content: {record.failure.message}")
-        if not record.file:
-            raise HttpError(404, "video_not_ready", "the job is not finished yet; poll it until it is completed")
-        path = self._engine.store.result_path(record)
-        if not path.exists():
-            raise HttpError(404, "video_not_found", "the job's file is no longer in the state folder")
-        headers = {
-            "Content-Type": views.MEDIA_TYPES[record.request.output_format],
-            "Content-Disposition": f'inline; filename="{path.name}"',
-        }
-        return web.FileResponse(path, headers=headers | views.result_headers(record))
+        job, query = await self._find(request), query_of(request, ContentQuery)
+        results.require_content(job)
+        record, index = job.record, int(query.variant) if query.variant.isdecimal() else query.index
+        output = results.stored_output_reply(job, index)
+        if query.variant == "trajectory":
+            if not record.files[index].trajectory_bytes:
+                raise HttpError(404, "no_trajectory", "the job did not set a return_trajectory field", "variant")
+            return results.stored_file_reply(job, record.file_name("trajectory", index), _TRAJECTORY)
+        if query.variant not in _POSTERS:
+            return output
+        draw, media_type = _POSTERS[query.variant]
+        clip = job.path_of(record.file_name("output", index))
+        try:
+            async with self._drawing:
+                poster = await asyncio.to_thread(draw, clip, record.files[index].num_frames)
+        except FileNotFoundError:
+            raise results.gone() from None
+        return web.Response(body=poster, content_type=media_type)
 
     async def _parse(self, request: web.Request) -> ParsedRequest:
         plan = self._engine.plan
-        return parse_request(await read_fields(request, plan.config.limits.max_upload_bytes), plan)
+        return await parse_request(await read_fields(request, plan.config.limits.max_upload_bytes), "video", plan)
+
+    async def _find(self, request: web.Request) -> JobHandle:
+        wanted = request.match_info["id"]
+        if job := await self._jobs.get("video", wanted):
+            return job
+        raise HttpError(404, "video_not_found", f"there is no video {schema.show(wanted)}; it may have expired", "id")
 
     def _view(self, record: JobRecord) -> views.Video:
         return views.video_of(record, self._engine.plan.config.retention.max_age_s)
 
-    def _reply(self, record: JobRecord) -> web.Response:
+    def _reply(self, job: JobHandle) -> web.Response:
         """Clients poll at a tenth of the job's age: soon for a short job, seldom for a long one."""
-        age_ms = 1000 * (time.time() - record.created_at)
+        age_ms = 1000 * (time.time() - job.record.created_at)
         poll_ms = int(min(max(age_ms / 10, _POLL_MS[0]), _POLL_MS[1]))
-        return json_reply(self._view(record), headers={"openai-poll-after-ms": str(poll_ms)})
-
-
-async def _file_reply(record: JobRecord, path: Path | None, response_format: str) -> web.Response:
-    if record.failure:
-        raise failure_error(record.failure)
-    assert path and record.file
-    headers = views.result_headers(record)
-    if response_format == "b64_json":
-        body = {
-            "created": int(record.created_at),
-            "data": [{"b64_json": await asyncio.to_thread(lambda: base64.b64encode(path.read_bytes()).decode())}],
-            "seed": record.request.seed,
-            "warnings": record.warnings,
-            "stage_durations": views.stage_durations(record),
-            "peak_memory_mb": round(record.usage.peak_memory_mb, 1),
-        }
-        return json_reply(body, headers=headers)
-    # An open file can still be sent after the job's owner has deleted it.
-    content = path.read_bytes() if record.file.nbytes <= _READ_ON_LOOP_BYTES else path.open("rb")
-    headers["Content-Disposition"] = f'inline; filename="{record.id}.{record.request.output_format}"'
-    return web.Response(body=content, headers=headers, content_type=views.MEDIA_TYPES[record.request.output_format])
-
-
-def _query(cls: type[schema.T], request: web.Request) -> schema.T:
-    return parse_fields(cls, {name: value for name, value in request.query.items() if value}, unknown=[])
-
-
-def _idempotency_key(request: web.Request) -> bytes | None:
-    return request.headers.get("Idempotency-Key", "").encode(errors="surrogateescape") or None
-
-
-def _found(record: JobRecord | None, job: str) -> JobRecord:
-    if record is None:
-        raise _not_found(job)
-    return record
-
-
-def _not_found(job: str) -> HttpError:
-    return HttpError(404, "video_not_found", f"there is no video {schema.show(job)}; it may have expired", "id")
+        return json_reply(self._view(job.record), headers={"openai-poll-after-ms": str(poll_ms)})

@@ -1,14 +1,22 @@
 """A job as clients see it. Only what is named here ever leaves the server."""
 
 import json
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from stagepipe.protocol.jobs import JobRecord, JobState
+from stagepipe.protocol.jobs import FileFacts, JobRecord, JobState
+from stagepipe.protocol.request import ResolvedRequest
 
-MEDIA_TYPES = {"mp4": "video/mp4", "npy": "application/x-npy"}
+MEDIA_TYPES = {
+    "mp4": "video/mp4",
+    "npy": "application/x-npy",
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "webp": "image/webp",
+}
 
 Status = Literal["queued", "in_progress", "completed", "failed"]
 # The SDK stops polling at any other status.
@@ -26,7 +34,13 @@ class VideoError(Struct):
     message: str
 
 
-class VideoMetrics(Struct, kw_only=True):
+class LoraUsed(Struct):
+    name: str
+    scale: float
+    expert: str | None
+
+
+class Metrics(Struct, kw_only=True):
     width: int
     height: int
     num_inference_steps: int
@@ -48,25 +62,44 @@ class Video(Struct, kw_only=True):
     size: str
     prompt: str
     error: VideoError | None
-    remixed_from_video_id: str | None = None
+    remixed_from_video_id: str | None
     seed: int
     fps: int
     num_frames: int
     num_inference_steps: int
     negative_prompt: str
     guidance_scale: float | None
+    guidance_scale_2: float | None
+    boundary_ratio: float | None
     flow_shift: float | None
+    sampler: str | None
+    lora: list[LoraUsed]
+    n: int
     output_format: str
     warnings: list[str]
     inference_time_s: float | None
     stage_durations: dict[str, float]
     peak_memory_mb: float
-    metrics: VideoMetrics
+    metrics: Metrics
+
+
+class VideoList(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[Video]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class VideoDeleted(Struct):
+    id: str
+    object: Literal["video.deleted"] = "video.deleted"
+    deleted: bool = True
 
 
 def video_of(record: JobRecord, max_age_s: float) -> Video:
     request, usage, ended_at = record.request, record.usage, record.ended_at
-    shape = record.file or request
+    shape = _shape_of(record)
     return Video(
         id=record.id,
         model=record.model,
@@ -76,7 +109,7 @@ def video_of(record: JobRecord, max_age_s: float) -> Video:
         completed_at=int(ended_at) if ended_at else None,
         expires_at=int(ended_at + max_age_s) if ended_at else None,
         seconds=f"{shape.num_frames / shape.fps:g}",
-        size=f"{shape.width}x{shape.height}",
+        size=size_of(record),
         prompt=request.prompt,
         error=VideoError(record.failure.code, record.failure.message) if record.failure else None,
         seed=request.seed,
@@ -85,21 +118,75 @@ def video_of(record: JobRecord, max_age_s: float) -> Video:
         num_inference_steps=request.num_inference_steps,
         negative_prompt=request.negative_prompt,
         guidance_scale=request.guidance_scale,
+        guidance_scale_2=request.guidance_scale_2,
+        boundary_ratio=request.boundary_ratio,
         flow_shift=request.flow_shift,
+        sampler=request.sampler,
+        lora=[LoraUsed(lora.name, lora.scale, lora.expert) for lora in request.loras],
+        n=request.n,
+        remixed_from_video_id=record.remixed_from,
         output_format=request.output_format,
         warnings=record.warnings,
         inference_time_s=round(usage.inference_time_s, 4) if ended_at else None,
         stage_durations=stage_durations(record),
         peak_memory_mb=round(usage.peak_memory_mb, 1),
-        metrics=VideoMetrics(
-            width=shape.width,
-            height=shape.height,
-            num_inference_steps=request.num_inference_steps,
-            image_num=1,
-            queue_wait_s=round(usage.queue_wait_s, 4),
-            attempts=usage.attempts,
-        ),
+        metrics=metrics_of(record),
     )
+
+
+class Summary(Struct, kw_only=True):
+    """What every reply that carries a result says about it."""
+
+    created: int
+    model: str
+    size: str
+    output_format: str
+    seed: int
+    warnings: list[str]
+    stage_durations: dict[str, float]
+    peak_memory_mb: float
+    metrics: Metrics
+
+
+def summary_of(record: JobRecord) -> dict[str, Any]:
+    """The fields of a Summary."""
+    return {
+        "created": int(record.created_at),
+        "model": record.model,
+        "size": size_of(record),
+        "output_format": record.request.output_format,
+        "seed": record.request.seed,
+        "warnings": record.warnings,
+        "stage_durations": stage_durations(record),
+        "peak_memory_mb": round(record.usage.peak_memory_mb, 1),
+        "metrics": metrics_of(record),
+    }
+
+
+def metrics_of(record: JobRecord) -> Metrics:
+    shape = _shape_of(record)
+    return Metrics(
+        width=shape.width,
+        height=shape.height,
+        num_inference_steps=record.request.num_inference_steps,
+        image_num=record.request.n,
+        queue_wait_s=round(record.usage.queue_wait_s, 4),
+        attempts=record.usage.attempts,
+    )
+
+
+def size_of(record: JobRecord) -> str:
+    shape = _shape_of(record)
+    return f"{shape.width}x{shape.height}"
+
+
+def _shape_of(record: JobRecord) -> FileFacts | ResolvedRequest:
+    """What was written, or until then what is expected."""
+    if record.files:
+        return record.files[0]
+    request = record.request
+    factor = 2**request.frame_interpolation_exp if request.enable_frame_interpolation else 1
+    return replace(request, num_frames=(request.num_frames - 1) * factor + 1, fps=request.fps * factor)
 
 
 def stage_durations(record: JobRecord) -> dict[str, float]:

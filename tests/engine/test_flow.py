@@ -4,10 +4,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from tests.support.clips import load_npy
 from tests.support.server import Server, wait_for
 from tests.support.steering import Steering, steered
 
@@ -95,39 +93,3 @@ def test_health_answers_during_a_large_encode(synthetic):
         in_flight = [synthetic.health()["in_flight"] for _ in range(3)]
         assert clip.result()[4:8] == b"ftyp"
     assert in_flight == [1, 1, 1]
-
-
-class TestAChunkStreamToAFourthPool:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def server(cls, tmp_path_factory):
-        stages = (
-            "stages=[{name: model, uses: [wan.encoder, 'tests.support.stages:WanDenoiser',"
-            " 'tests.support.stages:WanDecoder'], threads: 1, devices: cpu},"
-            " {name: invert, uses: 'tests.support.stages:Invert', devices: cpu}]"
-        )
-        with Server(tmp_path_factory.mktemp("stream"), "demo", stages) as server:
-            server.steering = Steering(server.folder)
-            yield server
-
-    def test_chunks_flow_before_the_end_and_a_slow_reader_holds_the_writer(self, server, demo):
-        server.steering.hold("invert", seed=1, step=1)
-        job = server.submit(num_frames=33, num_inference_steps=2)
-        server.steering.wait_until_at("decoder", job, 4)
-        wait_for(lambda: server.status()["edges"][0]["bytes_in_use"] == 2 * 4 * 64 * 64 * 3)
-        assert server.steering.steps("decoder", job) == [0, 1, 2, 3, 4]
-        server.steering.clear()
-        np.testing.assert_equal(load_npy(server.content(job)), 255 - demo.frames(num_frames=33, num_inference_steps=2))
-        server.assert_at_rest()
-
-    @pytest.mark.parametrize("victim", ["model", "invert"])
-    def test_a_broken_stream_restarts_both_ends_without_denoising_again(self, server, demo, victim):
-        server.steering.hold("invert", seed=1, step=1)
-        job = server.submit(num_frames=33, num_inference_steps=2)
-        server.steering.wait_until_at("invert", job, 1)
-        wait_for(lambda: any(server.state.glob("checkpoints/*")))
-        server.kill_worker(victim)
-        server.steering.clear()
-        np.testing.assert_equal(load_npy(server.content(job)), 255 - demo.frames(num_frames=33, num_inference_steps=2))
-        assert server.steering.steps("denoiser", job) == [0, 1]
-        server.assert_at_rest()

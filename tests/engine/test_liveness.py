@@ -8,6 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.launcher import LogSettings
+from stagepipe.gateway.access import Access
 from stagepipe.gateway.server import build_app
 from stagepipe.scheduler import credits
 
@@ -26,7 +27,7 @@ async def test_a_dead_task_fails_liveness(engine):
     async def dies():
         raise KeyError("planted")
 
-    async with TestClient(TestServer(build_app(engine, on_loopback=True))) as client:
+    async with TestClient(TestServer(build_app(engine, Access(engine.plan, on_loopback=True)))) as client:
         assert (await client.get("/liveness")).status == 200
         await asyncio.wait([engine.vitals.spawn(dies())])
         reply = await client.get("/liveness")
@@ -36,12 +37,12 @@ async def test_a_dead_task_fails_liveness(engine):
 async def test_a_state_with_no_way_forward_is_reported_not_spun_on(engine, monkeypatch):
     await engine.start()
     monkeypatch.setattr(credits, "can_take", lambda worker, job: False)
-    async with TestClient(TestServer(build_app(engine, on_loopback=True))) as client:
+    async with TestClient(TestServer(build_app(engine, Access(engine.plan, on_loopback=True)))) as client:
         reply = await client.post("/v1/videos/sync", json={"prompt": "a"})
         assert reply.status == 500 and "no progress is possible" in await reply.text()
         assert [(await client.get(path)).status for path in ("/liveness", "/ready", "/health")] == [503] * 3
 
 
 async def test_admin_is_not_served_beyond_loopback(engine):
-    async with TestClient(TestServer(build_app(engine, on_loopback=False))) as client:
+    async with TestClient(TestServer(build_app(engine, Access(engine.plan, on_loopback=False)))) as client:
         assert (await client.get("/admin/status")).status == 403

@@ -46,16 +46,16 @@ async def test_a_crash_between_deleting_a_row_and_its_file_leaves_no_file(tmp_pa
     await store.insert(record)
     (tmp_path / "output").write_bytes(b"clip")
     record.state, record.ended_at = JobState.COMPLETED, 1
-    record.file = FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=4)
-    await store.finish(record, tmp_path / "output")
+    record.files = (FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=4),)
+    await store.finish(record, {"video_1.mp4": tmp_path / "output"})
     assert await store.get("video_1") == record
     monkeypatch.setattr(store, "empty_trash", lambda: asyncio.sleep(0))
     assert await store.sweep(Retention(max_age_s=1), now=3) is None
     store.close()
-    assert store.result_path(record).exists()
+    assert (tmp_path / "video_1.mp4").exists()
 
     store = JobStore(tmp_path / "db", tmp_path)
     await store.empty_trash()
     store.close()
-    assert not store.result_path(record).exists()
+    assert not (tmp_path / "video_1.mp4").exists()
     assert sqlite3.connect(tmp_path / "db").execute("SELECT bytes FROM total").fetchone() == (0,)

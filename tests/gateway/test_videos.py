@@ -78,6 +78,7 @@ def test_all_three_encodings_mean_the_same(demo):
         ("guidance_scale", 0),
         ("guidance_scale", 3.5),
         ("flow_shift", 3),
+        ("sampler", "euler"),
         ("seed", 0),
     ],
 )
@@ -92,7 +93,7 @@ def test_an_omitted_field_equals_its_default(demo):
     defaults = demo.get("/v1/models/demo").json()["defaults"]
     assert defaults == {
         **{"width": 64, "height": 64, "num_frames": 17, "fps": 16, "num_inference_steps": 20},
-        **{"guidance_scale": 2, "flow_shift": 1, "negative_prompt": ""},
+        **{"guidance_scale": 2, "flow_shift": 1, "negative_prompt": "", "sampler": "unipc"},
     }
     assert demo.generate(**defaults) == demo.generate(size="auto")
 

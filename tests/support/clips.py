@@ -4,6 +4,7 @@ import io
 
 import av
 import numpy as np
+from PIL import Image
 
 COLOURS = {
     "red": (1, 0, 0),
@@ -21,6 +22,10 @@ def decode_mp4(data):
     with av.open(io.BytesIO(data)) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
         return np.stack(frames), container.streams.video[0].average_rate
+
+
+def decode_picture(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
 
 
 def load_npy(data):

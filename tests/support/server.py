@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partialmethod
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,9 @@ def in_mount_namespace(folder, size):
 class Server:
     """`folder` holds its state, its log, and the files through which the stages in `stages.py` are steered."""
 
-    def __init__(self, folder, config="synthetic", *settings, flags=(), env=None, command=STAGEPIPE, cwd=ROOT):
+    def __init__(
+        self, folder, config="synthetic", *settings, flags=(), env=None, command=STAGEPIPE, cwd=ROOT, key=None
+    ):
         self.folder = Path(folder)
         self.state = self.folder / "state"
         self.port = free_port()
@@ -71,6 +74,7 @@ class Server:
         self.config, self.settings, self.flags = str(config), list(settings), list(flags)
         self.env = os.environ | {"STAGEPIPE_TEST_FOLDER": str(self.folder)} | (env or {})
         self.command, self.cwd = list(command), cwd
+        self.key = key
         self.process = None
 
     def __enter__(self):
@@ -126,14 +130,13 @@ class Server:
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
-    def get(self, path, **options):
-        return requests.get(self.url + path, timeout=120, **options)
+    def request(self, method, path, headers=None, **options):
+        headers = {"Authorization": self.key and f"Bearer {self.key}", **(headers or {})}
+        return requests.request(method, self.url + path, headers=headers, timeout=120, **options)
 
-    def post(self, path, **options):
-        return requests.post(self.url + path, **{"timeout": 120} | options)
-
-    def delete(self, path, **options):
-        return requests.delete(self.url + path, timeout=120, **options)
+    get = partialmethod(request, "GET")
+    post = partialmethod(request, "POST")
+    delete = partialmethod(request, "DELETE")
 
     def health(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log[-4000:]}"
@@ -193,7 +196,7 @@ class Server:
         status = self.status()
         found = [edge for edge in status["edges"] if edge["credits_in_use"] or edge["bytes_in_use"]]
         found += [status["jobs"]] if any(status["jobs"].values()) else []
-        return found + [*self.state.glob("checkpoints/*"), *self.state.glob("unfinished/*/*")]
+        return [*found, *self.state.glob("checkpoints/*"), *self.state.glob("unfinished/*/*")]
 
     def footprint(self):
         """Child processes, and the shared memory and other descriptors that each process holds."""

@@ -57,9 +57,13 @@ def _steerable(base, pool):
                 return super().step(job, state, index)
             with (_folder() / "steps").open("a") as log:
                 log.write(f"{pool} {job.id} {index}\n")
-            if _act(_folder() / f"fault.{pool}.{job.request.seed}.{index}") == "nan":
+            fault = _act(_folder() / f"fault.{pool}.{job.request.seed}.{index}")
+            if fault == "nan":
                 state.latents = state.latents * torch.nan
-            return super().step(job, state, index)
+            output = super().step(job, state, index)
+            if fault == "noise":
+                output.media.frames = torch.randint_like(output.media.frames, 256)
+            return output
 
     return Steerable
 

@@ -1,0 +1,52 @@
+"""Server-sent events, in the one form that every client reads: a line of `data:` each, and `[DONE]` last."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+import msgspec
+from aiohttp import web
+
+from stagepipe.gateway.replies import ErrorReply, HttpError
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_S = 15
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class EventStream:
+    def __init__(self) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+
+    async def send(self, data: object, event_id: str | None = None) -> None:
+        """Waits while the client is behind, so that nothing piles up here."""
+        prefix = f"id: {event_id}\n".encode() if event_id else b""
+        await self.response.write(b"%bdata: %b\n\n" % (prefix, msgspec.json.encode(data)))
+
+    async def keep_alive(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_S)
+                await self.response.write(b": keep-alive\n\n")
+
+
+@contextlib.asynccontextmanager
+async def event_stream(request: web.Request) -> AsyncIterator[EventStream]:
+    """An error inside the block becomes the stream's last event, since the status has been sent."""
+    stream = EventStream()
+    await stream.response.prepare(request)
+    keeping_alive = asyncio.create_task(stream.keep_alive())
+    try:
+        yield stream
+    except HttpError as error:
+        await stream.send(ErrorReply(error.detail()))
+    except ConnectionError:
+        raise
+    except Exception:
+        logger.exception("a stream failed")
+        await stream.send(ErrorReply(HttpError(500, "internal_error", "the server failed; see its log").detail()))
+    finally:
+        keeping_alive.cancel()
+    await stream.response.write_eof(b"data: [DONE]\n\n")
