@@ -1,1 +1,1 @@
-"""Wan text-to-video, on Diffusers' modules."""
+"""The Wan family, on Diffusers' modules."""

@@ -1,16 +1,31 @@
 """Latents to uint8 frames. Each step decodes one latent frame, so memory does not grow with the clip's length."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.rules import SizeRule
+from stagepipe.stages import previews
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.components import Component
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import read_family
+from stagepipe.stages.wan.state import refuse_half_denoised
+from stagepipe.stages.wan.vae import LatentScale, decode_by_frame, to_frames
 
 _LARGEST_TILE = 256
+_CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
+_TILED = "the VAE ran out of memory, so the clip was decoded in tiles, which changes it slightly"
+
+
+@dataclass
+class Decoding:
+    latents: torch.Tensor
+    chunks: Iterator[torch.Tensor]
 
 
 class WanDecoder(Stage):
@@ -33,57 +48,65 @@ class WanDecoder(Stage):
 
     def load(self) -> None:
         self._vae = vae = self._component.load(without="encoder")
-        self._dtype = vae.dtype
-        # Stock Diffusers divides by the reciprocal, which rounds differently from multiplying.
-        self._mean = self._per_channel(vae.config.latents_mean)
-        self._inverse_deviation = 1.0 / self._per_channel(vae.config.latents_std)
+        self._scale = LatentScale(vae, vae.dtype)
         if self.context.numerics == "fast":
             torch.nn.utils.convert_conv3d_weight_memory_format(vae.decoder, torch.channels_last_3d)
             torch.nn.utils.convert_conv2d_weight_memory_format(vae.decoder, torch.channels_last)
 
     def warm_up(self, job: Job) -> None:
         noise = torch.zeros(self._family.latent_shape(job.request), device=self.context.device)
-        latents = self.start(job, OmniPayload(latent=noise))
+        state = self.start(job, OmniPayload(latent=noise))
         for index in range(self.count_steps(job)):
-            self.step(job, latents, index)
+            self.step(job, state, index)
+
+    def publish(self) -> dict[str, Any]:
+        def decode_stills(latents: torch.Tensor) -> torch.Tensor:
+            return next(self._decode(latents.unsqueeze(2).to(self.context.device)))[:, :, 0]
+
+        # Larger swatches are less skewed by their edges, but a real VAE on a CPU would take minutes over them.
+        pixels = _CPU_SWATCH_PIXELS if self.context.device.type == "cpu" else _GPU_SWATCH_PIXELS
+        side = -(-pixels // self._family.spatial_ratio)
+        return {previews.COLOUR_MAP: previews.fit_colour_map(self._family.channels, side, decode_stills)}
 
     def count_steps(self, job: Job) -> int:
-        return self._family.latent_shape(job.request)[2]
+        return _trajectory_steps(job) + self._family.latent_shape(job.request)[2]
 
-    def start(self, job: Job, payload: OmniPayload) -> torch.Tensor:
+    def start(self, job: Job, payload: OmniPayload) -> Decoding:
         if payload.latent is None:
             raise PayloadError("latent is missing; wan.denoiser must come first")
-        latents = payload.latent.to(self._dtype) / self._inverse_deviation + self._mean
-        if job.low_memory:
-            return self._decode_in_tiles(job, latents)
-        job.scratch["cache"] = internals.empty_decoder_cache(self._vae)
-        projected: torch.Tensor = self._vae.post_quant_conv(latents)
-        return projected
+        refuse_half_denoised(payload)
+        return Decoding(payload.latent, self._chunks(job, payload.latent))
 
-    def step(self, job: Job, state: torch.Tensor, index: int) -> OmniPayload:
+    def step(self, job: Job, state: Decoding, index: int) -> OmniPayload | None:
+        """The trajectory comes first, because the last chunk ends the job."""
+        if job.trajectory is None or index >= _trajectory_steps(job):
+            return OmniPayload(media=Media(frames=next(state.chunks)))
+        latents = job.trajectory.recorded("latents", index)[None].to(self.context.device)
+        if self._family.starts_with_image(job.request):
+            latents = torch.cat([state.latents[:, :, :1], latents[:, :, 1:]], dim=2)
+        job.trajectory.record("decoded", index, torch.cat([chunk.cpu() for chunk in self._chunks(job, latents)]))
+        return None
+
+    def _chunks(self, job: Job, latents: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The frames of each latent frame in turn."""
         if job.low_memory:
-            end = index * self._family.temporal_ratio + 1
-            return OmniPayload(media=Media(frames=state[max(end - self._family.temporal_ratio, 0) : end]))
-        latent = state[:, :, index : index + 1]
-        if self.context.numerics == "fast":
-            latent = latent.contiguous(memory_format=torch.channels_last_3d)
-        pixels = internals.decode_latent_frame(self._vae, latent, job.scratch["cache"], first=index == 0)
-        return OmniPayload(media=Media(frames=_to_frames(pixels)))
+            frames = self._decode_in_tiles(job, latents)
+            yield from frames.tensor_split(list(range(1, len(frames), self._family.temporal_ratio)))
+        else:
+            yield from map(to_frames, self._decode(latents))
+
+    def _decode(self, latents: torch.Tensor) -> Iterator[torch.Tensor]:
+        return decode_by_frame(self._vae, self._scale.restored(latents), self.context.numerics == "fast")
 
     def _decode_in_tiles(self, job: Job, latents: torch.Tensor) -> torch.Tensor:
         """The whole clip's frames. A tile's overlap is a quarter of it, and both are whole latent pixels."""
         unit = 4 * self._family.spatial_ratio
         tile = max(min(max(job.request.width, job.request.height) // 2, _LARGEST_TILE) // unit, 1) * unit
-        pixels = internals.decode_in_tiles(self._vae, latents, tile, tile * 3 // 4)
-        job.warnings.append("the VAE ran out of memory, so the clip was decoded in tiles, which changes it slightly")
-        return _to_frames(pixels.cpu())
-
-    def _per_channel(self, values: list[float]) -> torch.Tensor:
-        return torch.tensor(values).view(1, -1, 1, 1, 1).to(self.context.device, self._dtype)
+        pixels = internals.decode_in_tiles(self._vae, self._scale.restored(latents), tile, tile * 3 // 4)
+        if _TILED not in job.warnings:
+            job.warnings.append(_TILED)
+        return to_frames(pixels.cpu())
 
 
-def _to_frames(pixels: torch.Tensor) -> torch.Tensor:
-    if pixels.isnan().any():
-        raise FloatingPointError("the VAE produced NaN")
-    unit_range = (pixels[0] * 0.5 + 0.5).clamp(0, 1)
-    return (unit_range.float() * 255).round().to(torch.uint8).permute(1, 2, 3, 0).contiguous()
+def _trajectory_steps(job: Job) -> int:
+    return job.request.num_inference_steps if job.trajectory and job.request.return_trajectory_decoded else 0

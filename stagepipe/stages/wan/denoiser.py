@@ -1,30 +1,33 @@
-"""Text embeddings to latents, one solver step at a time."""
+"""Embeddings to latents, one sampler step at a time."""
 
-from typing import Any
+from typing import Annotated
 
 import torch
-from msgspec import Struct, field
+from msgspec import Meta, Struct
 
-from stagepipe.errors import PayloadError, StartupError
+from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.rules import ModelRules, SizeRule
+from stagepipe.schema import FieldError
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component, component_class
-from stagepipe.stages.wan import internals
-from stagepipe.stages.wan.family import SHIFT_KEYS, read_family, uses_guidance
-from stagepipe.stages.wan.text_attention import CachedTextAttention, TextContext
+from stagepipe.stages.lora import LoraCache, ScaledAdapter
+from stagepipe.stages.lora_files import Tensors
+from stagepipe.stages.wan import conditioning
+from stagepipe.stages.wan.expert import Expert, Predictor
+from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family, uses_guidance
+from stagepipe.stages.wan.previewer import Previewer
+from stagepipe.stages.wan.samplers import Sampler, build_sampler, is_stochastic
+from stagepipe.stages.wan.state import DenoiserState, hand_over, refuse_half_denoised, take_over
+
+_GENERATOR_BYTES = 8192
 
 
 class DenoiserOptions(Struct, frozen=True):
+    expert: ExpertName | None = None
+    """Hold only this one of a model's two experts, and take only its steps."""
+    max_loaded_loras: Annotated[int, Meta(ge=0, le=1000)] = 4
     fold_padding: bool | None = None
     """By default only on a CPU: on a GPU the bias that it needs can force a slower attention kernel."""
-
-
-class DenoiserState(Struct, kw_only=True):
-    latents: torch.Tensor
-    prompt: torch.Tensor
-    negative_prompt: torch.Tensor | None = None
-    solver: internals.SolverMemory = field(default_factory=internals.SolverMemory)
 
 
 class WanDenoiser(Stage):
@@ -35,10 +38,16 @@ class WanDenoiser(Stage):
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)
-        self._component = Component(context, "transformer", torch.bfloat16)
-        self._solver_config = context.model.read_json("scheduler/scheduler_config.json")
-        if self._solver_config.get("stochastic_sampling"):
-            raise StartupError("scheduler_config.json: stochastic_sampling is not supported")
+        self._only: ExpertName | None = context.options.expert
+        names: list[ExpertName] = list(EXPERT_FOLDERS) if self._family.rules.experts else ["high_noise"]
+        if self._only:
+            if self._only not in self._family.rules.experts:
+                raise FieldError(("options", "expert"), "this model has one transformer, not two experts; leave it out")
+            names = [self._only]
+            self.time_share /= len(EXPERT_FOLDERS)
+        self._experts = {name: Expert(context, name) for name in names}
+        self._loras = LoraCache(context.options.max_loaded_loras, _to_diffusers_keys)
+        self._previewer = Previewer(context)
         fold = context.options.fold_padding
         self._fold = context.numerics == "fast" and (context.device.type == "cpu" if fold is None else fold)
 
@@ -46,67 +55,135 @@ class WanDenoiser(Stage):
         return self._family.rules
 
     def output_size(self) -> SizeRule:
-        family = self._family
-        latent_frame = family.channels * torch.float32.itemsize / family.spatial_ratio**2
-        per_frame = latent_frame / family.temporal_ratio
-        return SizeRule(per_pixel=latent_frame - per_frame, per_pixel_and_frame=per_frame)
+        if self._only != "high_noise":
+            return self._family.payload_size(latents=1, conditions=False)
+        remembered = self._family.scheduler.get("solver_order", 2) + 1
+        return self._family.payload_size(latents=1 + remembered, conditions=True, extra_bytes=_GENERATOR_BYTES)
 
     def components(self) -> tuple[str, ...]:
-        return ("transformer", "scheduler")
+        return *(EXPERT_FOLDERS[name] for name in self._experts), "scheduler"
 
     def weight_bytes(self) -> int:
-        return self._component.weight_bytes()
+        return sum(expert.component.weight_bytes() for expert in self._experts.values())
 
     def load(self) -> None:
-        self._solver_class = component_class(self.context, "scheduler")
-        self._model = self._component.load()
-        self._dtype = self._model.dtype
-        if self.context.numerics == "fast":
-            for block in self._model.blocks:
-                block.attn2.set_processor(CachedTextAttention())
+        for expert in self._experts.values():
+            expert.load()
 
     def warm_up(self, job: Job) -> None:
-        text = torch.zeros(1, 2, self._family.text_width, device=self.context.device)
-        state = self.start(job, OmniPayload(embed=Embed(prompt=text, negative_prompt=text)))
-        for index in range(self.count_steps(job)):
-            self.step(job, state, index)
+        state = self._first_state(job, self._blank_input(job))
+        for index, name in zip(range(min(job.request.num_inference_steps, 2)), [*self._experts] * 2, strict=False):
+            self._advance(job, state, index, self._experts[name])
 
     def count_steps(self, job: Job) -> int:
-        return job.request.num_inference_steps
+        return max(len(self._own_steps(job)), 1)  # A pool with none of its own takes one to pass the job on.
 
     def start(self, job: Job, payload: OmniPayload) -> DenoiserState:
-        prompt, negative = payload.embed.prompt, payload.embed.negative_prompt if uses_guidance(job.request) else None
-        if prompt is None or (negative is None and uses_guidance(job.request)):
-            raise PayloadError("embed.prompt or embed.negative_prompt is missing; wan.encoder must come first")
-        generator = torch.Generator("cpu").manual_seed(job.request.seed)
-        noise = torch.randn(self._family.latent_shape(job.request), generator=generator, dtype=torch.float32)
-        return DenoiserState(latents=noise.to(self.context.device), prompt=prompt, negative_prompt=negative)
+        if self._only == "low_noise":
+            return take_over(payload)
+        refuse_half_denoised(payload)
+        state = self._first_state(job, payload)
+        if job.trajectory:
+            job.trajectory.record("initial_latents", 0, state.latents[0])
+        return state
 
     def step(self, job: Job, state: DenoiserState, index: int) -> OmniPayload | None:
-        solver = self._solver(job, state, index)
-        timestep = solver.timesteps[index]
-        latents = state.latents.to(self._dtype)
-        velocity = self._predict(job, "prompt", state.prompt, latents, timestep)
-        if state.negative_prompt is not None and job.request.guidance_scale is not None:
-            unguided = self._predict(job, "negative_prompt", state.negative_prompt, latents, timestep)
-            velocity = unguided + job.request.guidance_scale * (velocity - unguided)
-        state.latents = solver.step(velocity, timestep, state.latents, return_dict=False)[0]
-        state.solver = internals.solver_memory(solver)
-        return OmniPayload(latent=state.latents) if index == self.count_steps(job) - 1 else None
+        own_steps = self._own_steps(job)
+        if own_steps:
+            is_high_noise = own_steps[index] < self._high_noise_steps(job)
+            self._advance(job, state, own_steps[index], self._experts["high_noise" if is_high_noise else "low_noise"])
+        if index < len(own_steps) - 1:
+            return None
+        if self._only == "high_noise":
+            return hand_over(state)
+        return OmniPayload(latent=conditioning.with_first_frame(self._family, state.latents, state.image_latent))
 
-    def _solver(self, job: Job, state: DenoiserState, index: int) -> Any:
-        if "solver" not in job.scratch:
-            shift = {SHIFT_KEYS[self._solver_config["_class_name"]]: job.request.flow_shift}
-            solver = job.scratch["solver"] = self._solver_class.from_config(self._solver_config, **shift)
-            solver.set_timesteps(job.request.num_inference_steps, device=self.context.device)
-            internals.restore_solver(solver, state.solver, index)
-        return job.scratch["solver"]
+    def preview(self, job: Job, state: DenoiserState) -> torch.Tensor | None:
+        if "last_step" not in job.scratch:
+            return None
+        clean = self._sampler(job).clean(*job.scratch["last_step"])
+        return self._previewer.middle_frame(conditioning.with_first_frame(self._family, clean, state.image_latent))
 
-    def _predict(
-        self, job: Job, branch: str, text: torch.Tensor, latents: torch.Tensor, timestep: torch.Tensor
-    ) -> torch.Tensor:
-        if branch not in job.scratch:
-            job.scratch[branch] = TextContext(text.to(self._dtype), self._fold)
-        with job.scratch[branch].rows() as rows:
-            velocity: torch.Tensor = self._model(latents, timestep.expand(1), rows, return_dict=False)[0]
-        return velocity
+    def _first_state(self, job: Job, payload: OmniPayload) -> DenoiserState:
+        family, request, embed = self._family, job.request, payload.embed
+        needed = {
+            "embed.prompt": (embed.prompt, True),
+            "embed.negative_prompt": (embed.negative_prompt, uses_guidance(request)),
+            "embed.image": (embed.image, request.has_image and family.clip_shape is not None),
+            "image_latent": (payload.image_latent, request.has_image),
+        }
+        if missing := [key for key, (value, is_needed) in needed.items() if is_needed and value is None]:
+            raise PayloadError(f"{missing[0]} is missing; wan.encoder must come first")
+        prompt, negative, image, image_latent = (value if is_needed else None for value, is_needed in needed.values())
+        generator = torch.Generator("cpu").manual_seed(request.seed)
+        noise = torch.randn(family.latent_shape(request), generator=generator, dtype=torch.float32)
+        return DenoiserState(
+            latents=noise.to(self.context.device),
+            embed=Embed(prompt=prompt, negative_prompt=negative, image=image),
+            image_latent=image_latent,
+            generator=generator.get_state() if is_stochastic(family, request) else None,
+        )
+
+    def _blank_input(self, job: Job) -> OmniPayload:
+        family, device = self._family, self.context.device
+        text = torch.zeros(1, 2, family.text_width, device=device)
+        image = torch.zeros(1, *family.clip_shape, device=device) if family.clip_shape else None
+        clip = torch.zeros(family.latent_shape(job.request), device=device)
+        image_latent = clip[:, :, :1] if family.image_input == "first_frame" else clip
+        return OmniPayload(embed=Embed(prompt=text, negative_prompt=text, image=image), image_latent=image_latent)
+
+    def _advance(self, job: Job, state: DenoiserState, index: int, expert: Expert) -> None:
+        """`index` counts from the job's first step, whichever pool took that."""
+        family, request, sampler = self._family, job.request, self._sampler(job)
+        guidance = request.guidance_scale_2 if expert.name == "low_noise" else request.guidance_scale
+        before, image = state.latents, state.image_latent
+        velocity = self._predictor(job, state, expert).velocity(
+            conditioning.transformer_input(family, before, image),
+            conditioning.transformer_timestep(family, sampler.timesteps[index], before, image),
+            guidance,
+        )
+        sampler.step(state, velocity, index)
+        job.scratch["last_step"] = before, velocity, index
+        if job.trajectory:
+            job.trajectory.record("latents", index, state.latents[0].float())
+            job.trajectory.record("timesteps", index, sampler.timesteps[index].float())
+            if request.return_trajectory_log_probs:
+                clean = sampler.clean(before, velocity, index)
+                job.trajectory.record("log_probs", index, sampler.log_probability(clean, state.latents, index))
+
+    def _own_steps(self, job: Job) -> range:
+        steps, high_noise = range(job.request.num_inference_steps), self._high_noise_steps(job)
+        return {None: steps, "high_noise": steps[:high_noise], "low_noise": steps[high_noise:]}[self._only]
+
+    def _high_noise_steps(self, job: Job) -> int:
+        if job.request.boundary_ratio is None:
+            return job.request.num_inference_steps
+        if "high_noise_steps" not in job.scratch:  # Counting waits for the device, so it is done once.
+            job.scratch["high_noise_steps"] = self._sampler(job).steps_at_or_above(job.request.boundary_ratio)
+        return int(job.scratch["high_noise_steps"])
+
+    def _sampler(self, job: Job) -> Sampler:
+        if "sampler" not in job.scratch:
+            job.scratch["sampler"] = build_sampler(self._family, job.request, self.context.device)
+        sampler: Sampler = job.scratch["sampler"]
+        return sampler
+
+    def _predictor(self, job: Job, state: DenoiserState, expert: Expert) -> Predictor:
+        """Only the current expert's is kept, which frees the other's keys and values."""
+        if "adapters" not in job.scratch:  # For every expert at once, so that a bad one wastes no steps.
+            job.scratch["adapters"] = {name: self._adapters(job, held) for name, held in self._experts.items()}
+        predictor: Predictor | None = job.scratch.get("predictor")
+        if predictor is None or predictor.expert is not expert:
+            adapters = job.scratch["adapters"][expert.name]
+            predictor = job.scratch["predictor"] = Predictor(expert, state.embed, adapters, self._fold)
+        return predictor
+
+    def _adapters(self, job: Job, expert: Expert) -> list[ScaledAdapter]:
+        files = [file for file in job.request.loras if file.expert in (None, expert.name)]
+        return self._loras.select(files, expert.model, job.warnings)
+
+
+def _to_diffusers_keys(tensors: Tensors) -> Tensors:
+    from diffusers.loaders import WanLoraLoaderMixin  # Slow to import, and most jobs have no adapter.
+
+    return dict(WanLoraLoaderMixin.lora_state_dict(tensors))

@@ -1,15 +1,15 @@
-"""Prompt to text embeddings."""
+"""A prompt and a reference image to what the denoiser is conditioned on."""
 
 import torch
 
 from stagepipe.errors import StartupError
-from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.components import Component, component_class
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS, read_family, uses_guidance
+from stagepipe.stages.wan.image_encoder import ImageEncoder
 
 
 class WanEncoder(Stage):
@@ -19,15 +19,16 @@ class WanEncoder(Stage):
         super().__init__(context)
         self._family = read_family(context.model)
         self._component = Component(context, "text_encoder", torch.bfloat16)
+        self._images = ImageEncoder(context, self._family) if self._family.image_input else None
 
     def output_size(self) -> SizeRule:
-        return SizeRule(fixed=2 * (TEXT_TOKENS * self._family.text_width * torch.float32.itemsize + ALIGNMENT))
+        return self._family.payload_size(latents=0, conditions=True)
 
     def components(self) -> tuple[str, ...]:
-        return ("tokenizer", "text_encoder")
+        return "tokenizer", "text_encoder", *(self._images.components() if self._images else ())
 
     def weight_bytes(self) -> int:
-        return self._component.weight_bytes()
+        return self._component.weight_bytes() + (self._images.weight_bytes() if self._images else 0)
 
     def load(self) -> None:
         folder = self.context.model.folder / "tokenizer"
@@ -35,6 +36,8 @@ class WanEncoder(Stage):
             raise StartupError(f"the tokenizer's vocabulary is missing from {folder}")
         self._tokenizer = component_class(self.context, "tokenizer").from_pretrained(folder, local_files_only=True)
         self._model = self._component.load()
+        if self._images:
+            self._images.load()
 
     def warm_up(self, job: Job) -> None:
         self.run(job, OmniPayload())
@@ -43,7 +46,11 @@ class WanEncoder(Stage):
         request = job.request
         prompt = self._encode(job, "prompt", request.prompt)
         negative = self._encode(job, "negative_prompt", request.negative_prompt) if uses_guidance(request) else None
-        return OmniPayload(embed=Embed(prompt=prompt, negative_prompt=negative))
+        payload = OmniPayload(embed=Embed(prompt=prompt, negative_prompt=negative))
+        if self._images and (image := job.reference_image()):
+            payload.embed.image = self._images.embedding(image)
+            payload.image_latent = self._images.latent(image, request)
+        return payload
 
     def _encode(self, job: Job, field: str, text: str) -> torch.Tensor:
         text = internals.clean_prompt(text)

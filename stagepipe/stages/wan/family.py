@@ -1,14 +1,29 @@
 """What a Wan checkpoint's config files say about it."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from stagepipe.errors import StartupError
+from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.protocol.request import ResolvedRequest, Settings
-from stagepipe.protocol.rules import ModelRules
+from stagepipe.protocol.rules import ModelRules, SizeRule, Task
 from stagepipe.stages.model_files import ModelFiles
 
+ExpertName = Literal["high_noise", "low_noise"]
+ImageInput = Literal["channels", "first_frame"]
+
 TEXT_TOKENS = 512
-SHIFT_KEYS = {"UniPCMultistepScheduler": "flow_shift", "FlowMatchEulerDiscreteScheduler": "shift"}
+DMD_TIMESTEPS = (1000, 757, 522)
+EXPERT_FOLDERS: dict[ExpertName, str] = {"high_noise": "transformer", "low_noise": "transformer_2"}
+UNIPC, EULER = "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
+
+_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
+_FROM_TEXT: tuple[Task, ...] = ("text-to-video", "text-to-image")
+_FROM_IMAGE: tuple[Task, ...] = ("image-to-video", "image-to-image")
+_TASKS = {None: _FROM_TEXT, "channels": _FROM_IMAGE, "first_frame": _FROM_TEXT + _FROM_IMAGE}
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -16,46 +31,116 @@ class WanFamily:
     channels: int
     spatial_ratio: int
     temporal_ratio: int
+    patch_side: int
     text_width: int
+    image_input: ImageInput | None
+    """How the image's latent reaches the transformer: beside the noise, or in place of the noise's first frame."""
+    clip_shape: tuple[int, int] | None
+    """The tokens and width of the image's CLIP embedding, for a model that attends to one."""
+    scheduler: dict[str, Any]
     rules: ModelRules
 
     def latent_shape(self, request: ResolvedRequest) -> tuple[int, int, int, int, int]:
         frames = (request.num_frames - 1) // self.temporal_ratio + 1
         return 1, self.channels, frames, request.height // self.spatial_ratio, request.width // self.spatial_ratio
 
+    def starts_with_image(self, request: ResolvedRequest) -> bool:
+        return self.image_input == "first_frame" and request.has_image
+
+    def payload_size(self, latents: int, conditions: bool, extra_bytes: int = 0) -> SizeRule:
+        """For that many latent clips and, with `conditions`, for all that the encoder makes."""
+        single_frames, fixed = 0, extra_bytes
+        if conditions:
+            latents += self.image_input == "channels"
+            single_frames += self.image_input == "first_frame"
+            clip_tokens, clip_width = self.clip_shape or (0, 0)
+            fixed += (2 * TEXT_TOKENS * self.text_width + clip_tokens * clip_width) * _FLOAT_BYTES
+            fixed += (latents + 4) * ALIGNMENT
+        size = _latents_size(self.channels * latents, self.spatial_ratio, self.temporal_ratio)
+        single_frame_bytes = single_frames * self.channels * _FLOAT_BYTES / self.spatial_ratio**2
+        return replace(size, fixed=fixed, per_pixel=size.per_pixel + single_frame_bytes)
+
 
 def read_family(model: ModelFiles) -> WanFamily:
     index = model.read_json("model_index.json")
-    if index.get("_class_name") != "WanPipeline":
-        raise StartupError(f"the Wan stages serve WanPipeline checkpoints, but this is a {index.get('_class_name')}")
-    if index.get("boundary_ratio") is not None or index.get("expand_timesteps"):
-        raise StartupError("this is a Wan 2.2 checkpoint; only Wan 2.1 text-to-video is supported")
+    if (pipeline := index.get("_class_name")) not in _PIPELINES:
+        raise StartupError(f"the Wan stages serve {', '.join(_PIPELINES)} checkpoints, but this is a {pipeline}")
     vae, transformer = model.read_json("vae/config.json"), model.read_json("transformer/config.json")
-    solver = model.read_json("scheduler/scheduler_config.json")
-    if solver.get("_class_name") not in SHIFT_KEYS:
-        raise StartupError(f"the scheduler must be one of {', '.join(SHIFT_KEYS)}, got {solver.get('_class_name')}")
+    if transformer.get("pos_embed_seq_len"):
+        raise StartupError("this checkpoint needs a first and a last frame, but a request holds only one image")
 
     # Checkpoints from before Wan 2.2 leave the ratios out, and Diffusers then uses these.
     spatial, temporal = vae.get("scale_factor_spatial") or 8, vae.get("scale_factor_temporal") or 4
-    side_multiple = spatial * transformer.get("patch_size", (1, 2, 2))[1]
-    defaults = Settings(
-        negative_prompt="",
-        size="832x480",
-        num_frames=81,
-        fps=16,
-        num_inference_steps=50,
-        guidance_scale=5.0,
-        flow_shift=float(solver.get(SHIFT_KEYS[solver["_class_name"]], 1.0)),
-    )
+    channels, patch_side = vae.get("z_dim", 16), transformer.get("patch_size", (1, 2, 2))[1]
+    image_input: ImageInput | None = None
+    defaults = Settings(size="832x480", num_frames=81, fps=16, boundary_ratio=index.get("boundary_ratio"))
+    if index.get("expand_timesteps"):
+        image_input, defaults = "first_frame", replace(defaults, size="1280x704", num_frames=121, fps=24)
+    elif transformer.get("in_channels", 16) > channels:
+        image_input = "channels"
     rules = ModelRules(
         defaults=defaults,
         checkpoint_defaults=model.own_defaults(),
-        side_multiple=side_multiple,
-        max_side=min(side_multiple * transformer.get("rope_max_seq_len", 1024), 8192),
+        tasks=_TASKS[image_input],
+        side_multiple=spatial * patch_side,
+        max_side=min(spatial * patch_side * transformer.get("rope_max_seq_len", 1024), 8192),
         frame_multiple=temporal,
+        experts=() if defaults.boundary_ratio is None else tuple(EXPERT_FOLDERS),
+        takes_lora=True,
+        trajectory_step=_latents_size(channels, spatial, temporal),
     )
-    return WanFamily(vae.get("z_dim", 16), spatial, temporal, transformer.get("text_dim", 4096), rules)
+    scheduler = {} if pipeline == "WanDMDPipeline" else model.read_json("scheduler/scheduler_config.json")
+    return WanFamily(
+        channels=channels,
+        spatial_ratio=spatial,
+        temporal_ratio=temporal,
+        patch_side=patch_side,
+        text_width=transformer.get("text_dim", 4096),
+        image_input=image_input,
+        clip_shape=_clip_shape(model) if transformer.get("image_dim") else None,
+        scheduler=scheduler,
+        rules=_with_dmd(rules) if pipeline == "WanDMDPipeline" else _with_solvers(rules, scheduler),
+    )
 
 
 def uses_guidance(request: ResolvedRequest) -> bool:
     return request.guidance_scale is not None and request.guidance_scale > 1
+
+
+def _with_dmd(rules: ModelRules) -> ModelRules:
+    steps = len(DMD_TIMESTEPS)
+    defaults = replace(rules.defaults, num_inference_steps=steps, sampler="dmd")
+    return replace(rules, defaults=defaults, samplers=("dmd",), stochastic_samplers=("dmd",), fixed_steps=steps)
+
+
+def _with_solvers(rules: ModelRules, scheduler: dict[str, Any]) -> ModelRules:
+    if (kind := scheduler.get("_class_name")) == UNIPC:
+        sampler, shift = "unipc", scheduler.get("flow_shift", 1.0)
+    elif kind == EULER:
+        sampler = "euler_stochastic" if scheduler.get("stochastic_sampling") else "euler"
+        shift = scheduler.get("shift", 1.0)
+    else:
+        raise StartupError(f"the scheduler must be one of {UNIPC}, {EULER}, got {kind}")
+    defaults = replace(
+        rules.defaults,
+        negative_prompt="",
+        num_inference_steps=50,
+        guidance_scale=5.0,
+        flow_shift=float(shift),
+        sampler=sampler,
+    )
+    samplers = ("unipc", "euler", "euler_stochastic")
+    return replace(rules, defaults=defaults, samplers=samplers, stochastic_samplers=("euler_stochastic",))
+
+
+def _clip_shape(model: ModelFiles) -> tuple[int, int]:
+    clip = model.read_json("image_encoder/config.json")
+    patches = (clip.get("image_size", 224) // clip.get("patch_size", 32)) ** 2
+    return patches + 1, clip.get("hidden_size", 768)
+
+
+def _latents_size(channels: int, spatial_ratio: int, temporal_ratio: int) -> SizeRule:
+    """The first frame has a latent frame to itself."""
+    latent_frame = channels * _FLOAT_BYTES / spatial_ratio**2
+    per_frame = latent_frame / temporal_ratio
+    return SizeRule(per_pixel=latent_frame - per_frame, per_pixel_and_frame=per_frame)

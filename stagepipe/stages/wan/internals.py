@@ -51,6 +51,14 @@ def attend(
     return result
 
 
+def encode_video(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
+    try:
+        latents: torch.Tensor = vae.encode(pixels).latent_dist.mode()
+        return latents
+    finally:
+        vae.clear_cache()  # An exception would leave the feature cache on the model.
+
+
 def empty_decoder_cache(vae: Any) -> list[Any]:
     return [None] * int(vae._cached_conv_counts["decoder"])
 

@@ -1,4 +1,4 @@
-"""The fast path's cross-attention: a prompt's keys and values are computed once, not at every step."""
+"""The fast path's cross-attention: a prompt's and an image's keys and values are computed once, not at every step."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,17 @@ import torch
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS
 
+KeysAndValues = dict[object, tuple[torch.Tensor, torch.Tensor]]
+
 _current: ContextVar["TextContext"] = ContextVar("text_context")
+
+
+class ImageContext:
+    """The image's CLIP embedding, which both guidance branches share."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+        self.keys_and_values: KeysAndValues = {}
 
 
 class TextContext:
@@ -21,24 +31,27 @@ class TextContext:
     softmax as one whose logit is raised by log(n), so with `fold` one padding row stands for them all.
     """
 
-    def __init__(self, embeddings: torch.Tensor, fold: bool) -> None:
+    def __init__(self, embeddings: torch.Tensor, image: ImageContext | None, fold: bool) -> None:
         padding = TEXT_TOKENS - embeddings.shape[1]
         fold = fold and padding > 1
-        self._rows = torch.nn.functional.pad(embeddings, (0, 0, 0, 1 if fold else padding))
-        self.keys_and_values: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.rows = torch.nn.functional.pad(embeddings, (0, 0, 0, 1 if fold else padding))
+        self.image = image
+        self.keys_and_values: KeysAndValues = {}
         self.bias: torch.Tensor | None = None
         if fold:
             # CUDA's kernels want the bias in the query's dtype; the CPU's can keep it exact.
             dtype = torch.float32 if embeddings.is_cpu else embeddings.dtype
-            self.bias = embeddings.new_zeros((1, 1, 1, self._rows.shape[1]), dtype=dtype)
+            self.bias = embeddings.new_zeros((1, 1, 1, self.rows.shape[1]), dtype=dtype)
             self.bias[..., -1] = math.log(padding)
 
     @contextmanager
-    def rows(self) -> Iterator[torch.Tensor]:
-        """What to pass as `encoder_hidden_states`. Once the keys exist no row is read, so one is enough."""
+    def inputs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+        """The text and image rows to pass to the transformer. Once the keys exist no row is read, so one is enough."""
+        text = self.rows[:, :1] if self.keys_and_values else self.rows
+        image = self.image.rows if self.image and not self.keys_and_values else None
         token = _current.set(self)
         try:
-            yield self._rows[:, :1] if self.keys_and_values else self._rows
+            yield text, image
         finally:
             _current.reset(token)
 
@@ -49,13 +62,30 @@ class CachedTextAttention:
     _attention_backend = None  # Diffusers' set_attention_backend writes this.
 
     def __call__(
-        self, attention: Any, hidden_states: torch.Tensor, text: torch.Tensor, mask: None, rotary: None
+        self, attention: Any, hidden_states: torch.Tensor, rows: torch.Tensor, mask: None, rotary: None
     ) -> torch.Tensor:
-        context, heads = _current.get(), (attention.heads, -1)
-        if (cached := context.keys_and_values.get(attention)) is None:
-            key, value = attention.norm_k(attention.to_k(text)), attention.to_v(text)
-            cached = context.keys_and_values[attention] = key.unflatten(2, heads), value.unflatten(2, heads)
-        query = attention.norm_q(attention.to_q(hidden_states)).unflatten(2, heads)
-        attended = internals.attend(query, *cached, context.bias, self._attention_backend)
+        context = _current.get()
+        if attention not in context.keys_and_values:
+            _project(context, attention, rows)
+        query = _split_heads(attention, attention.norm_q(attention.to_q(hidden_states)))
+        backend = self._attention_backend
+        attended = internals.attend(query, *context.keys_and_values[attention], context.bias, backend)
+        if context.image:
+            attended = attended + internals.attend(query, *context.image.keys_and_values[attention], None, backend)
         projected: torch.Tensor = attention.to_out[0](attended.flatten(2, 3).type_as(query))
         return projected
+
+
+def _project(context: TextContext, attention: Any, rows: torch.Tensor) -> None:
+    """The transformer puts the image's rows before the text's."""
+    image, text = rows.tensor_split([-context.rows.shape[1]], dim=1)
+    key, value = attention.norm_k(attention.to_k(text)), attention.to_v(text)
+    context.keys_and_values[attention] = _split_heads(attention, key), _split_heads(attention, value)
+    if context.image and attention not in context.image.keys_and_values:
+        key, value = attention.norm_added_k(attention.add_k_proj(image)), attention.add_v_proj(image)
+        context.image.keys_and_values[attention] = _split_heads(attention, key), _split_heads(attention, value)
+
+
+def _split_heads(attention: Any, rows: torch.Tensor) -> torch.Tensor:
+    split: torch.Tensor = rows.unflatten(2, (attention.heads, -1))
+    return split

@@ -1,0 +1,58 @@
+"""A reference image to its VAE latent and, for Wan 2.1, its CLIP embedding."""
+
+import torch
+from PIL import Image
+
+from stagepipe.errors import StartupError
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.stages.base import StageContext
+from stagepipe.stages.components import Component, component_class
+from stagepipe.stages.wan import internals
+from stagepipe.stages.wan.family import WanFamily
+from stagepipe.stages.wan.vae import LatentScale
+
+
+class ImageEncoder:
+    def __init__(self, context: StageContext, family: WanFamily) -> None:
+        self._context = context
+        self._family = family
+        self._vae_component = Component(context, "vae", torch.float32)
+        self._clip_component = Component(context, "image_encoder", torch.float32) if family.clip_shape else None
+
+    def components(self) -> tuple[str, ...]:
+        return ("vae", "image_encoder", "image_processor") if self._clip_component else ("vae",)
+
+    def weight_bytes(self) -> int:
+        clip_bytes = self._clip_component.weight_bytes() if self._clip_component else 0
+        return self._vae_component.weight_bytes(without="decoder") + clip_bytes
+
+    def load(self) -> None:
+        self._vae = self._vae_component.load(without="decoder")
+        from diffusers.video_processor import VideoProcessor
+
+        self._resizer = VideoProcessor(vae_scale_factor=self._family.spatial_ratio)
+        self._scale = LatentScale(self._vae, torch.float32)
+        if self._clip_component:
+            self._clip = self._clip_component.load()
+            folder = self._context.model.folder / "image_processor"
+            try:
+                processor = component_class(self._context, "image_processor")
+                self._clip_processor = processor.from_pretrained(folder, local_files_only=True)
+            except (OSError, ValueError) as error:
+                raise StartupError(f"cannot load {folder}: {error}") from None
+
+    def embedding(self, image: Image.Image) -> torch.Tensor | None:
+        if not self._clip_component:
+            return None
+        inputs = self._clip_processor(images=image, return_tensors="pt").to(self._context.device)
+        penultimate: torch.Tensor = self._clip(**inputs, output_hidden_states=True).hidden_states[-2]
+        return penultimate
+
+    def latent(self, image: Image.Image, request: ResolvedRequest) -> torch.Tensor:
+        """Of the image alone, or of a clip that starts with it and goes on grey."""
+        pixels = self._resizer.preprocess(image, height=request.height, width=request.width)
+        clip = pixels.to(self._context.device, torch.float32).unsqueeze(2)
+        if self._family.image_input == "channels":
+            grey = clip.new_zeros(1, 3, request.num_frames - 1, request.height, request.width)
+            clip = torch.cat([clip, grey], dim=2)
+        return self._scale.normalised(internals.encode_video(self._vae, clip.to(self._vae.dtype)))

@@ -1,0 +1,114 @@
+"""From one noise level to the next. A sampler serves one job, and can be rebuilt from the job's state at any step."""
+
+import math
+from typing import Any
+
+import torch
+
+from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.stages.components import library
+from stagepipe.stages.wan import internals
+from stagepipe.stages.wan.family import DMD_TIMESTEPS, EULER, UNIPC, WanFamily
+from stagepipe.stages.wan.state import DenoiserState
+
+_TRAINING_STEPS = 1000
+_DMD_SHIFT = 8.0
+
+
+class Sampler:
+    timesteps: torch.Tensor
+    sigmas: torch.Tensor
+    """The noise level before each step, and after the last."""
+    training_steps = _TRAINING_STEPS
+
+    def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
+        """Replace the state's tensors; never change them in place."""
+        raise NotImplementedError
+
+    def steps_at_or_above(self, boundary_ratio: float) -> int:
+        return int((self.timesteps >= boundary_ratio * self.training_steps).sum())
+
+    def clean(self, latents: torch.Tensor, velocity: torch.Tensor, index: int) -> torch.Tensor:
+        """The result that the model predicts at this step."""
+        return latents.float() - self.sigmas[index] * velocity
+
+    def log_probability(self, clean: torch.Tensor, sample: torch.Tensor, index: int) -> torch.Tensor:
+        """The mean log-density of `sample`. Both stochastic samplers draw it as (1 - sigma) * clean + sigma * noise."""
+        sigma = float(self.sigmas[index + 1])
+        if sigma == 0:
+            return torch.zeros(())
+        noise = (sample.float() - (1 - sigma) * clean) / sigma
+        return -noise.square().mean() / 2 - math.log(sigma * math.sqrt(2 * math.pi))
+
+
+class _Solver(Sampler):
+    """One of Diffusers' schedulers."""
+
+    def __init__(self, scheduler: Any, steps: int, device: torch.device) -> None:
+        scheduler.set_timesteps(steps, device=device)
+        self._scheduler = scheduler
+        self._has_begun = False
+        self.timesteps, self.sigmas = scheduler.timesteps, scheduler.sigmas
+        self.training_steps = scheduler.config.num_train_timesteps
+
+    def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
+        if not self._has_begun:
+            internals.restore_solver(self._scheduler, state.solver, index)
+            self._has_begun = True
+        randomness = {} if state.generator is None else {"generator": _generator_at(state.generator)}
+        state.latents = self._scheduler.step(velocity, self.timesteps[index], state.latents, **randomness).prev_sample
+        state.solver = internals.solver_memory(self._scheduler)
+        if randomness:
+            state.generator = randomness["generator"].get_state()
+
+
+class _Dmd(Sampler):
+    """FastWan's: predict the result, then add fresh noise of the next level."""
+
+    def __init__(self, device: torch.device) -> None:
+        table = library("diffusers").FlowMatchEulerDiscreteScheduler(_TRAINING_STEPS, shift=_DMD_SHIFT)
+        timesteps = torch.tensor(DMD_TIMESTEPS)
+        nearest = (table.timesteps[None] - timesteps[:, None]).abs().argmin(dim=1)
+        self.timesteps = timesteps.to(device)
+        self.sigmas = torch.cat([table.sigmas[nearest], torch.zeros(1)])
+
+    def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
+        assert state.generator is not None
+        latents = self.clean(state.latents, velocity.float(), index)
+        if sigma := self.sigmas[index + 1]:
+            generator = _generator_at(state.generator)
+            # FastWan draws with frames before channels.
+            noise = torch.randn(latents.transpose(1, 2).shape, generator=generator).transpose(1, 2)
+            latents = (1 - sigma) * latents + sigma * noise.contiguous().to(latents.device)
+            state.generator = generator.get_state()
+        state.latents = latents
+
+
+def build_sampler(family: WanFamily, request: ResolvedRequest, device: torch.device) -> Sampler:
+    name = _sampler_name(family, request)
+    if name == "dmd":
+        return _Dmd(device)
+    config: dict[str, object]
+    if name == "unipc":
+        kind, config = UNIPC, {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+        chosen: dict[str, object] = {"flow_shift": request.flow_shift}
+    else:
+        kind, config = EULER, {}
+        chosen = {"shift": request.flow_shift, "stochastic_sampling": name == "euler_stochastic"}
+    if family.scheduler["_class_name"] == kind:
+        config = family.scheduler
+    scheduler = getattr(library("diffusers"), kind).from_config(config, **chosen)
+    return _Solver(scheduler, request.num_inference_steps, device)
+
+
+def is_stochastic(family: WanFamily, request: ResolvedRequest) -> bool:
+    return _sampler_name(family, request) in family.rules.stochastic_samplers
+
+
+def _sampler_name(family: WanFamily, request: ResolvedRequest) -> str | None:
+    return request.sampler or family.rules.defaults.sampler
+
+
+def _generator_at(state: torch.Tensor) -> torch.Generator:
+    """On the CPU, so that a seed gives the same noise on every device."""
+    return torch.Generator("cpu").set_state(state.to("cpu", copy=True))
