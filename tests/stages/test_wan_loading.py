@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -11,6 +10,7 @@ from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.worker.chain import build_links
+from tests.support.checkpoints import edit_json
 
 WEIGHTS = {
     "encoder": "text_encoder/model.safetensors",
@@ -22,10 +22,6 @@ WEIGHTS = {
 def stage_of(model, pool, **settings):
     plan = load_plan("demo", str(model), {f"stages.{pool}.{key}": value for key, value in settings.items()})
     return build_links(next(found for found in plan.pools if found.name == pool).settings)[0].stage
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture
@@ -64,17 +60,17 @@ def test_an_embedding_table_stored_once_reaches_the_encoder(model):
 def test_casting_keeps_what_diffusers_keeps_in_float32(wan21):
     stage = stage_of(wan21, "denoiser", dtype="bfloat16")
     stage.load()
-    parameters = dict(stage._model.named_parameters())
+    parameters = dict(stage._experts["high_noise"].model.named_parameters())
     assert parameters["blocks.0.attn1.to_q.weight"].dtype == torch.bfloat16
     assert parameters["blocks.0.scale_shift_table"].dtype == torch.float32
     assert stage.weight_bytes() == sum(parameter.nbytes for parameter in parameters.values())
 
 
 def test_auto_dtype_on_a_cpu_is_float32_only_for_small_components(model):
-    assert stage_of(model, "denoiser")._component.dtype == torch.float32
+    assert stage_of(model, "denoiser")._experts["high_noise"].component.dtype == torch.float32
     real_shape = {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
     edit_json(model / "transformer/config.json", **real_shape)
-    assert stage_of(model, "denoiser")._component.dtype == torch.bfloat16
+    assert stage_of(model, "denoiser")._experts["high_noise"].component.dtype == torch.bfloat16
     assert stage_of(model, "decoder")._component.dtype == torch.float32
 
 
@@ -90,7 +86,8 @@ def test_the_fast_path_encodes_real_tokens_and_projects_text_once(wan21):
     denoiser.load()
     tokens, rows = [], []
     encoder._model.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
-    denoiser._model.blocks[0].attn2.to_k.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    attention = denoiser._experts["high_noise"].model.blocks[0].attn2
+    attention.to_k.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
     shape = {"width": 32, "height": 32, "num_frames": 1, "fps": 16}
     job = Job(
         "a", ResolvedRequest(prompt="fox", **shape, num_inference_steps=3, seed=0, guidance_scale=2, flow_shift=3)

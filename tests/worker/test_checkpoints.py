@@ -11,7 +11,8 @@ from stagepipe.stages.base import Job
 from stagepipe.worker import checkpoint_file
 from stagepipe.worker.chain import Chain, Position, build_links
 from stagepipe.worker.checkpoints import Checkpoints
-from tests.support.checkpoints import build_wan21
+from tests.support.checkpoints import build_lora, build_wan21, tiny
+from tests.support.stock import SMALL, START, Ours, save_picture
 
 SHAPE = {"width": 32, "height": 32, "num_frames": 5, "fps": 16}
 REQUEST = ResolvedRequest(prompt="fox", **SHAPE, num_inference_steps=5, seed=3, guidance_scale=3, flow_shift=3)
@@ -52,6 +53,36 @@ def test_resuming_after_any_step_gives_the_same_latents(tmp_path, scheduler, dty
             resumed.append([*run(position)][-1].output["latent"])
     assert len(resumed) == 4
     assert all(torch.equal(latent, stepped.output["latent"]) for latent in resumed)
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "fields"),
+    [
+        ("wan22", "wan22_t2v", {"guidance_scale_2": 2.0}),
+        ("wan22", "wan22_t2v_experts", {"sampler": "euler_stochastic", "boundary_ratio": 0.7}),
+        ("wan22_i2v", "wan22_t2v_experts", {"image": True, "lora": [{"name": "a", "expert": "low_noise"}]}),
+        ("wan_i2v", "wan_i2v", {"image": True, "lora": [{"name": "a"}]}),
+        ("wan_ti2v", "wan_ti2v", {"sampler": "euler_stochastic"}),
+        ("wan_ti2v", "wan_ti2v", {"image": True}),
+        ("fastwan_ti2v", "fastwan", {"num_inference_steps": 3, "image": True}),
+    ],
+)
+@pytest.mark.parametrize("numerics", ["reference", "fast"])
+def test_the_whole_wan_family_resumes_after_any_step(tmp_path_factory, tmp_path, name, preset, fields, numerics):
+    adapters = {"lora.adapters.a": str(build_lora(tmp_path / "a.safetensors"))}
+    ours, checkpoints = Ours(tiny(tmp_path_factory, name), preset, numerics, **adapters), checkpoints_in(tmp_path)
+    fields = SMALL | fields | {"image": fields.get("image") and save_picture(tmp_path / "first.png")}
+    ours.chain = Chain(ours.chain.links[:-1])
+    resumed, jobs = [], ours.jobs(**fields)
+    for stepped in ours.chain.run(jobs, START):
+        if stepped.output is None:
+            checkpoints.save(jobs[0], Position(stepped.link, stepped.step, flatten(stepped.state)))
+            checkpoints.flush()
+            resumed.append((stepped.link, [*ours.chain.run(ours.jobs(**fields), checkpoints.load("job")[0])][-1]))
+    denoisers = range(1, len(ours.chain.links))
+    assert len(resumed) == fields["num_inference_steps"] - len(denoisers)
+    assert {link for link, _ in resumed} == set(denoisers)
+    assert all(torch.equal(end.output["latent"], stepped.output["latent"]) for _, end in resumed)
 
 
 def test_any_damage_to_a_file_is_noticed(tmp_path):
