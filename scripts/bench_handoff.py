@@ -1,8 +1,8 @@
 """Times a tensor's hand-off between two processes against one memcpy of it.
 
 A hand-off runs from the producer holding the tensor to its hearing that the consumer has one: flatten, copy into the
-arena, send the manifest over ZeroMQ, build the view, read a byte of every page, and reply. The two are measured in
-turns, and the producer rotates through the slots that a worker has on default credits.
+arena, send the manifest over ZeroMQ, build the view, read a byte of every page, and reply. Short runs of memcpys and of
+hand-offs alternate, each over the same buffers, so that both get what the caches can give.
 """
 
 import asyncio
@@ -11,7 +11,8 @@ import mmap
 import multiprocessing
 import statistics
 import tempfile
-import time
+import timeit
+from collections.abc import Callable
 
 import click
 import msgspec
@@ -26,7 +27,7 @@ from stagepipe.transport.shm import ShmConnector
 
 TARGETS = {8: 4.0, 97: 1.3}
 """Megabytes, and the most that a hand-off may cost in memcpys."""
-SLOTS = 4
+RUN_LENGTH = 15
 
 
 def consume(folder: str) -> None:
@@ -40,30 +41,31 @@ def consume(folder: str) -> None:
             socket.send(b"%d" % payload.latent[:: mmap.PAGESIZE].sum())
 
 
-def measure(
-    socket: zmq.Socket[bytes], connector: ShmConnector, megabytes: int, rounds: int
-) -> list[tuple[float, float]]:
+def median_time(action: Callable[[], object]) -> float:
+    action()  # The first use of a buffer also maps its pages.
+    return statistics.median(timeit.repeat(action, number=1, repeat=RUN_LENGTH))
+
+
+def measure(socket: zmq.Socket[bytes], connector: ShmConnector, megabytes: int) -> tuple[float, float]:
     tensor = torch.randint(256, [megabytes * 10**6], dtype=torch.uint8)
-    target, pairs = torch.zeros_like(tensor), []
-    for turn in range(-SLOTS, rounds):
-        tensor[0] = turn % 256
-        began = time.perf_counter()
-        ctypes.memmove(target.data_ptr(), tensor.data_ptr(), tensor.nbytes)
-        copied = time.perf_counter()
-        socket.send(msgspec.msgpack.encode(connector.send(1 + turn % SLOTS, flatten(OmniPayload(latent=tensor)))))
-        reply = socket.recv()
-        pairs.append((copied - began, time.perf_counter() - copied))
-        assert int(reply) == tensor[:: mmap.PAGESIZE].sum(), "the consumer saw other bytes"
-    return pairs[SLOTS:]  # The first use of a slot also maps its pages.
+    target, expected = torch.zeros_like(tensor), b"%d" % tensor[:: mmap.PAGESIZE].sum()
+
+    def hand_off() -> None:
+        socket.send(msgspec.msgpack.encode(connector.send(1, flatten(OmniPayload(latent=tensor)))))
+        assert socket.recv() == expected, "the consumer saw other bytes"
+
+    return median_time(lambda: ctypes.memmove(target.data_ptr(), tensor.data_ptr(), tensor.nbytes)), median_time(
+        hand_off
+    )
 
 
 def produce(folder: str, rounds: int) -> None:
     torch.set_num_threads(1)
-    connector = ShmConnector("producer", max(TARGETS) * 10**6, SLOTS, f"{folder}/descriptors")
+    connector = ShmConnector("producer", max(TARGETS) * 10**6, 1, f"{folder}/descriptors")
     with zmq.Context() as context, context.socket(zmq.PAIR) as socket:
         socket.bind(f"ipc://{folder}/control")
         for megabytes, target in TARGETS.items():
-            pairs = measure(socket, connector, megabytes, rounds)
+            pairs = [measure(socket, connector, megabytes) for _ in range(rounds)]
             memcpy_ms, handoff_ms = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
             low, ratio, high = statistics.quantiles([handoff / memcpy for memcpy, handoff in pairs])
             click.echo(
@@ -85,7 +87,7 @@ async def run(rounds: int) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=100, show_default=True)
+@click.option("--rounds", default=15, show_default=True)
 def main(rounds: int) -> None:
     asyncio.run(run(rounds))
 

@@ -64,8 +64,8 @@ def resolve_device(entry: str, cards: Sequence[Card]) -> str:
     return f"cuda:{found[0]}"
 
 
-def spread(replicas: Sequence[int], main: int | None, gpus: Sequence[str], taken: Sequence[str]) -> list[list[str]]:
-    """Devices for each pool. Replicas of pool `main` get cards of their own while that leaves one for the rest."""
+def spread(replicas: Sequence[int], main: Sequence[int], gpus: Sequence[str], taken: Sequence[str]) -> list[list[str]]:
+    """Devices for each pool. The `main` pools choose first, and the others keep off their cards if they can."""
     load = {gpu: taken.count(gpu) for gpu in gpus}
 
     def take(candidates: Sequence[str]) -> str:
@@ -73,9 +73,9 @@ def spread(replicas: Sequence[int], main: int | None, gpus: Sequence[str], taken
         load[gpu] += 1
         return gpu
 
-    own = [take(gpus) for _ in range(replicas[main])] if main is not None else []
-    others = [gpu for gpu in gpus if gpu not in own] or gpus
-    return [own if pool == main else [take(others) for _ in range(count)] for pool, count in enumerate(replicas)]
+    own = {pool: [take(gpus) for _ in range(replicas[pool])] for pool in main}
+    others = [gpu for gpu in gpus if not any(gpu in cards for cards in own.values())] or gpus
+    return [own.get(pool) or [take(others) for _ in range(count)] for pool, count in enumerate(replicas)]
 
 
 def default_threads() -> int:

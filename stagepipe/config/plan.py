@@ -145,7 +145,7 @@ def _place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tupl
         notices.append(f"{reason}, so stages with 'devices: auto' run on the CPU")
         chosen = [["cpu"] * count for count in replicas]
     else:
-        main = next((place for place, index in enumerate(automatic) if _is_denoiser(stages[index])), None)
+        main = [place for place, index in enumerate(automatic) if _is_denoiser(stages[index])]
         gpus = [f"cuda:{index}" for index in range(len(cards))]
         reserved = {
             device for stage, named in zip(stages, placement, strict=True) if _is_denoiser(stage) for device in named

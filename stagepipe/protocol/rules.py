@@ -57,6 +57,6 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     """Request fields that the pool honours, each with the values that it takes, if those are a closed set."""
     time_share: float
     weights: tuple[str, ...]
-    """An identity for each stage that has weights."""
+    """An identity for each component, so that regrouping the stages does not change the model."""
     commit: str | None
     """The hub commit that the revision named."""

@@ -63,13 +63,13 @@ class ModelFiles:
         if components and self.folder and self._hub:
             self._hub.download([f"{component}/*" for component in components])
 
-    def identity(self, components: Sequence[str]) -> str:
-        """Changes when these components do. A folder's large files are sampled: hashing them whole is slow."""
+    def identity(self, component: str) -> str:
+        """Changes when the component does. A folder's large files are sampled: hashing them whole is slow."""
         folder = self.folder
         if self._hub:
             return f"{self._model}@{self.commit}"
         digest = hashlib.sha256((self._revision or "").encode())
-        for path in sorted(path for component in components for path in (folder / component).glob("[!.]*")):
+        for path in sorted((folder / component).glob("[!.]*")):
             if path.is_file():
                 digest.update(path.relative_to(folder).as_posix().encode() + _sample(path))
         return digest.hexdigest()

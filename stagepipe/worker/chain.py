@@ -79,7 +79,7 @@ def describe(links: Sequence[Link]) -> PoolFacts:
         only_if=stages[0].only_if if len({stage.only_if for stage in stages}) == 1 else None,
         offers={field: values for stage in stages for field, values in stage.offers().items()},
         time_share=sum(stage.time_share for stage in stages),
-        weights=tuple(stage.context.model.identity(stage.components()) for stage in stages if stage.components()),
+        weights=tuple(stage.context.model.identity(part) for stage in stages for part in stage.components()),
         commit=stages[0].context.model.commit,
     )
 

@@ -42,6 +42,11 @@ def test_auto_gives_the_denoiser_its_own_cards_where_it_can(machine, cards, deno
     assert placement(denoiser_replicas=denoisers) == expected
 
 
+def test_each_expert_gets_a_card_of_its_own(machine):
+    machine(3)
+    assert [pool.devices for pool in load_plan("wan22_t2v_experts").pools] == [(f"cuda:{n}",) for n in (2, 0, 1, 2)]
+
+
 def test_auto_works_around_named_devices(machine):
     machine(2)
     assert placement(denoiser_devices="cuda:1") == ["0", "1", "0"]

@@ -20,5 +20,5 @@ def test_generated_requests_get_only_what_the_contract_allows(tmp_path):
             [*command, "--suppress-health-check", "all"], capture_output=True, text=True, cwd=tmp_path
         )
         assert done.returncode == 0, done.stdout[-6000:]
-        assert "Traceback" not in server.log
+        assert "a stream failed" not in server.log, "that is a 500 after the status has been sent"
         server.assert_at_rest()

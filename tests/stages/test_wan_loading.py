@@ -107,7 +107,7 @@ def test_code_named_by_a_checkpoint_is_not_run(model):
 
 def test_a_folder_is_known_by_its_contents_not_its_path(wan21, model):
     def identity(folder):
-        return ModelFiles(str(folder), None).identity(["transformer"])
+        return ModelFiles(str(folder), None).identity("transformer")
 
     assert identity(model) == identity(wan21)
     tensors = safetensors.torch.load((model / WEIGHTS["denoiser"]).read_bytes())
