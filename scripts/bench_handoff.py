@@ -70,7 +70,8 @@ def produce(folder: str, rounds: int) -> None:
             low, ratio, high = statistics.quantiles([handoff / memcpy for memcpy, handoff in pairs])
             click.echo(
                 f"{megabytes:3} MB: memcpy {memcpy_ms:.2f} ms, hand-off {handoff_ms:.2f} ms, "
-                f"{ratio:.2f}x (quartiles {low:.2f}-{high:.2f}); target {target}x {'met' if ratio <= target else 'MISSED'}"
+                f"{ratio:.2f}x (quartiles {low:.2f}-{high:.2f}); "
+                f"target {target}x {'met' if ratio <= target else 'MISSED'}"
             )
         socket.send(b"")
 

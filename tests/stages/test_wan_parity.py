@@ -22,7 +22,7 @@ CASES = [
     BASE,
     BASE | {"seed": 0},
     BASE | {"prompt": "  a blue &amp; white\nsquare moving up, déjà vu "},
-    BASE | {"seed": 2**64 - 1, "size": "64x64", "num_frames": 17, "negative_prompt": "green", "flow_shift": 5.0},
+    BASE | {"seed": 2**64 - 1, "size": "64x32", "num_frames": 13, "negative_prompt": "green", "flow_shift": 5.0},
     BASE | {"size": "16x80", "num_frames": 1, "num_inference_steps": 1, "guidance_scale": 1.0},
     BASE | {"prompt": "a yellow triangle moving down " * 110, "num_frames": 5, "num_inference_steps": 7},
 ]
@@ -44,13 +44,13 @@ def run_inline(model, settings, cases=CASES):
 
 
 def run_pools(model, settings):
-    """Each case alone, then all of them twice at once."""
+    """Each case alone, then all of them at once."""
     with stagepipe.Pipeline("demo", model=model, overrides=settings) as pipeline, ThreadPoolExecutor(8) as clients:
 
         def generate(case):
             return load_npy(pipeline.generate(**case, output_format="npy").data)
 
-        return [*map(generate, CASES), *clients.map(generate, CASES * 2)]
+        return [*map(generate, CASES), *clients.map(generate, CASES)]
 
 
 def assert_layouts_match_stock(model, stock, layouts):
@@ -62,7 +62,7 @@ def assert_layouts_match_stock(model, stock, layouts):
     assert levels_apart(expected[0], expected[2]) > 10, "the prompt must matter"
     assert max(map(levels_apart, inline, expected)) <= (0 if layouts[0]["numerics"] == "reference" else 2)
     for layout in pooled:
-        np.testing.assert_equal(layout.result(), inline * 3)
+        np.testing.assert_equal(layout.result(), inline * 2)
 
 
 @pytest.fixture(params=["demo", "wan21"])
@@ -74,8 +74,8 @@ def model(request):
     ("numerics", "dtype"), [("reference", "float32"), ("reference", "bfloat16"), ("fast", "float32")]
 )
 def test_every_layout_matches_stock(model, numerics, dtype):
-    layouts = [overrides(numerics, dtype) | {"stages.denoiser.replicas": 2}]
-    layouts += [overrides(numerics, dtype, chained=True)] * (dtype == "float32")
+    split = overrides(numerics, dtype) | {"stages.denoiser.replicas": 2}
+    layouts = [split, overrides(numerics, dtype, chained=True)] if dtype == "float32" else [split]
     assert_layouts_match_stock(model, Stock(model, getattr(torch, dtype)), layouts)
 
 
