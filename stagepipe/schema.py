@@ -153,7 +153,7 @@ def _expected(kind: types.Type) -> str:
             return " or ".join(_expected(member) for member in kind.types if not isinstance(member, types.NoneType))
         case types.IntType() | types.FloatType():
             limits = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
-            bounds = " and ".join(f"{words} {bound}" for words, bound in limits.items() if bound is not None)
+            bounds = " and ".join(f"{words} {bound}" for words, bound in limits.items() if _is_telling(bound))
             noun = "an integer" if isinstance(kind, types.IntType) else "a finite number"
             return f"{noun} that is {bounds}" if bounds else noun
         case types.LiteralType():
@@ -167,3 +167,8 @@ def _expected(kind: types.Type) -> str:
         case types.ListType():
             return "a list that is not empty" if kind.min_length else "a list"
     return "a mapping of keys to values"
+
+
+def _is_telling(bound: float | None) -> bool:
+    """Some bounds exist only to keep a number within 64 bits."""
+    return bound is not None and bound < 2**62

@@ -7,7 +7,9 @@ import click
 
 from stagepipe.cli.tables import print_table, show_bytes
 from stagepipe.config.plan import Plan
+from stagepipe.config.secrets import configured_keys
 from stagepipe.errors import ConfigError, StartupError
+from stagepipe.protocol.admission import Admission
 from stagepipe.scheduler.state import Policy
 from stagepipe.stages.hub import ModelUnavailableError
 from stagepipe.worker.chain import Link, describe
@@ -15,6 +17,7 @@ from stagepipe.worker.inline import links_of
 
 
 def run(plan: Plan) -> None:
+    configured_keys(plan)
     try:
         _report(plan)
     except StartupError as error:
@@ -47,7 +50,7 @@ def _report(plan: Plan) -> None:
         ],
     )
     if len(links) == len(plan.pools):
-        _report_sizes(plan, links)
+        notices += _report_sizes(plan, links).notices
     if any(not card.present for card in plan.cards):
         notices.append("no driver confirms the cards in CUDA_VISIBLE_DEVICES")
     click.echo()
@@ -56,7 +59,7 @@ def _report(plan: Plan) -> None:
     click.echo(f"{plan.document.path} is valid.")
 
 
-def _report_sizes(plan: Plan, links: dict[str, list[Link]]) -> None:
+def _report_sizes(plan: Plan, links: dict[str, list[Link]]) -> Admission:
     facts = {name: describe(its_links) for name, its_links in links.items()}
     admission = plan.admission(facts)
     if len(plan.pools) > 1:
@@ -86,6 +89,7 @@ def _report_sizes(plan: Plan, links: dict[str, list[Link]]) -> None:
         ],
     )
     click.echo("\nDefaults: " + ", ".join(f"{name}={value!r}" for name, value in admission.defaults.items()))
+    return admission
 
 
 def _name_device(plan: Plan, device: str) -> str:

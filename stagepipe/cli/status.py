@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,12 @@ def _fetch(url: str, key: bytes | None) -> Any:
     headers = {"Authorization": f"Bearer {key.decode('latin-1')}"} if key else {}
     try:
         with urllib.request.urlopen(urllib.request.Request(address, headers=headers), timeout=_TIMEOUT_S) as response:
-            return json.load(response)
+            status = json.load(response)
     except urllib.error.HTTPError as error:
         raise StagepipeError(f"{address} answered {error.code}: {error.read(500).decode(errors='replace')}") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, HTTPException) as error:
         cause = error.reason if isinstance(error, urllib.error.URLError) else error
         raise StagepipeError(f"no stagepipe server answers at {url}: {cause}") from None
+    if not (isinstance(status, dict) and status.keys() >= {"jobs", "stages", "edges"}):
+        raise StagepipeError(f"what answers at {url} is no stagepipe server")
+    return status

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from stagepipe import schema
+from stagepipe.config.presets import expand
 from stagepipe.errors import ConfigError
 from stagepipe.schema import KeyPath
 
@@ -60,7 +61,7 @@ class Document:
     def find(self, name: str, key: KeyPath) -> Path | None:
         """A relative path in the file is looked for beside it first; one from a flag, only in the current folder."""
         bases = [self.path.parent, Path()] if self._origin_of(key).startswith(f"{self.path}:") else [Path()]
-        found = (base / Path(name).expanduser() for base in bases)
+        found = (base / expand(name) for base in bases)
         # Only folders are resolved: a file in the hub's cache is a link to a blob that has lost its extension.
         return next((path.resolve() if path.is_dir() else path.absolute() for path in found if path.exists()), None)
 
@@ -95,9 +96,7 @@ class Document:
         try:
             root = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line if error.problem_mark else 0
-            source = text.split("\n")[line] if line <= text.count("\n") else ""
-            problem = "a tab is not allowed here; use spaces" if "\t" in source else error.problem
+            line, source, problem = _locate_problem(text, error)
             raise ConfigError(f"{origin or f'{self.path}:{line + 1}'}: {problem}: {schema.show(source)}") from None
         except (yaml.YAMLError, RecursionError) as error:
             raise ConfigError(f"{origin or self.path}: not valid YAML: {str(error).splitlines()[0]}") from None
@@ -131,6 +130,16 @@ class Document:
                     raise self.error((*key, name), "only mappings can be merged")
                 inherited = parent | inherited
         return inherited | own
+
+
+def _locate_problem(text: str, error: yaml.MarkedYAMLError) -> tuple[int, str, str | None]:
+    """The parser stumbles over a no-break space only on a later line, and over a tab without naming it."""
+    lines, at = text.split("\n"), error.problem_mark.line if error.problem_mark else 0
+    for number, line in enumerate(lines[: at + 1]):
+        if ":\u00a0" in line or line.lstrip(" -").startswith("\u00a0"):
+            return number, line, "a no-break space (U+00A0) is not allowed here; use a plain one"
+    source = lines[at] if at < len(lines) else ""
+    return at, source, "a tab is not allowed here; use spaces" if "\t" in source else error.problem
 
 
 def read_text(path: Path) -> str:

@@ -19,6 +19,7 @@ StageName = Annotated[
 Origin = Annotated[
     str, Meta(pattern=r"^(\*|https?://[^/\s]+/?)\Z", extra={"expected": "an origin such as https://app.example.com"})
 ]
+Host = Annotated[str, Meta(pattern=r"^[^/@*\s]+\Z", extra={"expected": "HOST or HOST:PORT, with no scheme"})]
 
 
 class InputConfig(Struct, frozen=True, kw_only=True):
@@ -68,7 +69,7 @@ class Access(Struct, frozen=True, kw_only=True):
     api_key_file: Text | None = None
     admin_key_file: Text | None = None
     allowed_origins: list[Origin] = []
-    image_hosts: list[Text] = []
+    image_hosts: list[Host] = []
 
 
 class Config(Struct, frozen=True, kw_only=True):

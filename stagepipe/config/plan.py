@@ -114,7 +114,9 @@ def _compile(config: Config, document: Document) -> Plan:
         )
         pools.append(Pool(settings, tuple(placement[index]), stage.input.credits))
     loras = LoraCatalogue(config.lora, document.locate)
-    served_name = config.served_name or config.model or document.path.stem
+    is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
+    public_name = Path(str(model)).name if is_own_folder else config.model  # Clients are not told the server's paths.
+    served_name = config.served_name or public_name or document.path.stem
     return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices), loras)
 
 

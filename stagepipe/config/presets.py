@@ -1,5 +1,6 @@
 """Finds the packaged presets and the demo model."""
 
+import os
 from pathlib import Path
 
 from stagepipe import schema
@@ -16,9 +17,13 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def expand(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+
+
 def find_config(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.exists() and not path.is_dir():
+    path = expand(name)
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 - Path.exists raises on a name that is too long
         return path
     known = presets()
     if name in known:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from stagepipe.config.document import read_text
+from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError
 
 KEY_VARIABLES = {"api": "STAGEPIPE_API_KEY", "admin": "STAGEPIPE_ADMIN_KEY"}
@@ -19,3 +20,13 @@ def read_key(kind: Literal["api", "admin"], file: Path | None) -> bytes | None:
     if len(text.split()) != 1:
         raise ConfigError(f"{variable if variable in os.environ else file} must hold one key, with no spaces in it")
     return os.fsencode(text.strip())
+
+
+def configured_keys(plan: Plan) -> tuple[bytes | None, bytes | None]:
+    """The API key and the admin key."""
+
+    def located(key: str) -> Path | None:
+        name = getattr(plan.config.access, key)
+        return plan.document.locate(name, ("access", key)) if name else None
+
+    return read_key("api", located("api_key_file")), read_key("admin", located("admin_key_file"))

@@ -67,6 +67,8 @@ class Engine:
         self._check_startup()
         model = orchestrator.model
         assert model
+        for notice in model.admission.notices:
+            logger.warning(notice)
         await self._send_warm_up_job(model)
         orchestrator.has_started = True
         self._carry_on_stored_jobs(model)

@@ -8,7 +8,7 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from stagepipe.config.plan import Plan
-from stagepipe.config.secrets import read_key
+from stagepipe.config.secrets import configured_keys
 from stagepipe.gateway.replies import HttpError
 
 # An image's URL is handed to browsers, which send no key. Its id cannot be guessed or listed.
@@ -17,11 +17,10 @@ _NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/
 
 class Access:
     def __init__(self, plan: Plan, on_loopback: bool) -> None:
-        config, locate = plan.config.access, plan.document.locate
-        api_file = locate(config.api_key_file, ("access", "api_key_file")) if config.api_key_file else None
-        admin_file = locate(config.admin_key_file, ("access", "admin_key_file")) if config.admin_key_file else None
-        self._api_key, self._admin_key = read_key("api", api_file), read_key("admin", admin_file)
-        self._origins = {origin.rstrip("/").lower() for origin in config.allowed_origins}
+        self._api_key, self._admin_key = configured_keys(plan)
+        # Browsers leave a scheme's own port out of the Origin header.
+        listed = (origin.rstrip("/").lower() for origin in plan.config.access.allowed_origins)
+        self._origins = {origin.removesuffix(":443" if origin.startswith("https") else ":80") for origin in listed}
         self._on_loopback = on_loopback
 
     @property
@@ -65,7 +64,7 @@ class Access:
     def _check_admin(self, request: web.Request) -> None:
         if self._admin_key:
             _require_key(request, "admin", self._admin_key)
-        elif not (self._on_loopback and _is_addressed_directly(request)):
+        elif not (self._on_loopback and _is_addressed_directly(request)) or _came_through_a_proxy(request):
             message = "with no admin key, /admin is served only on loopback; set STAGEPIPE_ADMIN_KEY"
             raise HttpError(403, "admin_disabled", message)
 
@@ -87,6 +86,10 @@ def _is_addressed_directly(request: web.Request) -> bool:
         return host == "localhost" or bool(ipaddress.ip_address(host))
     except ValueError:
         return False
+
+
+def _came_through_a_proxy(request: web.Request) -> bool:
+    return any(name in request.headers for name in ("Forwarded", "X-Forwarded-For", "X-Real-IP"))
 
 
 def _preflight_reply(request: web.Request) -> web.Response:

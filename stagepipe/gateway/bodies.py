@@ -14,10 +14,12 @@ from aiohttp.http_exceptions import HttpProcessingError
 from stagepipe import schema
 from stagepipe.errors import RequestError
 from stagepipe.gateway.replies import HttpError
+from stagepipe.media.uploads import is_image
 
 _MAX_FIELDS = 256
 _MAX_DEPTH = 8
-_MAX_VALUES = 20_000
+_MAX_JSON_DEPTH = 32
+_MAX_VALUES = 100_000
 _MAX_FORM_TEXT_BYTES = 2**20
 _PARSE_OFF_LOOP_BYTES = 64 * 1024
 _READ_BYTES = 256 * 1024
@@ -54,12 +56,21 @@ def parse_json(text: str | bytes | bytearray, name: str) -> Any:
     """Python's parser takes NaN and Infinity, as Python clients write them, so the error can name the field."""
     raw = text.encode(errors="replace") if isinstance(text, str) else text
     if sum(map(raw.count, b",[{")) > _MAX_VALUES:  # Each would become an object many times its size.
-        raise RequestError(f"{name} holds more than {_MAX_VALUES} values", code="invalid_body")
+        raise RequestError(f"{name} holds more than {_MAX_VALUES} commas and brackets", code="invalid_body")
+    param = None if name == "the body" else name
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        param = None if name == "the body" else name
         raise RequestError(f"{name} is not valid JSON: {error}", param=param, code="invalid_body") from None
+    level = [value]
+    for _ in range(_MAX_JSON_DEPTH):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        level = [item for container in containers for item in container]
+    if level:
+        raise RequestError(f"{name} is nested more than {_MAX_JSON_DEPTH} deep", param=param, code="invalid_body")
+    return value
 
 
 def _parse_json_body(body: bytearray) -> dict[str, Any]:
@@ -91,14 +102,16 @@ async def _read_parts(request: web.Request, limit: int) -> AsyncIterator[tuple[s
             chunks.append(await part.read_chunk(_READ_BYTES))
             if request.content.total_bytes > limit:
                 raise _too_large(limit)
+        if part.headers.get("Content-Transfer-Encoding", "binary").lower() not in ("binary", "8bit", "7bit"):
+            raise ValueError("Content-Transfer-Encoding is not supported; send each part as it is")
         yield part.name, _text_or_file(b"".join(chunks), part.get_charset(default="utf-8-sig"))
 
 
 def _text_or_file(data: bytes, charset: str) -> str | bytes:
     """A part's file name and type mean nothing: clients label text as files, and files as anything."""
     try:
-        return data.decode(charset)
-    except UnicodeDecodeError:
+        return data if is_image(data) else data.decode(charset)
+    except (UnicodeError, LookupError):
         return data
 
 

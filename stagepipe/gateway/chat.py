@@ -12,9 +12,9 @@ from stagepipe.engine.job_handle import JobHandle
 from stagepipe.errors import RequestError
 from stagepipe.gateway import results, views
 from stagepipe.gateway.bodies import parse_json, read_fields
-from stagepipe.gateway.fields import lift_groups, parse_request
-from stagepipe.gateway.replies import json_reply
-from stagepipe.gateway.requests import ChatBody, Conversation, Url
+from stagepipe.gateway.embedding import Embedder
+from stagepipe.gateway.fields import as_object, parse_request
+from stagepipe.gateway.requests import ChatBody, Conversation, MessagePart, Url
 from stagepipe.gateway.route import EVENTS, Route
 from stagepipe.gateway.sse import event_stream
 from stagepipe.protocol.admission import parse_fields
@@ -60,18 +60,19 @@ class Chat:
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         plan = self._engine.plan
-        fields = lift_groups(await read_fields(request, plan.config.limits.max_upload_bytes))
+        fields = await read_fields(request, plan.config.limits.max_upload_bytes)
         conversation = _take_conversation(fields)
         modality = self._modality(conversation.modalities)
         fields.pop("response_format", None)  # In chat it is about text.
-        parsed = await parse_request(fields | _last_user_message(conversation), modality, plan)
+        parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], plan)
         results.refuse_trajectory(parsed.submission.request)
         async with results.attended(self._engine, request, parsed.submission) as job:
             if parsed.envelope.stream:
                 return await _stream(request, job)
-            choices = [Choice(Answer(await _parts(job)))]
+            choices = [Choice(Answer(await _parts(embedder := Embedder(), job)))]
             summary = views.summary_of(job.record)
-            return json_reply(ChatCompletion(**summary, id=_id_of(job), choices=choices, usage=TokenUsage()))
+            completion = ChatCompletion(**summary, id=_id_of(job), choices=choices, usage=TokenUsage())
+            return results.embedding_reply(embedder, completion, job)
 
     def _modality(self, asked: list[str] | None) -> Modality:
         """Clients add "text" to what they really want, so it is let pass beside a medium."""
@@ -86,34 +87,35 @@ class Chat:
 
 
 def _take_conversation(fields: dict[str, Any]) -> Conversation:
-    own = {name: fields.pop(name, None) for name in Conversation.__struct_fields__}
+    extra = fields["extra_body"] = as_object(fields.get("extra_body"), "extra_body")
+    own = {name: fields.pop(name, extra.pop(name, None)) for name in Conversation.__struct_fields__}
     decoded = {name: parse_json(value, name) if isinstance(value, str) else value for name, value in own.items()}
     return parse_fields(Conversation, decoded, unknown=[])
 
 
 def _last_user_message(conversation: Conversation) -> dict[str, object]:
     content = next((message.content for message in conversation.messages[::-1] if message.role == "user"), None)
-    if not content:
-        raise RequestError("messages: there is no user message to take the prompt from", param="messages")
-    if isinstance(content, str):
-        return {"prompt": content}
-    for kind in {part.type for part in content} - {"text", "image_url"}:
-        raise RequestError(
-            f"messages: a {schema.show(kind)} part cannot be used; send text or image_url", param="messages"
-        )
-    images = [part.image_url for part in content if part.image_url]
+    parts = [MessagePart("text", content)] if isinstance(content, str) else content or []
+    for part in parts:
+        if not (part.type == "text" or (part.type == "image_url" and part.image_url)):
+            problem = f"a {schema.show(part.type)} part cannot be used; send text, or image_url with an image_url in it"
+            raise RequestError(f"messages: {problem}", param="messages")
+    prompt = "\n".join(part.text for part in parts if part.text)
+    if not prompt.strip():
+        raise RequestError("messages: there is no user message with text to take the prompt from", param="messages")
+    images = [part.image_url for part in parts if part.image_url]
     urls = {"image": [image.url if isinstance(image, Url) else image for image in images]} if images else {}
-    return {"prompt": "\n".join(part.text for part in content if part.text), **urls}
+    return {"prompt": prompt, **urls}
 
 
 def _id_of(job: JobHandle) -> str:
     return f"chatcmpl-{job.record.id}"
 
 
-async def _parts(job: JobHandle) -> list[MediaPart]:
+async def _parts(embedder: Embedder, job: JobHandle) -> list[MediaPart]:
     asked = (await results.succeeded(job)).record.request
     prefix = f"data:{views.MEDIA_TYPES[asked.output_format]};base64,"
-    urls = [Url(prefix + await results.as_base64(job, index)) for index in range(asked.n)]
+    urls = [Url(prefix + results.embedded_output(embedder, job, index)) for index in range(asked.n)]
     if asked.modality == "image":
         return [MediaPart("image_url", image_url=url) for url in urls]
     return [MediaPart("video_url", video_url=url) for url in urls]
@@ -138,6 +140,7 @@ async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
         async for _ in Follower(job, previews=False, chunks=False):
             if job.record.progress > progress:
                 await stream.send(chunk({}, progress=(progress := job.record.progress)))
-        await stream.send(chunk({"content": await _parts(job)}, modality=record.request.modality))
+        parts = await _parts(embedder := Embedder(), job)
+        await stream.send(chunk({"content": parts}, modality=record.request.modality), embedder=embedder)
         await stream.send(chunk({}, "stop", **views.summary_of(job.record), usage=TokenUsage()))
     return stream.response

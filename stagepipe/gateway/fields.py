@@ -1,5 +1,6 @@
 """Maps the fields that OpenAI's and vLLM-Omni's clients send onto a GenerationRequest."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -26,17 +27,6 @@ _LORA_ALIASES = {
     "local_path": "path",
     "lora_path": "path",
 }
-_OFF = ("false", "no", "off", "0")
-_ONE = ("1", "1.0")
-_NOT_SUPPORTED = {
-    "true_cfg_scale": _ONE,
-    "cfg_scale": _ONE,
-    "frame_interpolation_scale": _ONE,
-    "enhance_prompt": _OFF,
-    "background": ("auto", "opaque"),
-}
-"""Known fields that nothing here can honour, each with the values that ask for nothing."""
-
 _WITHOUT_EFFECT = ("user", "affinity_key", "stream_options")
 _MOST_WARNINGS = 10
 
@@ -50,56 +40,81 @@ class Envelope(Struct):
     partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
+class _Unsupported(Struct):
+    """Known fields that nothing here can honour. Each one's default is the value that asks for nothing."""
+
+    true_cfg_scale: float = 1
+    cfg_scale: float = 1
+    frame_interpolation_scale: float = 1
+    enhance_prompt: bool = False
+    background: str = "opaque"
+
+
 @dataclass(frozen=True)
 class ParsedRequest:
     submission: Submission
     envelope: Envelope
 
 
-def lift_groups(fields: dict[str, Any]) -> dict[str, Any]:
-    fields = _without_nulls(fields)
-    for group in _GROUPS:
-        fields = _object(fields.pop(group, {}), group) | fields
-    return fields
-
-
-async def parse_request(fields: dict[str, Any], modality: Modality, plan: Plan) -> ParsedRequest:
-    fields = _renamed(lift_groups(fields), _ALIASES)
+async def parse_request(
+    fields: dict[str, Any], modality: Modality, honoured: Sequence[str], plan: Plan
+) -> ParsedRequest:
+    """`honoured` names the fields of the Envelope that the route acts on."""
+    warnings: list[str] = []
+    fields = _flatten(fields, warnings)
     _refuse_unsupported(fields)
-    envelope = parse_fields(Envelope, {name: fields.pop(name, None) for name in Envelope.__struct_fields__})
+    given = {name: fields.pop(name) for name in Envelope.__struct_fields__ if name in fields}
+    envelope = parse_fields(Envelope, given)
     if envelope.model is not None:
         require_model(envelope.model, plan)
+    idle = given.keys() - {"model", *honoured} | (
+        {"partial_images"} if envelope.partial_images and not envelope.stream else set()
+    )
+    warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(idle)]
     if "video_codec_options" in fields:
         fields["video_codec_options"] = _codec_options(fields["video_codec_options"])
     if "lora" in fields:
         fields["lora"] = _loras(fields["lora"])
     unknown = ["modality"] if fields.get("modality", modality) != modality else []
-    fields |= {"modality": modality, "image": await references.take_image(fields, plan.config)}
+    fields |= {"modality": modality, "image": await references.take_image(fields, plan.config, warnings)}
     request = parse_fields(GenerationRequest, fields, unknown)
-    warnings = [f"unknown field {schema.show(name)} was ignored" for name in unknown[:_MOST_WARNINGS]]
-    if len(unknown) > _MOST_WARNINGS:
-        warnings.append(f"{len(unknown) - _MOST_WARNINGS} more unknown fields were ignored")
+    warnings += [f"unknown field {schema.show(name)} was ignored" for name in unknown]
+    if len(warnings) > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
     return ParsedRequest(Submission(request, warnings), envelope)
 
 
+def _flatten(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
+    """A field's own name beats its aliases, and the top level beats the groups."""
+    fields = _without_nulls(fields)
+    aliased = [{name: fields.pop(alias)} for alias, name in _ALIASES.items() if alias in fields]
+    nested = [_flatten(as_object(fields.pop(group), group), warnings) for group in _GROUPS if group in fields]
+    for source in [*aliased, *nested]:
+        for name, value in source.items():
+            if schema.show(fields.setdefault(name, value)).strip("'") != schema.show(value).strip("'"):
+                warnings.append(f"{schema.show(name)} was given twice, and {schema.show(value)} was ignored")
+    return fields
+
+
 def require_model(name: str, plan: Plan) -> None:
-    if name not in (plan.served_name, *plan.config.aliases):
+    if name not in (plan.served_name, plan.config.model, *plan.config.aliases):
         message = f"model: {schema.show(name)} is not served here; use '{plan.served_name}' or leave the field out"
         raise HttpError(404, "model_not_found", message, "model")
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, neutral in _NOT_SUPPORTED.items():
-        # Compared as it is spelt, which is the same for JSON's `false` and a form's `False`.
-        if name in fields and (spelt := schema.show(fields.pop(name))).strip("'").lower() not in neutral:
-            message = f"{name}: {spelt} is not supported by this model; leave the field out"
+    neutral = _Unsupported()
+    asked = parse_fields(_Unsupported, {name: fields.pop(name, None) for name in neutral.__struct_fields__})
+    for name in neutral.__struct_fields__:
+        if (value := getattr(asked, name)) not in (getattr(neutral, name), "auto"):
+            message = f"{name}: {schema.show(value)} is not supported by this model; leave the field out"
             raise RequestError(message, param=name, code="unsupported_parameter")
     for name in _WITHOUT_EFFECT:
         fields.pop(name, None)
 
 
 def _codec_options(value: object) -> dict[str, Any]:
-    options, allowed = _object(value, "video_codec_options"), CodecOptions.__struct_fields__
+    options, allowed = as_object(value, "video_codec_options"), CodecOptions.__struct_fields__
     for name in options.keys() - allowed:
         message = f"video_codec_options: {schema.show(name)} is not allowed; choose from {', '.join(allowed)}"
         raise RequestError(message, param="video_codec_options")
@@ -112,7 +127,7 @@ def _loras(value: object) -> list[dict[str, Any]]:
         value = parse_json(value, "lora")
     entries = value if isinstance(value, list) else [] if value in ({}, "") else [value]
     return [
-        {"name": entry} if isinstance(entry, str) else _renamed(_object(entry, "lora"), _LORA_ALIASES)
+        {"name": entry} if isinstance(entry, str) else _renamed(as_object(entry, "lora"), _LORA_ALIASES)
         for entry in entries
     ]
 
@@ -123,7 +138,7 @@ def _renamed(fields: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
     return by_alias | {name: value for name, value in fields.items() if name not in aliases}
 
 
-def _object(value: object, name: str) -> dict[str, Any]:
+def as_object(value: object, name: str) -> dict[str, Any]:
     """In a form, an object comes as brackets or as JSON text."""
     if isinstance(value, str):
         value = parse_json(value.strip() or "{}", name)

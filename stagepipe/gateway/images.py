@@ -13,6 +13,7 @@ from stagepipe.engine.job_handle import JobHandle
 from stagepipe.errors import RequestError
 from stagepipe.gateway import results, views
 from stagepipe.gateway.bodies import read_fields
+from stagepipe.gateway.embedding import Embedder
 from stagepipe.gateway.fields import parse_request
 from stagepipe.gateway.replies import HttpError, json_reply
 from stagepipe.gateway.requests import ImageBody
@@ -53,7 +54,8 @@ class Images:
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
         plan = self._engine.plan
-        parsed = await parse_request(await read_fields(request, plan.config.limits.max_upload_bytes), "image", plan)
+        fields = await read_fields(request, plan.config.limits.max_upload_bytes)
+        parsed = await parse_request(fields, "image", ["stream", "response_format", "partial_images"], plan)
         envelope, response_format = parsed.envelope, parsed.envelope.response_format or "b64_json"
         results.refuse_trajectory(parsed.submission.request)
         if envelope.stream and response_format != "b64_json":
@@ -67,7 +69,7 @@ class Images:
             await results.succeeded(job)
             if base:
                 return _url_reply(job.record, base)
-            return results.file_reply(job) if response_format == "file" else await results.base64_reply(job)
+            return results.file_reply(job) if response_format == "file" else results.base64_reply(job)
 
     async def content(self, request: web.Request) -> web.StreamResponse:
         wanted = request.match_info["id"]
@@ -75,8 +77,8 @@ class Images:
             raise HttpError(
                 404, "image_not_found", f"there is no image {schema.show(wanted)}; it may have expired", "id"
             )
-        results.require_content(job)
-        return results.stored_output_reply(job, query_of(request, ImageQuery).variant)
+        results.require_content(job, index := query_of(request, ImageQuery).variant)
+        return results.stored_file_reply(request, job, "output", index)
 
 
 def _base_url(request: web.Request) -> str:
@@ -118,7 +120,8 @@ async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> 
                     sent += 1
             await results.succeeded(job)
             for index in range(asked.n):
-                done = {"type": "image_generation.completed", "b64_json": await results.as_base64(job, index)}
-                summary = views.summary_of(job.record) | {"seed": asked.seed + index}
-                await stream.send({**done, **common, **summary, "usage": _NO_TOKENS})
+                output = results.embedded_output(embedder := Embedder(), job, index)
+                summary = views.summary_of(job.record) | {"seed": asked.seed + index, "usage": _NO_TOKENS}
+                done = {"type": "image_generation.completed", "b64_json": output, **common, **summary}
+                await stream.send(done, embedder=embedder)
     return stream.response

@@ -16,10 +16,12 @@ FIELDS = ("input_reference", "image_reference", "image")
 _FETCH_TIMEOUT_S = 20
 
 
-async def take_image(fields: dict[str, Any], config: Config) -> bytes | None:
+async def take_image(fields: dict[str, Any], config: Config, warnings: list[str]) -> bytes | None:
     """Removes the fields that can hold the image from `fields`."""
     given = [(name, fields.pop(name)) for name in FIELDS if name in fields]
     images = [(name, image) for name, value in given for image in (value if isinstance(value, list) else [value])]
+    # A browser sends an empty part for a file input that was left alone.
+    warnings += [f"{name} was empty, so it was ignored" for name, image in images if image == ""]
     images = [(name, image) for name, image in images if image not in ("", {}, None)]
     if len(images) > 1:
         raise _refusal(images[1][0], "only one reference image can be used")

@@ -1,6 +1,7 @@
 """JSON replies, and the one shape that every error has."""
 
 import logging
+import re
 import secrets
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from stagepipe.protocol.jobs import Failure
 
 logger = logging.getLogger(__name__)
 
+_FOLDERS = re.compile(r"""(?<![\w/:.])/(?:[^\s/'"]+/)+""")
 _KIND_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _STATUS_OF_FAILURE = {
     "invalid_request": 400,
@@ -55,11 +57,16 @@ def json_reply(body: object, status: int = 200, headers: Mapping[str, str] | Non
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
+def without_paths(text: str) -> str:
+    """A worker's error may name files on the server. Clients are told only the last part of each path."""
+    return _FOLDERS.sub(".../", text)
+
+
 def failure_error(failure: Failure) -> HttpError:
     """For a job that was waited for. The SDK would retry a 5xx, and spend the same compute again."""
     status = _STATUS_OF_FAILURE.get(failure.code, 500)
     headers = {"x-should-retry": "false"} | ({"Retry-After": "5"} if status == 503 else {})
-    return HttpError(status, failure.code, failure.message, headers=headers)
+    return HttpError(status, failure.code, without_paths(failure.message), headers=headers)
 
 
 @web.middleware
@@ -72,7 +79,9 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         return _error_reply(HttpError(400, error.code, str(error), error.param))
     except UnavailableError as error:
         status = 429 if isinstance(error, QueueFullError) else 503
-        return _error_reply(HttpError(status, error.code, str(error), None, {"Retry-After": str(error.retry_after_s)}))
+        return _error_reply(
+            HttpError(status, error.code, without_paths(str(error)), None, {"Retry-After": str(error.retry_after_s)})
+        )
     except web.HTTPError as error:
         message = f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!a}"
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None

@@ -1,7 +1,5 @@
 """Running a job for a client that waits, and handing over its files."""
 
-import asyncio
-import base64
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -13,7 +11,9 @@ from stagepipe.engine.job_handle import JobHandle
 from stagepipe.engine.jobs import Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway import views
-from stagepipe.gateway.replies import HttpError, failure_error, json_reply
+from stagepipe.gateway.embedding import Embedder
+from stagepipe.gateway.replies import HttpError, failure_error, without_paths
+from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.request import GenerationRequest
 
 _READ_ON_LOOP_BYTES = 256 * 1024
@@ -72,21 +72,22 @@ async def succeeded(job: JobHandle) -> JobHandle:
     return job
 
 
-async def as_base64(job: JobHandle, index: int) -> str:
-    path = job.path_of(job.record.file_name("output", index))
+def embedded_output(embedder: Embedder, job: JobHandle, index: int) -> str:
     try:
-        return await asyncio.to_thread(lambda: base64.b64encode(path.read_bytes()).decode())
+        return embedder.add(job.path_of(job.record.file_name("output", index)))
     except FileNotFoundError:
         raise gone() from None
 
 
-async def base64_reply(job: JobHandle) -> web.Response:
-    record = job.record
-    items = [
-        DataItem(b64_json=await as_base64(job, index), seed=record.request.seed + index)
-        for index in range(record.request.n)
-    ]
-    return json_reply(DataReply(**views.summary_of(record), data=items), headers=views.result_headers(record))
+def embedding_reply(embedder: Embedder, body: object, job: JobHandle) -> web.Response:
+    headers = views.result_headers(job.record)
+    return web.Response(body=embedder.encode(body), headers=headers, content_type="application/json")
+
+
+def base64_reply(job: JobHandle) -> web.Response:
+    embedder, request = Embedder(), job.record.request
+    items = [DataItem(b64_json=embedded_output(embedder, job, i), seed=request.seed + i) for i in range(request.n)]
+    return embedding_reply(embedder, DataReply(**views.summary_of(job.record), data=items), job)
 
 
 def file_reply(job: JobHandle) -> web.Response:
@@ -100,31 +101,36 @@ def file_reply(job: JobHandle) -> web.Response:
     return web.Response(body=content, headers=_file_headers(job, name, views.MEDIA_TYPES[record.request.output_format]))
 
 
-def stored_file_reply(job: JobHandle, name: str, media_type: str) -> web.FileResponse:
+def stored_file_reply(request: web.Request, job: JobHandle, kind: FileKind, index: int) -> web.FileResponse:
     """Ranges work."""
+    record, name = job.record, job.record.file_name(kind, index)
     if not job.path_of(name).exists():
         raise gone()
-    return web.FileResponse(job.path_of(name), headers=_file_headers(job, name, media_type))
+    size = record.stored_files()[name]
+    try:
+        is_satisfiable = (request.http_range.start or 0) < size
+    except ValueError:
+        is_satisfiable = False
+    if not is_satisfiable:
+        message = f"the range cannot be served; ask for one range within {size} bytes"
+        raise HttpError(416, "invalid_range", message, "Range", {"Content-Range": f"bytes */{size}"})
+    media_type = views.MEDIA_TYPES[record.request.output_format if kind == "output" else kind]
+    return web.FileResponse(job.path_of(name), headers=_file_headers(job, name, media_type, index))
 
 
-def stored_output_reply(job: JobHandle, index: int) -> web.FileResponse:
-    record = job.record
-    if index >= record.request.n:
-        raise RequestError(f"variant: this job has {record.request.n} outputs, counted from 0", param="variant")
-    return stored_file_reply(job, record.file_name("output", index), views.MEDIA_TYPES[record.request.output_format])
-
-
-def require_content(job: JobHandle) -> None:
+def require_content(job: JobHandle, index: int) -> None:
     if failure := job.record.failure:
-        raise HttpError(422, failure.code, f"the job failed, so it has no content: {failure.message}")
+        raise HttpError(422, failure.code, f"the job failed, so it has no content: {without_paths(failure.message)}")
     if not job.record.files:
         raise HttpError(404, "video_not_ready", "the job is not finished yet; poll it until it is completed")
+    if index >= job.record.request.n:
+        raise RequestError(f"variant: this job has {job.record.request.n} outputs, counted from 0", param="variant")
 
 
 def gone() -> HttpError:
     return HttpError(404, "file_not_found", "the job's file is no longer in the state folder")
 
 
-def _file_headers(job: JobHandle, name: str, media_type: str) -> dict[str, str]:
+def _file_headers(job: JobHandle, name: str, media_type: str, index: int = 0) -> dict[str, str]:
     headers = {"Content-Type": media_type, "Content-Disposition": f'inline; filename="{name}"'}
-    return headers | views.result_headers(job.record)
+    return headers | views.result_headers(job.record, index)

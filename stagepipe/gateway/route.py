@@ -29,4 +29,4 @@ class Route:
 
 
 def query_of(request: web.Request, cls: type[schema.T]) -> schema.T:
-    return parse_fields(cls, {name: value for name, value in request.query.items() if value}, unknown=[])
+    return parse_fields(cls, {name: value.strip() for name, value in request.query.items() if value}, unknown=[])

@@ -26,6 +26,7 @@ from stagepipe.gateway.videos import Videos
 logger = logging.getLogger(__name__)
 
 _LAST_REPLIES_S = 2.0
+_LONGEST_HEADER = 32 * 1024  # A browser sends the cookies of every app on localhost.
 
 
 def build_app(engine: Engine, access: Access) -> web.Application:
@@ -57,7 +58,13 @@ async def serve(
         await engine.open()
 
         app = build_app(engine, access)
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_REPLIES_S)
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            max_field_size=_LONGEST_HEADER,
+            shutdown_timeout=_LAST_REPLIES_S,
+        )
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()

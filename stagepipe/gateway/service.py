@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.status import Health, Status, health_of, status_of
+from stagepipe.errors import UnavailableError
 from stagepipe.gateway.fields import require_model
-from stagepipe.gateway.replies import HttpError, json_reply
+from stagepipe.gateway.replies import json_reply, without_paths
 from stagepipe.gateway.route import Route
 from stagepipe.protocol.request import Limits
 
@@ -59,6 +60,9 @@ class Service:
 
     async def health(self, request: web.Request) -> web.Response:
         health = health_of(self._engine)
+        health.detail = health.detail and without_paths(health.detail)
+        for stage in health.stages:
+            stage.last_error = stage.last_error and without_paths(stage.last_error)
         if health.status in ("healthy", "degraded"):
             return json_reply(health)
         return json_reply(health, 503, {"Retry-After": "5"})
@@ -69,7 +73,7 @@ class Service:
 
     async def liveness(self, request: web.Request) -> web.Response:
         if fault := self._engine.vitals.fault:
-            raise HttpError(503, "internal_error", f"the server is broken: {fault}", headers={"Retry-After": "5"})
+            raise UnavailableError(f"the server is broken: {fault}", code="internal_error")
         return json_reply(Probe("alive"))
 
     async def status(self, request: web.Request) -> web.Response:

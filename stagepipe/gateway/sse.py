@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
+from stagepipe.gateway.embedding import Embedder
 from stagepipe.gateway.replies import ErrorReply, HttpError
 
 logger = logging.getLogger(__name__)
@@ -19,17 +20,26 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 class EventStream:
     def __init__(self) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
+        self._writing = asyncio.Lock()
 
-    async def send(self, data: object, event_id: str | None = None) -> None:
+    async def send(self, data: object, event_id: str | None = None, embedder: Embedder | None = None) -> None:
         """Waits while the client is behind, so that nothing piles up here."""
-        prefix = f"id: {event_id}\n".encode() if event_id else b""
-        await self.response.write(b"%bdata: %b\n\n" % (prefix, msgspec.json.encode(data)))
+        prefix = f"id: {event_id}\ndata: ".encode() if event_id else b"data: "
+        async with self._writing:
+            if embedder is None:
+                await self.response.write(prefix + msgspec.json.encode(data) + b"\n\n")
+                return
+            await self.response.write(prefix)
+            async for piece in embedder.encode(data):
+                await self.response.write(piece)
+            await self.response.write(b"\n\n")
 
     async def keep_alive(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(_KEEP_ALIVE_S)
-                await self.response.write(b": keep-alive\n\n")
+                async with self._writing:
+                    await self.response.write(b": keep-alive\n\n")
 
 
 @contextlib.asynccontextmanager

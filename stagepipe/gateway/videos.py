@@ -26,7 +26,7 @@ from stagepipe.protocol.request import GenerationRequest
 _POLL_MS = (100, 5000)
 _CLIPS = (views.MEDIA_TYPES["mp4"], views.MEDIA_TYPES["npy"])
 _POSTERS = {"thumbnail": (pictures.thumbnail, "image/webp"), "spritesheet": (pictures.spritesheet, "image/jpeg")}
-_TRAJECTORY = "application/octet-stream"
+_TRAJECTORY = views.MEDIA_TYPES["trajectory"]
 
 
 class ListQuery(Struct):
@@ -69,14 +69,14 @@ class Videos:
         ]
 
     async def create(self, request: web.Request) -> web.StreamResponse:
-        parsed = await self._parse(request)
+        parsed = await self._parse(request, ["stream"])
         if not parsed.envelope.stream:
             return self._reply(await self._jobs.submit(parsed.submission, results.idempotency_key(request)))
         async with results.attended(self._engine, request, parsed.submission, stored=True) as job:
             return await stream_events(request, job, self._view)
 
     async def sync(self, request: web.Request) -> web.Response:
-        parsed = await self._parse(request)
+        parsed = await self._parse(request, ["stream", "response_format"])
         response_format = parsed.envelope.response_format or "file"
         if parsed.envelope.stream or response_format == "url":
             param = "stream" if parsed.envelope.stream else "response_format"
@@ -86,7 +86,7 @@ class Videos:
             results.refuse_several_files(parsed.submission.request)
         async with results.attended(self._engine, request, parsed.submission) as job:
             await results.succeeded(job)
-            return results.file_reply(job) if response_format == "file" else await results.base64_reply(job)
+            return results.file_reply(job) if response_format == "file" else results.base64_reply(job)
 
     async def remix(self, request: web.Request) -> web.Response:
         fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
@@ -127,15 +127,14 @@ class Videos:
 
     async def content(self, request: web.Request) -> web.StreamResponse:
         job, query = await self._find(request), query_of(request, ContentQuery)
-        results.require_content(job)
         record, index = job.record, int(query.variant) if query.variant.isdecimal() else query.index
-        output = results.stored_output_reply(job, index)
+        results.require_content(job, index)
         if query.variant == "trajectory":
             if not record.files[index].trajectory_bytes:
                 raise HttpError(404, "no_trajectory", "the job did not set a return_trajectory field", "variant")
-            return results.stored_file_reply(job, record.file_name("trajectory", index), _TRAJECTORY)
+            return results.stored_file_reply(request, job, "trajectory", index)
         if query.variant not in _POSTERS:
-            return output
+            return results.stored_file_reply(request, job, "output", index)
         draw, media_type = _POSTERS[query.variant]
         clip = job.path_of(record.file_name("output", index))
         try:
@@ -145,9 +144,10 @@ class Videos:
             raise results.gone() from None
         return web.Response(body=poster, content_type=media_type)
 
-    async def _parse(self, request: web.Request) -> ParsedRequest:
+    async def _parse(self, request: web.Request, honoured: list[str]) -> ParsedRequest:
         plan = self._engine.plan
-        return await parse_request(await read_fields(request, plan.config.limits.max_upload_bytes), "video", plan)
+        fields = await read_fields(request, plan.config.limits.max_upload_bytes)
+        return await parse_request(fields, "video", honoured, plan)
 
     async def _find(self, request: web.Request) -> JobHandle:
         wanted = request.match_info["id"]

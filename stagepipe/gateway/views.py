@@ -7,6 +7,7 @@ from urllib.parse import quote
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stagepipe.gateway.replies import without_paths
 from stagepipe.protocol.jobs import FileFacts, JobRecord, JobState
 from stagepipe.protocol.request import ResolvedRequest
 
@@ -16,6 +17,7 @@ MEDIA_TYPES = {
     "png": "image/png",
     "jpeg": "image/jpeg",
     "webp": "image/webp",
+    "trajectory": "application/octet-stream",
 }
 
 Status = Literal["queued", "in_progress", "completed", "failed"]
@@ -111,7 +113,7 @@ def video_of(record: JobRecord, max_age_s: float) -> Video:
         seconds=f"{shape.num_frames / shape.fps:g}",
         size=size_of(record),
         prompt=request.prompt,
-        error=VideoError(record.failure.code, record.failure.message) if record.failure else None,
+        error=VideoError(record.failure.code, without_paths(record.failure.message)) if record.failure else None,
         seed=request.seed,
         fps=shape.fps,
         num_frames=shape.num_frames,
@@ -193,11 +195,11 @@ def stage_durations(record: JobRecord) -> dict[str, float]:
     return {stage: round(seconds, 6) for stage, seconds in record.usage.stage_durations.items()}
 
 
-def result_headers(record: JobRecord) -> dict[str, str]:
+def result_headers(record: JobRecord, index: int = 0) -> dict[str, str]:
     """Whatever a user wrote is JSON- or percent-encoded to plain ASCII."""
     headers = {
         "X-Model": quote(record.model, safe="/:@"),
-        "X-Seed": str(record.request.seed),
+        "X-Seed": str(record.request.seed + index),
         "X-Inference-Time-S": f"{record.usage.inference_time_s:.4f}",
         "X-Stage-Durations": json.dumps(stage_durations(record)),
         "X-Peak-Memory-MB": f"{record.usage.peak_memory_mb:.1f}",

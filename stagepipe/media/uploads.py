@@ -19,6 +19,10 @@ _PARAM = "input_reference"
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
+def is_image(data: bytes) -> bool:
+    return data.startswith((b"\x89PNG", b"\xff\xd8\xff")) or data[:4] + data[8:12] == b"RIFFWEBP"
+
+
 def image_bytes(image: object) -> object:
     """A path or a PIL image as a file's bytes. Anything else is left for the request's schema to judge."""
     if isinstance(image, Image.Image):

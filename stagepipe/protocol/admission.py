@@ -58,9 +58,16 @@ class Admission:
             support.drop_neutral_sampling_fields(self.defaults, rules)
             self._check_edges(minimal_request(rules))
             usual = self.defaults | {"prompt": "", "seed": 0, "has_image": "text-to-video" not in rules.tasks}
-            support.check_supported(_build(usual | {"loras": self._loras(usual)}), rules, self._offers)
+            usual_job = _build(usual | {"loras": self._loras(usual)})
+            support.check_supported(usual_job, rules, self._offers)
         except RequestError as error:
             raise StartupError(f"this pipeline cannot run its own defaults. {error}") from None
+        self.notices: list[str] = []
+        try:
+            self._check_limits(usual_job, defaults)
+            self._check_edges(usual_job)
+        except RequestError as error:
+            self.notices.append(f"a request that relies on the defaults will be refused. {error}")
 
     def resolve(
         self, request: GenerationRequest, image_size: tuple[int, int] | None = None
@@ -81,12 +88,7 @@ class Admission:
         support.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
         self._check_edges(resolved)
-        if _size_of(request) and (request.width or request.height):
-            warnings.append("width and height were ignored because size was given")
-        if (resolved.guidance_scale or 0) <= 1:
-            ignored = [name for name in ("negative_prompt", "guidance_scale_2") if getattr(request, name)]
-            warnings += [f"{name} was ignored because guidance_scale is not above 1" for name in ignored]
-        return resolved, warnings
+        return resolved, warnings + support.ignored_fields(request, resolved)
 
     def skipped_pools(self, job: ResolvedRequest) -> frozenset[str]:
         return frozenset(name for name, pool in self._pools.items() if pool.only_if and not getattr(job, pool.only_if))

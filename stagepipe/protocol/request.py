@@ -124,11 +124,12 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
         return structs.replace(self, seed=self.seed + index, n=1)
 
     def asked_again(self) -> dict[str, object]:
-        """The fields of a GenerationRequest that resolves to this, less the image."""
+        """The fields of a GenerationRequest that resolves to this video, less the image and the deadline."""
+        unused = ["output_compression", *["video_codec_options"] * (self.output_format != "mp4")]
         fields = {
             name: value for name, value in to_builtins(self).items() if name in GenerationRequest.__struct_fields__
         }
-        return fields | {"lora": to_builtins(self.loras)}
+        return fields | {"lora": to_builtins(self.loras), "deadline_s": None} | dict.fromkeys(unused)
 
 
 class Limits(Struct, frozen=True, kw_only=True):

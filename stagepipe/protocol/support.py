@@ -1,4 +1,4 @@
-"""Refuses what a request asks for and the served pipeline cannot do."""
+"""Refuses what the served pipeline cannot do, and names the fields that have no effect on a job."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,6 +19,8 @@ _SAMPLING_FIELDS: dict[str, tuple[str, object]] = {
 
 
 def drop_neutral_sampling_fields(values: dict[str, object], rules: ModelRules) -> None:
+    if values.get("guidance_scale_2") == values.get("guidance_scale"):
+        values.pop("guidance_scale_2", None)  # That is its default.
     for name, (sign, neutral) in _SAMPLING_FIELDS.items():
         if getattr(rules.defaults, sign) is None and (value := values.pop(name, neutral)) != neutral:
             raise _unsupported(name, f"{schema.show(value)} is not supported by this model; leave the field out")
@@ -50,6 +52,26 @@ def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str
     if job.return_trajectory_log_probs and job.sampler not in rules.stochastic_samplers:
         problem = f"needs a stochastic sampler; set sampler to one of: {', '.join(rules.stochastic_samplers)}"
         raise _unsupported("return_trajectory_log_probs", problem)
+
+
+def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
+    is_off, off = not job.enable_frame_interpolation, "enable_frame_interpolation is not set"
+    reasons = [
+        (("width", "height"), "size was given", (asked.size or "auto").strip() != "auto"),
+        (("seconds",), "num_frames was given", asked.num_frames is not None),
+        (("negative_prompt", "guidance_scale_2"), "guidance_scale is not above 1", (job.guidance_scale or 0) <= 1),
+        (("frame_interpolation_model_path",), off, is_off),
+        (("frame_interpolation_exp",), off, is_off and job.frame_interpolation_exp > 1),
+        (("fps",), "the output is an image", job.modality == "image"),
+        (("video_codec_options",), "the output is no MP4", job.output_format != "mp4"),
+        (("output_compression",), "the output is neither JPEG nor WebP", job.output_format not in ("jpeg", "webp")),
+    ]
+    return [
+        f"{name} was ignored because {reason}"
+        for names, reason, applies in reasons
+        for name in names
+        if applies and getattr(asked, name)
+    ]
 
 
 def _choose(field: str, value: str, choices: Sequence[str], kind: str = "") -> None:

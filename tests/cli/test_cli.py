@@ -42,6 +42,8 @@ def test_generate_through_pools_and_inline_write_the_same_file(tmp_path):
         (("check", "demo", "--set", "stages.decoder.uses=wan.decodr"), "did you mean 'wan.decoder'?"),
         (("check", "demo", "--set", "stages.decoder.uses=json:loads"), "not a subclass of stagepipe.Stage"),
         (("check", "synthetic", "--set", "defaults.guidance_scale=3"), "guidance_scale: this model does not support"),
+        (("check", "~nobody-at-all/my.yaml"), "no such file or preset"),
+        (("check", "synthetic", "--set", "access.api_key_file=nope"), "access.api_key_file: there is no nope"),
         (("init", "wan"), "there is no preset 'wan'"),
     ],
 )
@@ -63,6 +65,12 @@ def test_check_shows_physical_cards_buffers_and_weights():
     assert result.exit_code == 0
     assert "cuda:2 (physical card 4)  2.1" in result.stdout and "(132096 bytes)" in result.stdout
     assert invoke(*arguments, "stages.denoiser.devices=[cuda:4]", env=env).exit_code == 2
+
+
+def test_check_notes_defaults_that_the_limits_refuse():
+    assert (
+        "relies on the defaults will be refused" in invoke("check", "synthetic", "--set", "limits.max_steps=3").stdout
+    )
 
 
 def test_init_writes_a_preset_and_never_overwrites(tmp_path):

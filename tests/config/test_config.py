@@ -38,6 +38,8 @@ def load(tmp_path):
         ("replicas: 2", "replicas: 1.5", "my.yaml:9: stages.denoiser.replicas"),
         ("    replicas: 2", "    uses: other", "my.yaml:9: stages.1.uses: duplicate key; it is also set at"),
         ("    replicas: 2", "\treplicas: 2", "my.yaml:9: a tab is not allowed here; use spaces: '\\treplicas: 2'"),
+        ("model: demo", "model:\u00a0demo", "my.yaml:1: a no-break space"),
+        ("model: demo", "access: {image_hosts: ['https://a.example']}", "expected HOST or HOST:PORT"),
         ("credits: 3", "credit: 3", "my.yaml:10: stages.denoiser.input.credit: unknown key; did you mean 'credits'?"),
         ("credits: 3", "connector: cuda_ipc", "my.yaml:10: stages.denoiser.input.connector: cuda_ipc needs"),
         ("name: denoiser", "name: encoder", "my.yaml:7: stages.encoder.name: there is already a stage named"),
@@ -110,6 +112,7 @@ def test_a_bad_set_names_the_flag(load, assignment, expected):
 def test_a_model_folder_is_found_beside_the_config(load, tmp_path):
     (tmp_path / "weights").mkdir()
     assert load(GOOD.replace("demo", "weights")).pools[0].settings.model == str(tmp_path / "weights")
+    assert load(GOOD.replace("demo", str(tmp_path / "weights"))).served_name == "weights"
 
 
 def test_the_model_flag_drops_the_other_models_revision(load, tmp_path):

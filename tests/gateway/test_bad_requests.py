@@ -70,6 +70,7 @@ def test_a_field_the_model_cannot_honour_is_refused_unless_neutral(synthetic):
         ("application/json", b'{"prompt": "\\ud800"}'),
         ("application/json", b'{"prompt": 5}'),
         ("application/json", b"[" * 10_000),
+        ("application/json", b'{"prompt":' + b"[" * 975 + b"]" * 975 + b"}" + b" " * 70_000),
         ("application/json", b'{"prompt": "a", "x": [' + b"0," * 100_000 + b"0]}"),
         ("application/x-www-form-urlencoded", b"prompt=%ff"),
         ("application/x-www-form-urlencoded", b"prompt=a&prompt=b"),
@@ -78,7 +79,7 @@ def test_a_field_the_model_cannot_honour_is_refused_unless_neutral(synthetic):
         ("multipart/form-data", b"no boundary"),
         ("multipart/form-data; boundary=b", b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\ncut off'),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_body_that_cannot_be_read(synthetic, content_type, body):
     assert error_of(synthetic.post("/v1/videos", data=body, headers={"Content-Type": content_type}), 400)["message"]

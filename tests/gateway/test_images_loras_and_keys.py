@@ -96,7 +96,7 @@ def base(server):
 def test_every_way_to_send_an_image_means_the_same(server, hosts, base):
     form = {"prompt": "a red circle moving left", **SMALL}
     for sent in (
-        {"data": form, "files": {"input_reference": ("notes.txt", PNG, "text/plain")}},
+        {"data": form, "files": {"input_reference": ("notes.txt", PNG, "text/plain; charset=iso-8859-1")}},
         {"data": form, "files": {"image[]": PNG}},
         {"data": form | {"image_reference": json.dumps({"image_url": data_url(PNG)})}},
         {"data": form | {"image_reference[image_url]": f"http://{hosts[0].name}/image"}},
@@ -245,7 +245,8 @@ def test_with_no_key_a_foreign_page_can_neither_submit_nor_use_admin(synthetic):
     for headers in ({"Origin": "https://other.example.com"}, {"Origin": "null"}, rebound):
         assert synthetic.post("/v1/videos", data={"prompt": "a"}, headers=headers).status_code == 403
         assert synthetic.get("/admin/status", headers=headers).status_code == 403
-    assert synthetic.get("/admin/status", headers={"Host": "other.example.com"}).status_code == 403
+    for headers in ({"Host": "other.example.com"}, {"X-Forwarded-For": "192.0.2.1"}):
+        assert synthetic.get("/admin/status", headers=headers).status_code == 403
     assert synthetic.post("/v1/videos/sync", data={"prompt": "a"}, headers={"Origin": synthetic.url}).ok
 
 

@@ -18,6 +18,7 @@ def test_output_i_uses_seed_plus_i(synthetic):
     job = synthetic.submit(seed=7, num_outputs_per_prompt=3)
     assert synthetic.finish(job)["metrics"]["image_num"] == 3
     assert [synthetic.get(f"/v1/videos/{job}/content?variant={index}").content for index in range(3)] == expected
+    assert synthetic.get(f"/v1/videos/{job}/content?variant=2").headers["X-Seed"] == "9"
     assert synthetic.get(f"/v1/videos/{job}/content?variant=3").status_code == 400
     data = synthetic.sync(seed=7, n=3, response_format="b64_json").json()["data"]
     assert [(item["seed"], base64.b64decode(item["b64_json"])) for item in data] == list(
@@ -39,6 +40,7 @@ def test_a_remix_keeps_the_settings_and_the_seed(demo, sdk):
     source = sdk.videos.create(prompt="a red circle moving left", size="48x32", extra_body=QUICK | {"flow_shift": 2})
     remix = sdk.videos.poll(sdk.videos.remix(source.id, prompt="a blue square moving up").id)
     assert (remix.remixed_from_video_id, remix.seed) == (source.id, source.seed)
+    assert remix.warnings == []
     same = demo.generate(remix.prompt, **QUICK, size="48x32", flow_shift=2, seed=source.seed, output_format="mp4")
     assert sdk.videos.download_content(remix.id).read() == same
 

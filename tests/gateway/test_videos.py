@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+from pathlib import Path
 
 import openai
 import pytest
@@ -113,6 +114,10 @@ def test_an_omitted_seed_is_drawn_once_and_reported(demo):
         ({"num_frames": None, "seconds": "1", "fps": 8}, (9, 64, 64), "num_frames 8 was rounded to 9"),
         ({"size": "70x50"}, (5, 48, 64), "size 70x50 was rounded down to 64x48"),
         ({"prompt": "red " * 600}, (5, 64, 64), "prompt was cut to the model's 512 tokens"),
+        ({"seconds": 3}, (5, 64, 64), "seconds was ignored because num_frames was given"),
+        ({"extra_body": {"extra_params": {"seed": 2}}}, (5, 64, 64), "'seed' was given twice, and 2 was ignored"),
+        ({"response_format": "url"}, (5, 64, 64), "response_format was ignored"),
+        ({"input_reference": ""}, (5, 64, 64), "input_reference was empty, so it was ignored"),
         ({"colour": "red"}, (5, 64, 64), "unknown field 'colour' was ignored"),
     ],
 )
@@ -134,6 +139,23 @@ def test_sync_answers_with_headers_or_base64(synthetic):
     body = synthetic.sync(seed=7, response_format="b64_json").json()
     assert base64.b64decode(body["data"][0]["b64_json"]) == raw.content
     assert synthetic.frames(size="512x512").shape == (5, 512, 512, 3)
+
+
+def test_a_large_result_in_base64_does_not_pass_through_memory(synthetic):
+    def peak():
+        return int(Path(f"/proc/{synthetic.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+    Path(f"/proc/{synthetic.process.pid}/clear_refs").write_text("5")
+    before, shape = peak(), {"size": "832x480", "num_frames": 41}
+    encoded = synthetic.sync(**shape, response_format="b64_json").json()["data"][0]["b64_json"]
+    assert base64.b64decode(encoded) == synthetic.generate(**shape)
+    assert peak() - before < len(encoded) / 4
+
+
+def test_a_workers_error_reaches_clients_without_the_servers_paths(synthetic):
+    synthetic.steering.plant("open", "encoder", seed=1)
+    for text in (synthetic.sync().text, json.dumps(synthetic.finish(synthetic.submit()))):
+        assert ".../missing" in text and str(synthetic.folder) not in text
 
 
 def test_text_stays_text(synthetic):
@@ -166,6 +188,8 @@ def test_content_by_state_and_range(synthetic):
     whole = synthetic.content(job)
     part = synthetic.get(f"/v1/videos/{job}/content", headers={"Range": "bytes=10-19"})
     assert (part.status_code, part.content) == (206, whole[10:20])
+    beyond = synthetic.get(f"/v1/videos/{job}/content", headers={"Range": f"bytes={len(whole)}-"})
+    assert (beyond.status_code, beyond.json()["error"]["code"]) == (416, "invalid_range")
 
     synthetic.steering.plant("raise", "decoder", seed=1)
     failed = synthetic.finish(synthetic.submit())

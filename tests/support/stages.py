@@ -33,6 +33,8 @@ def _act(path):
     match fault and fault.removesuffix(" once").split():
         case ["raise"]:
             raise ValueError("planted failure")
+        case ["open"]:
+            (_folder() / "missing").read_bytes()
         case ["exit"]:
             os._exit(9)
         case ["oom"]:
