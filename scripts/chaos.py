@@ -1,7 +1,7 @@
 """Kills, freezes and restarts a real server under load, and checks every job's bytes against an undisturbed run.
 
 It goes on until the time has passed and all the counts are reached, and exits 1 if any job was lost, hung or wrong, or
-if memory, descriptors or disk grew.
+if memory, descriptors or disk grew. The restarts all come in the first third, so that a leak has time to show.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from tests.support.server import Server, wait_for
 
 CLIENTS = 6
 HUNG_AFTER_S = 180
+FEWEST_SAMPLES = 40
 RETAINED_BYTES = 2_000_000
 SETTINGS = [
     "stages.denoiser.replicas=2",
@@ -93,6 +94,7 @@ class Chaos:
             process.kill()
         self.server.restart()
         self.restarts[way] += 1
+        self.samples.clear()
 
     def sample(self) -> None:
         processes = [self.server.process, *self.server.process.children()]
@@ -152,8 +154,11 @@ class Chaos:
 
 def report_growth(samples: list[dict[str, float]]) -> bool:
     """The second quarter is the baseline: by then retention and SQLite's log have reached their bounds."""
-    quarter, is_flat = max(len(samples) // 4, 1), True
-    for name, slack in {"front memory, MB": 3, "all memory, MB": 30, "descriptors": 8, "disk, MB": 6}.items():
+    if len(samples) < FEWEST_SAMPLES:
+        click.echo("The run was too short to judge growth.")
+        return True
+    quarter, is_flat = len(samples) // 4, True
+    for name, slack in {"front memory, MB": 3, "all memory, MB": 30, "descriptors": 8, "disk, MB": 3}.items():
         early, late = (
             statistics.median(s[name] for s in part) for part in (samples[quarter:][:quarter], samples[-quarter:])
         )
@@ -186,7 +191,7 @@ def main(config: str, seconds: int, jobs: int, faults: int, restarts: int, seed:
                     break
                 time.sleep(chaos.random.uniform(1, 3))
                 chaos.sample()
-                if chaos.restarts.total() < min(restarts, int(elapsed / seconds * (restarts + 1))):
+                if chaos.restarts.total() < min(restarts, int(3 * elapsed / seconds * restarts)):
                     chaos.restart()
                 else:
                     chaos.hurt_a_worker()
