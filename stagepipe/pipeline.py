@@ -23,6 +23,8 @@ from stagepipe.protocol.request import GenerationRequest
 
 T = TypeVar("T")
 
+_NOT_RUNNING = "the pipeline is not running; use it in a `with` block, or call start()"
+
 
 class AsyncPipeline:
     """`config` is a YAML file or a preset. `overrides` sets keys as `--set` does: `{"stages.denoiser.replicas": 2}`."""
@@ -79,7 +81,7 @@ class AsyncPipeline:
 
     def _running(self) -> Engine:
         if self._engine is None:
-            raise UnavailableError("the pipeline is not running; use it in a `with` block, or call start()")
+            raise UnavailableError(_NOT_RUNNING)
         return self._engine
 
 
@@ -95,6 +97,7 @@ class Pipeline:
     ) -> None:
         self._pipeline = AsyncPipeline(config, model=model, overrides=overrides)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()  # So that no call is handed to a loop that is being wound up.
 
     def __enter__(self) -> Self:
         self.start()
@@ -118,7 +121,8 @@ class Pipeline:
 
     def close(self) -> None:
         """End the pools. Jobs that are still running fail with the code `shutting_down`."""
-        loop, self._loop = self._loop, None
+        with self._lock:
+            loop, self._loop = self._loop, None
         if loop:
             asyncio.run_coroutine_threadsafe(self._wind_up(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
@@ -144,10 +148,11 @@ class Pipeline:
                 asyncio.run_coroutine_threadsafe(_close_stream(events), self._loop)
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop is None:
-            work.close()
-            raise UnavailableError("the pipeline is not running; use it in a `with` block, or call start()")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._lock:
+            if self._loop is None:
+                work.close()
+                raise UnavailableError(_NOT_RUNNING)
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()
         finally:

@@ -75,7 +75,7 @@ class Engine:
 
     def require_ready(self, can_wait: bool = True) -> ServedModel:
         """A caller that cannot wait is also turned away during an outage."""
-        if not can_wait and (outage := self.outage()):
+        if not can_wait and (outage := self.outage() or self.storage_trouble()):
             raise UnavailableError(outage.message, code=outage.code)
         if self.vitals.fault:
             raise UnavailableError(f"the server is broken: {self.vitals.fault}", code="internal_error")
@@ -92,6 +92,13 @@ class Engine:
             if all(seat.in_crash_loop for seat in seats):
                 message = f"stage '{pool.name}' is in a crash loop: {seats[0].last_error}"
                 return Failure("stage_unavailable", message, pool.name)
+        return None
+
+    def storage_trouble(self) -> Failure | None:
+        for pool in self.orchestrator.scheduler.pools:
+            if pool.backing_off:
+                message = f"stage '{pool.name}' cannot write to the state folder; is its disk full or read-only?"
+                return Failure(StorageUnavailableError.code, message, pool.name)
         return None
 
     async def drain(self) -> None:

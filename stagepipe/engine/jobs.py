@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.database import StorageUnavailableError
@@ -70,7 +71,7 @@ class Jobs:
     @contextlib.asynccontextmanager
     async def blocking(self, submission: Submission) -> AsyncIterator[JobHandle]:
         """A job that lasts as long as its caller waits for it. It is retried like any other, but not stored."""
-        accepting = self._vitals.spawn(self._accept(submission, durable=False))
+        accepting = self._vitals.carry_through(self._accept(submission, durable=False))
         try:
             yield await asyncio.shield(accepting)
         finally:
@@ -82,12 +83,15 @@ class Jobs:
     async def submit(self, submission: Submission, key: bytes | None = None) -> JobHandle:
         """A durable job. It is on disk when this returns, and a caller that leaves early cannot half-submit it."""
         if key is None:
-            return await asyncio.shield(self._vitals.spawn(self._accept(submission, durable=True)))
-        request = msgspec.msgpack.encode([submission.request, submission.remixed_from], order="sorted")
+            return await asyncio.shield(self._vitals.carry_through(self._accept(submission, durable=True)))
+        asked = submission.request
+        request = msgspec.json.encode(
+            [replace(asked, image=None), _digest(asked.image or b""), submission.remixed_from]
+        )
         idempotency = Idempotency(_digest(key), _digest(request))
         while (earlier := self._admitting.get(idempotency.key)) and not earlier.done():
             await asyncio.wait([earlier])
-        task = self._admitting[idempotency.key] = self._vitals.spawn(self._accept_once(submission, idempotency))
+        task = self._admitting[idempotency.key] = self._vitals.carry_through(self._accept_once(submission, idempotency))
         return await asyncio.shield(task)
 
     async def get(self, modality: Modality, job: str) -> JobHandle | None:
@@ -117,7 +121,7 @@ class Jobs:
             await self.cancel(job)
             await self._store.delete(job.record)
 
-        await asyncio.shield(self._vitals.spawn(cancel_and_delete()))
+        await asyncio.shield(self._vitals.carry_through(cancel_and_delete()))
 
     def _durable(self, job: str) -> LiveJob | None:
         live = self._live.by_id.get(job)
@@ -152,7 +156,7 @@ class Jobs:
                 await asyncio.to_thread(_write_image, job.path_of(record.file_name("image")), image)
             if durable:
                 await self._store.insert(record, idempotency)
-        except StorageUnavailableError:
+        except Exception:
             job.delete_files()
             if not job.ending:
                 self._live.remove(job)

@@ -201,6 +201,7 @@ class LiveJobs:
         """Nobody hears of the end before it is on disk, so that a job never ends twice."""
         has_complained = False
         while True:
+            record = _with_files_that_exist(record, job)
             try:
                 await self._store.finish(record, dict(job.files))
                 break
@@ -229,6 +230,17 @@ class LiveJobs:
         path = files.checkpoint_file(self._folders.checkpoints, part, pool)
         with contextlib.suppress(OSError):
             shutil.rmtree(path) if pool == files.TRAJECTORY else path.unlink()
+
+
+def _with_files_that_exist(record: JobRecord, job: JobHandle) -> JobRecord:
+    """Someone may have emptied a folder. Waiting would not bring the file back."""
+    missing = {name for name in record.stored_files() if not job.path_of(name).exists()}
+    if record.file_name("image") in missing:
+        record = replace(record, image_bytes=0)
+    if missing - {record.file_name("image")}:
+        failure = Failure("result_lost", "the job's result was removed from the state folder before it could be stored")
+        record = replace(record, state=JobState.FAILED, failure=failure, files=(), stream=None)
+    return record
 
 
 def _add_usage(total: Usage, part: Usage) -> None:

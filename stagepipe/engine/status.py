@@ -79,7 +79,9 @@ def health_of(engine: Engine) -> Health:
     elif not engine.orchestrator.has_started:
         state = "starting"
     else:
-        state, detail = ("degraded", ailing) if ailing else ("healthy", None)
+        trouble = engine.storage_trouble()
+        detail = ailing or (trouble.message if trouble else None)
+        state = "degraded" if detail else "healthy"
     counts = _job_counts(engine)
     return Health(state, counts.running, counts.queued, stages, detail)
 

@@ -58,7 +58,11 @@ class JobStore:
         self._database.close()
 
     async def insert(self, record: JobRecord, idempotency: Idempotency | None = None) -> None:
-        if (free := shutil.disk_usage(self._results).free) < _MIN_FREE_BYTES:
+        try:
+            free = shutil.disk_usage(self._results).free
+        except OSError as error:
+            raise StorageUnavailableError(error.strerror) from None
+        if free < _MIN_FREE_BYTES:
             raise StorageUnavailableError(f"{free} bytes are free")
         key, digest = (idempotency.key, idempotency.request) if idempotency else (None, None)
         row = (record.id, key, digest, _encode(record))

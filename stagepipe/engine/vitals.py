@@ -5,8 +5,6 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from stagepipe.errors import StagepipeError
-
 logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
@@ -38,10 +36,16 @@ class Vitals:
         return guarded
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Run `work` to its end, whoever stops waiting for it. A StagepipeError is its caller's to handle."""
+        """For work that the server cannot do without."""
+        task = self.carry_through(work)
+        task.add_done_callback(self._fail_if_dead)
+        return task
+
+    def carry_through(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """For one caller's work, which must run to its end even if the caller leaves. An error is that caller's."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._on_done)
+        task.add_done_callback(self._tasks.discard)
         return task
 
     async def cancel_all(self) -> None:
@@ -49,8 +53,6 @@ class Vitals:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _on_done(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, StagepipeError):
+    def _fail_if_dead(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled() and (error := task.exception()):
             self.fail(f"an internal task died of {type(error).__name__}: {error}", error)

@@ -6,12 +6,21 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from stagepipe.errors import RequestError
 
 _FORMATS = ("PNG", "JPEG", "WEBP")
-_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, struct.error)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _QUARTER_TURNS = (5, 6, 7, 8)
 _PARAM = "input_reference"
 
@@ -42,8 +51,7 @@ def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
             width, height = image.size
             if width * height > max_pixels:
                 raise _refusal(f"an image of {width}x{height} {too_large}")
-            # PNG's own getexif() decodes the picture, in case the tag comes after it.
-            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            orientation = _orientation(image)
             if image.format == "PNG":
                 image.verify()
             elif image.format != "WEBP":  # Opening a WebP has already checked its length.
@@ -63,7 +71,8 @@ def decode_image(path: Path) -> Image.Image:
     data = path.read_bytes()
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
-            image = ImageOps.exif_transpose(opened)
+            turn = _TURNS.get(_orientation(opened))
+            image = opened.copy() if turn is None else opened.transpose(turn)
         profile = image.info.get("icc_profile")
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
@@ -79,6 +88,14 @@ def crop_to_aspect(image: Image.Image, width: int, height: int) -> Image.Image:
     kept_height = max(min(image.height, round(image.width * height / width)), 1)
     left, top = (image.width - kept_width) // 2, (image.height - kept_height) // 2
     return image.crop((left, top, left + kept_width, top + kept_height))
+
+
+def _orientation(image: Image.Image) -> int:
+    """Viewers ignore EXIF that they cannot read. PNG's own getexif() would decode the picture to look for more."""
+    try:
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except _DAMAGED:
+        return 1
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

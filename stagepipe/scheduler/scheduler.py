@@ -234,6 +234,7 @@ class Scheduler:
                 self._ledger.set_input(job, None)
         elif message.kind == "storage":
             self._timers.back_off(pool, self._now)
+            job.order = next(self._numbers)  # To the back: a smaller result may fit where this one does not.
         self._retry(job, Failure(message.kind, f"stage '{pool.name}' failed: {message.message}", pool.name))
 
     def _retry(self, job: Job, cause: Failure, blame: bool = True) -> None:

@@ -10,6 +10,8 @@ import torch
 
 _LAZY_PEER_ACCESS = 1
 _OUT_OF_MEMORY = 2
+_BREAKS_THE_CONTEXT = (214, 700, 702, 710, *range(714, 720))
+"""An ECC error, an illegal address or instruction, a failed assert or launch."""
 
 
 class _MemoryHandle(ctypes.Structure):
@@ -34,6 +36,7 @@ class CudaDriver:
     def allocate(self, nbytes: int) -> tuple[int, bytes]:
         """A block's address, and the handle by which another process opens it."""
         address, handle = ctypes.c_uint64(), _MemoryHandle()
+        torch.cuda.empty_cache()  # Torch may hold all the free memory by now. This happens once for each slot.
         self._call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(nbytes))
         self._call("cuIpcGetMemHandle", ctypes.byref(handle), address)
         return address.value, bytes(handle)
@@ -56,21 +59,6 @@ class CudaDriver:
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
 
-    def create_event(self) -> tuple[torch.cuda.Event, bytes]:
-        event = torch.cuda.Event(interprocess=True)
-        self.record(event)
-        return event, event.ipc_handle()
-
-    def open_event(self, handle: bytes) -> torch.cuda.Event:
-        event: torch.cuda.Event = torch.cuda.Event.from_ipc_handle(self.device, handle)
-        return event
-
-    def record(self, event: torch.cuda.Event) -> None:
-        event.record(torch.cuda.current_stream(self.device))
-
-    def wait(self, event: torch.cuda.Event) -> None:
-        torch.cuda.current_stream(self.device).wait_event(event)
-
     def _call(self, function: str, *arguments: object) -> None:
         self._check("cuCtxSetCurrent", self._context)  # The current context is per thread.
         self._check(function, *arguments)
@@ -79,5 +67,7 @@ class CudaDriver:
         if status := getattr(self._library, function)(*arguments):
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(status, ctypes.byref(text))
-            kind = MemoryError if status == _OUT_OF_MEMORY else OSError
-            raise kind(f"{function} failed: {(text.value or b'unknown error').decode()} ({status})")
+            message = f"{function} failed: {(text.value or b'unknown error').decode()} ({status})"
+            if status in _BREAKS_THE_CONTEXT:
+                raise RuntimeError(f"CUDA driver error: {message}")
+            raise (MemoryError if status == _OUT_OF_MEMORY else OSError)(message)

@@ -1,4 +1,4 @@
-"""Hand-off from GPU to GPU. Each slot is a device block that is allocated and exported once, with a ready event."""
+"""Hand-off from GPU to GPU. Each slot is a device block that is allocated and exported once."""
 
 from dataclasses import dataclass
 
@@ -19,14 +19,12 @@ class _Handle(msgspec.Struct, array_like=True):
     card: str
     nbytes: int
     memory: bytes
-    event: bytes
 
 
 @dataclass
 class _Block:
     address: int
     nbytes: int
-    ready: torch.cuda.Event
     handle: bytes
 
 
@@ -50,7 +48,8 @@ class CudaIpcConnector(Connector):
         for offset, piece in pieces:
             source = piece.to(self._driver.device)
             self._driver.copy(block.address + offset, source.data_ptr(), source.numel())
-        self._driver.record(block.ready)
+        # Not a ready event: if this process died before the copy had run, the consumer would wait on it for ever.
+        self._driver.synchronize()
         return block.handle
 
     def _read(self, parcel: Parcel) -> torch.Tensor:
@@ -62,7 +61,6 @@ class CudaIpcConnector(Connector):
             raise PayloadError(f"the payload lies outside the device pool of {parcel.producer}")
         # Copied out, and waited for, because the pool dies with its owner and may be on another card.
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._driver.device)
-        self._driver.wait(block.ready)
         self._driver.copy(buffer.data_ptr(), block.address, nbytes)
         self._driver.synchronize()
         return buffer
@@ -70,12 +68,10 @@ class CudaIpcConnector(Connector):
     def _allocate(self, nbytes: int) -> _Block:
         nbytes = -(-nbytes // _GRANULE) * _GRANULE
         address, memory = self._driver.allocate(nbytes)
-        ready, event = self._driver.create_event()
-        return _Block(address, nbytes, ready, msgspec.msgpack.encode(_Handle(self._driver.card, nbytes, memory, event)))
+        return _Block(address, nbytes, msgspec.msgpack.encode(_Handle(self._driver.card, nbytes, memory)))
 
     def _open(self, encoded: bytes) -> _Block:
         handle = msgspec.msgpack.decode(encoded, type=_Handle)
         if handle.card not in self._driver.visible_cards:
             raise OSError(f"the producer's GPU {handle.card} is not visible to this worker")
-        ready = self._driver.open_event(handle.event)
-        return _Block(self._driver.open(handle.memory), handle.nbytes, ready, encoded)
+        return _Block(self._driver.open(handle.memory), handle.nbytes, encoded)

@@ -50,6 +50,8 @@ class Checkpoints:
     def save(self, job: Job, position: Position, pool: str | None = None) -> None:
         """Copy the values now and write them later. At most one write is ever outstanding."""
         self.flush()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # The rest of the step is not the checkpoint's cost.
         began = time.perf_counter()
         manifest, pieces = packing.lay_out(position.values)
         if self._buffer.numel() < manifest.nbytes:

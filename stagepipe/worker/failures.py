@@ -7,7 +7,8 @@ import torch
 from stagepipe.errors import RequestError, StagepipeError, StorageError
 from stagepipe.protocol.from_worker import FailureKind
 
-_OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "bad_alloc")
+_NO_WORKSPACE = "unable to find an engine"  # What cuDNN says when no convolution's workspace fits.
+_OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "bad_alloc", _NO_WORKSPACE)
 _BROKEN_DEVICE_SIGNS = ("CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_EXECUTION_FAILED")
 _LONGEST_MESSAGE = 2000
 

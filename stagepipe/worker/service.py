@@ -124,10 +124,15 @@ class _Listener:
         elif isinstance(message, to_worker.Room):
             task.consumed = max(task.consumed, message.consumed)
         elif self._board.take_back(task):
-            self._board.remove(task)
-            self._after_prefetches(lambda: self._control.send(Released(message.attempt)))
+            task.stop = "abort"  # So that no further chunk is fetched for it.
+            self._after_prefetches(lambda: self._give_back(task))
         elif message.mode != "recall":
             task.stop = message.mode
+
+    def _give_back(self, task: Task) -> None:
+        """Until now it had to stay in the heartbeats, or the wait for its prefetch would look like silence."""
+        self._control.send(Released(task.assign.attempt))
+        self._board.remove(task)
 
     def _after_prefetches(self, work: Callable[[], None]) -> None:
         self._inputs.thread.submit(run_or_exit, self._control.send, work)

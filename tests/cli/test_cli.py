@@ -41,7 +41,7 @@ def test_generate_through_pools_and_inline_write_the_same_file(tmp_path):
         (("check", "wan_tv2"), "did you mean 'wan_t2v'?"),
         (("check", "demo", "--set", "stages.decoder.uses=wan.decodr"), "did you mean 'wan.decoder'?"),
         (("check", "demo", "--set", "stages.decoder.uses=json:loads"), "not a subclass of stagepipe.Stage"),
-        (("check", "synthetic", "--set", "defaults.guidance_scale=3"), "guidance_scale: this model does not support"),
+        (("check", "synthetic", "--set", "defaults.guidance_scale=3"), "guidance_scale: 3.0 is not supported"),
         (("check", "~nobody-at-all/my.yaml"), "no such file or preset"),
         (("check", "synthetic", "--set", "access.api_key_file=nope"), "access.api_key_file: there is no nope"),
         (("init", "wan"), "there is no preset 'wan'"),
@@ -63,7 +63,7 @@ def test_check_shows_physical_cards_buffers_and_weights():
     env = {"CUDA_VISIBLE_DEVICES": "2,3,4,5", "PATH": ""}
     result = invoke(*arguments, "stages.denoiser.devices=[cuda:2]", env=env)
     assert result.exit_code == 0
-    assert "cuda:2 (physical card 4)  2.1" in result.stdout and "(132096 bytes)" in result.stdout
+    assert "cuda:2 (physical card 4)  2.1" in result.stdout and f"({2 * 512 * 32 * 4 + 4 * 512} bytes)" in result.stdout
     assert invoke(*arguments, "stages.denoiser.devices=[cuda:4]", env=env).exit_code == 2
 
 

@@ -34,6 +34,16 @@ async def test_a_dead_task_fails_liveness(engine):
         assert reply.status == 503 and "planted" in await reply.text()
 
 
+async def test_a_bug_that_one_request_meets_breaks_only_that_request(engine, monkeypatch):
+    await engine.start()
+    async with TestClient(TestServer(build_app(engine, Access(engine.plan, on_loopback=True)))) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(engine.store, "insert", None)
+            assert (await client.post("/v1/videos", json={"prompt": "a"})).status == 500
+        assert not engine.live.by_id
+        assert (await client.post("/v1/videos/sync", json={"prompt": "a"})).status == 200
+
+
 async def test_a_state_with_no_way_forward_is_reported_not_spun_on(engine, monkeypatch):
     await engine.start()
     monkeypatch.setattr(credits, "can_take", lambda worker, job: False)

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -64,6 +65,19 @@ def test_a_second_signal_exits_at_once(own):
     assert own.start().wait_healthy().content(job) == own.generate(num_inference_steps=20)
 
 
+def test_a_folder_in_format_1_opens_whole(own):
+    """Never remake `state_v1`: it stands for what users have. Its unfinished job was saved after step 13 of 20."""
+    shutil.copytree(Path(__file__).with_name("state_v1"), own.state)
+    own.settings += ["retention.max_age_s=1e9"]
+    finished, failed, unfinished = own.start().wait_healthy().get("/v1/videos?order=asc").json()["data"]
+    assert own.get(f"/v1/videos/{finished['id']}/content?variant=1").content == own.generate(seed=6)
+    again = {"prompt": "a red circle moving left", "seed": 5, "n": 2, "output_format": "npy"}
+    assert own.post("/v1/videos", json=again, headers={"Idempotency-Key": "kept"}).json() == finished
+    assert failed["error"]["code"] == "stage_error"
+    assert own.content(unfinished["id"]) == own.generate(num_inference_steps=20)
+    assert own.steering.steps("denoiser", unfinished["id"]) == list(range(13, 20))
+
+
 def test_another_model_fails_unfinished_jobs_and_keeps_finished_ones(own):
     finished = own.start().wait_healthy().submit(seed=2)
     content = own.content(finished)
@@ -122,6 +136,8 @@ def test_an_idempotency_key_makes_one_job_also_across_a_restart(own):
     own.restart()
     assert post().json()["id"] == job
     assert post("/v1/videos/sync").content == own.content(job)
+    too_large = own.post("/v1/videos", json={"prompt": "a", "seed": 2**64}, headers={"Idempotency-Key": "other"})
+    assert too_large.json()["error"]["param"] == "seed"
     assert post(prompt="b").json()["error"]["code"] == "idempotency_key_reused"
     assert len(own.get("/v1/videos").json()["data"]) == 1
 
@@ -132,10 +148,12 @@ def test_retention_by_size_and_age_keeps_list_status_and_content_agreed(own):
         found = [[job for job in jobs if own.get(f"/v1/videos/{job}{tail}").ok] for tail in ("", "/content")]
         return [listed, *found, sorted(path.stem for path in own.state.glob("results/*"))]
 
-    own.settings += ["retention.max_bytes=50000", "retention.max_age_s=3"]
+    own.settings += ["retention.max_bytes=55000"]
     own.start().wait_healthy()
     jobs = [own.finish(own.submit())["id"] for _ in range(5)]
     assert wait_for(lambda: kept(jobs) == [jobs[2:]] * 4)
+    own.settings += ["retention.max_age_s=1"]
+    jobs.append(own.restart().submit())
     assert wait_for(lambda: kept(jobs) == [[]] * 4)
 
 
@@ -159,6 +177,26 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(own):
     assert own.content(job) == expected
     assert len(own.steering.steps("denoiser", job)) == 20
     own.assert_at_rest()
+
+
+def test_results_that_do_not_fit_hold_up_no_smaller_one(synthetic):
+    decoder = synthetic.worker("decoder")
+    decoder.rlimit(resource.RLIMIT_FSIZE, (10**6, resource.RLIM_INFINITY))
+    large = [synthetic.submit(size="512x512") for _ in range(2)]
+    assert "cannot write" in wait_for(lambda: synthetic.health().get("detail"))
+    assert synthetic.content(synthetic.submit())
+    decoder.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    assert all(synthetic.content(job) for job in large)
+
+
+def test_a_result_that_someone_removes_fails_its_job_rather_than_hanging_it(synthetic):
+    synthetic.steering.hold("decoder", seed=2)
+    job = synthetic.submit(seed=1, n=2)
+    synthetic.steering.wait_until_at("decoder", f"{job}_1")
+    wait_for(lambda: synthetic.workers("decoder")[0]["jobs"] == [f"{job}_1"])
+    next(synthetic.state.glob("unfinished/*/*.output")).unlink()
+    synthetic.steering.clear()
+    assert synthetic.finish(job)["error"]["code"] == "result_lost"
 
 
 def test_a_store_that_cannot_be_written_refuses_new_jobs_and_loses_none(own):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from stagepipe.media.uploads import decode_image, inspect_image
 from tests.support.stock import levels_apart
@@ -24,7 +24,10 @@ def with_clear_corner(mode):
     return Image.fromarray(pixels).quantize() if mode == "P" else Image.fromarray(pixels)
 
 
+BROKEN_EXIF = PngImagePlugin.PngInfo()
+BROKEN_EXIF.add_text("exif", "hello", zip=True)
 CASES = {
+    "broken EXIF": (UPRIGHT, "PNG", {"pnginfo": BROKEN_EXIF}),
     "JPEG with EXIF rotation": on_its_side("JPEG"),
     "PNG with EXIF rotation": on_its_side("PNG"),
     "WebP with EXIF rotation": on_its_side("WEBP"),
@@ -50,6 +53,18 @@ def test_it_comes_out_upright_and_rgb(tmp_path, case):
     decoded = decode_image(path)
     assert inspect_image(path.read_bytes(), 10**6) == decoded.size == (64, 32)
     assert levels_apart(np.asarray(decoded)[8::16, 16::32], QUADRANTS) <= 4
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_agrees_with_pillow(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    UPRIGHT.save(path := tmp_path / "upload", "PNG", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(path))
+    assert (decode_image(path).tobytes(), inspect_image(path.read_bytes(), 10**6)) == (
+        expected.tobytes(),
+        expected.size,
+    )
 
 
 def test_sixteen_bit_grey_keeps_its_shades(tmp_path):

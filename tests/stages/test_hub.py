@@ -70,6 +70,7 @@ def weights(names):
     return {name.partition("/")[0] for name in names if not name.endswith(".json")}
 
 
+CHAINED = "stages=[{name: all, uses: [wan.encoder, wan.denoiser, wan.decoder], threads: 1, devices: cpu}]"
 MODEL = ("--model", REPOSITORY, "--set", "revision=v2")
 
 
@@ -82,7 +83,7 @@ def test_a_stage_fetches_only_its_own_safetensors(hub):
 
 
 def test_workers_download_and_then_work_offline(hub, tmp_path):
-    with Server(tmp_path / "server", "demo", flags=MODEL, env=hub.env) as server:
+    with Server(tmp_path / "server", "demo", CHAINED, flags=MODEL, env=hub.env) as server:
         online = server.generate(num_inference_steps=2)
     assert weights(hub.fetched) == {"text_encoder", "transformer", "vae"}
     hub.fetched.clear()

@@ -36,22 +36,8 @@ class HostDriver:
         self._queued.append((target, ctypes.string_at(source, nbytes)))
 
     def synchronize(self):
-        self.wait(self._queued)
-
-    def create_event(self):
-        event = []
-        return event, self._export(event)
-
-    def open_event(self, handle):
-        return self._machine[handle]
-
-    def record(self, event):
-        event += self._queued
-        self._queued.clear()
-
-    def wait(self, event):
-        while event:
-            target, data = event.pop(0)
+        while self._queued:
+            target, data = self._queued.pop(0)
             ctypes.memmove(target, data, len(data))
 
     def _export(self, thing):

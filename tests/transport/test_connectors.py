@@ -77,9 +77,9 @@ class SenderProcess:
 def pair(request, store, monkeypatch):
     owner = next(NAMES)
     if request.param == "cuda_ipc":
-        sender = SenderProcess(owner)
+        sender, last_card = SenderProcess(owner), torch.device("cuda", torch.cuda.device_count() - 1)
         with sender.process:
-            consumer = CudaIpcConnector("consumer", 0, CudaDriver(torch.device("cuda:0")))
+            consumer = CudaIpcConnector("consumer", 0, CudaDriver(last_card))
             yield sender, consumer
             consumer.forget(owner)
     elif request.param == "cuda_ipc on the host":
@@ -201,7 +201,7 @@ def test_cuda_blocks_are_opened_once_and_closed_when_forgotten():
     consumer = CudaIpcConnector("consumer", 0, driver := HostDriver(machine))
     for _ in range(3):
         consumer.receive(producer.send(1, {"latent": torch.ones(4)}))
-    assert (len(machine), len(driver.opened)) == (2, 1)
+    assert (len(machine), len(driver.opened)) == (1, 1)
     consumer.forget("producer")
     assert driver.opened == []
 
