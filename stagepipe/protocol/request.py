@@ -71,7 +71,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output_compression: Annotated[int, Meta(ge=0, le=100)] | None = None
     video_codec_options: CodecOptions | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
-    deadline_s: Seconds | None = None
+    deadline_s: Annotated[float, Meta(ge=0.1, le=1e9)] | None = None
 
 
 class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True):

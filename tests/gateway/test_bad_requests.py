@@ -31,6 +31,7 @@ def error_of(reply, status):
         ("seed", 2**64),
         ("seed", -1),
         ("fps", 0),
+        ("deadline_s", 1e-9),
         ("size", "0x0"),
         ("size", "100000x100000"),
         ("size", "large"),
