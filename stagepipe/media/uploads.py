@@ -2,7 +2,6 @@
 
 import io
 import struct
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +22,6 @@ _TURNS = {
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
 _PARAM = "input_reference"
-
-# The size is held to limits.max_image_pixels before anything is decoded.
-warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 def is_image(data: bytes) -> bool:

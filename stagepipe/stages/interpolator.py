@@ -18,6 +18,8 @@ from stagepipe.stages.base import Job, Stage
 
 _SMALLEST_SIDE = 32
 _LARGEST_FACTOR = 8
+# The filter works in YUV. A coarser conversion shifts dark colours in every new frame, which flickers.
+_EXACT = "flags=accurate_rnd+full_chroma_int+full_chroma_inp+bitexact"
 
 
 class Method(Struct, frozen=True):
@@ -75,8 +77,10 @@ class _Filter:
         self._graph = graph = av.filter.Graph()
         graph.link_nodes(
             graph.add("buffer", video_size=size, pix_fmt="rgb24", time_base="1/1", pixel_aspect="1/1"),
+            graph.add("scale", f"out_range=full:{_EXACT}"),
             graph.add("format", "yuv444p"),
             graph.add("minterpolate", fps=str(factor), scd="none", **settings),
+            graph.add("scale", f"in_range=full:{_EXACT}"),
             graph.add("format", "rgb24"),
             graph.add("buffersink"),
         ).configure()

@@ -150,3 +150,20 @@ async def test_every_route_with_the_async_sdk(demo):
         assert [listed.id for listed in (await client.videos.list(limit=2)).data] == [remix.id, video.id]
         assert (await client.post(f"/videos/{remix.id}/cancel", cast_to=object))["status"] == "completed"
         assert [model.id async for model in client.models.list()] == [(await client.models.retrieve("sora-2")).id]
+
+        events = await client.get(
+            f"/videos/{remix.id}/events", cast_to=object, stream=True, stream_cls=openai.AsyncStream[object]
+        )
+        assert [event["type"] async for event in events] == ["chunk", "completed"]
+        body = {"prompt": PROMPT, "response_format": "b64_json", **QUICK}
+        assert (await client.post("/videos/sync", body=body, cast_to=object))["data"][0]["seed"] == 1
+
+
+def test_the_routes_that_the_sdk_has_no_method_for(sdk):
+    body = {"prompt": PROMPT, **QUICK}
+    *_, done = sdk.post(
+        "/videos", body=body | {"stream": True}, cast_to=object, stream=True, stream_cls=openai.Stream[object]
+    )
+    *_, again = sdk.get(f"/videos/{done['id']}/events", cast_to=object, stream=True, stream_cls=openai.Stream[object])
+    assert again == done and sdk.post(f"/videos/{done['id']}/cancel", cast_to=object)["status"] == "completed"
+    assert sdk.post("/videos/sync", body=body, cast_to=bytes) == sdk.videos.download_content(done["id"]).read()

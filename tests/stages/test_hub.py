@@ -35,6 +35,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode())
         name = path.partition(f"/resolve/{COMMIT}/")[2]
         self.server.fetched.add(name)
+        if name.endswith(".safetensors"):
+            self.server.is_flowing.wait()
         return self.reply(200, FILES[name], {"ETag": hashlib.sha1(FILES[name]).hexdigest(), "X-Repo-Commit": COMMIT})
 
     do_HEAD = do_GET
@@ -54,7 +56,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = set()
+        server.fetched, server.is_flowing = set(), threading.Event()
+        server.is_flowing.set()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "cache"),
@@ -63,6 +66,7 @@ def hub(tmp_path):
         }
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
+        server.is_flowing.set()
         server.shutdown()
 
 
@@ -92,6 +96,12 @@ def test_workers_download_and_then_work_offline(hub, tmp_path):
     assert offline.returncode == 0, offline.stderr
     assert (tmp_path / "offline.npy").read_bytes() == online
     assert not hub.fetched
+
+
+def test_a_stalled_download_has_a_time_limit_of_its_own(hub, tmp_path):
+    hub.is_flowing.clear()
+    server = Server(tmp_path / "server", "demo", CHAINED, "timeouts.download_s=1", flags=MODEL, env=hub.env)
+    server.assert_fails_to_start("not done downloading", "timeouts.download_s")
 
 
 @pytest.mark.parametrize(
