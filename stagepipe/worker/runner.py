@@ -128,8 +128,9 @@ class Runner:
                     self._send(Preview(run.task.assign.attempt, png, picture.shape[1], picture.shape[0]))
                 if stepped.output is not None and stepped.link == len(jobs) - 1:
                     self._emit(run, stepped.output)
-                self._save_if_due(run, stepped)
-                if run.task.stop and not (stepped.last and stepped.link == len(jobs) - 1):
+                stop = run.task.stop  # Read once: a pause that came after the decision to save would lose steps.
+                self._save_if_due(run, stepped, stop)
+                if stop and not (stepped.last and stepped.link == len(jobs) - 1):
                     raise StoppedError
 
     def _inputs(self, run: _Run) -> Iterator[Position]:
@@ -179,12 +180,12 @@ class Runner:
         else:
             self._send(Chunk(task.assign.attempt, parcel))
 
-    def _save_if_due(self, run: _Run, stepped: Stepped) -> None:
+    def _save_if_due(self, run: _Run, stepped: Stepped, stop: str | None) -> None:
         is_whole = not run.is_streaming and not self._chain.follows_a_stream(stepped.link + 1)
         can_resume = is_whole and self._chain.links[stepped.link].stage.State is not None
-        if not can_resume or not self._checkpoints.enabled or run.job.warm_up or run.task.stop == "abort":
+        if not can_resume or not self._checkpoints.enabled or run.job.warm_up or stop == "abort":
             return
-        is_due = run.task.stop == "pause" or self._checkpoints.is_due(time.monotonic() - run.saved_at)
+        is_due = stop == "pause" or self._checkpoints.is_due(time.monotonic() - run.saved_at)
         if stepped.output is None:
             if is_due:
                 self._checkpoints.save(run.job, Position(stepped.link, stepped.step, flatten(stepped.state)))
