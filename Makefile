@@ -37,6 +37,7 @@ format: $(READY)
 bench: $(READY)
 	$(BIN)/python scripts/bench_handoff.py
 	$(BIN)/python scripts/bench_store.py
+	$(BIN)/python scripts/bench_scaling.py
 
 chaos: $(READY)
 	$(BIN)/python scripts/chaos.py

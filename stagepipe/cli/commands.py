@@ -38,6 +38,12 @@ def _log_flags(level: str) -> Callable[[Command], Command]:
     return lambda command: level_flag(format_flag(command))
 
 
+def _server_flags(command: Command) -> Command:
+    key_file = click.Path(dir_okay=False, path_type=Path)
+    command = click.option("--admin-key-file", type=key_file, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
+    return click.option("--url", default="http://127.0.0.1:8000", show_default=True)(command)
+
+
 def _plan(config: str, model: str | None, overrides: tuple[str, ...]) -> "Plan":
     from stagepipe.config.plan import load_plan
 
@@ -140,11 +146,42 @@ def init(preset: str, file: Path | None) -> None:
 
 
 @main.command()
-@click.option("--url", default="http://127.0.0.1:8000", show_default=True)
-@click.option("--admin-key-file", type=click.Path(dir_okay=False, path_type=Path), help="Or set STAGEPIPE_ADMIN_KEY.")
+@_server_flags
 @click.option("--json", "as_json", is_flag=True, help="Print /admin/status as it is.")
 def status(url: str, admin_key_file: Path | None, as_json: bool) -> None:
     """Show a running server's pools, queues and credits."""
-    from stagepipe.cli import status
+    from stagepipe.cli import remote, status
 
-    status.run(url, admin_key_file, as_json)
+    status.show(remote.call(url, admin_key_file, "status"), as_json)
+
+
+@main.command()
+@_server_flags
+@click.argument("stage")
+@click.argument("replicas", type=int)
+def scale(url: str, admin_key_file: Path | None, stage: str, replicas: int) -> None:
+    """Set how many workers a running server's STAGE has."""
+    from stagepipe.cli import remote, status
+
+    status.show(remote.call(url, admin_key_file, "stages", stage, "scale", body={"replicas": replicas}))
+
+
+@main.command()
+@_server_flags
+@click.argument("worker")
+@click.option("--cordon", is_flag=True, help="Start no new worker on its GPU until `uncordon`.")
+def drain(url: str, admin_key_file: Path | None, worker: str, cordon: bool) -> None:
+    """Have WORKER hand its jobs over and exit. Another takes its place."""
+    from stagepipe.cli import remote, status
+
+    status.show(remote.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}))
+
+
+@main.command()
+@_server_flags
+@click.argument("device")
+def uncordon(url: str, admin_key_file: Path | None, device: str) -> None:
+    """Let new workers use DEVICE (cuda:N or a UUID) again."""
+    from stagepipe.cli import remote, status
+
+    status.show(remote.call(url, admin_key_file, "devices", device, "uncordon", body={}))

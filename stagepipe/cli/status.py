@@ -1,23 +1,14 @@
-"""`stagepipe status`."""
+"""Prints a server's status."""
 
 import json
-import urllib.error
-import urllib.request
-from http.client import HTTPException
-from pathlib import Path
 from typing import Any
 
 import click
 
 from stagepipe.cli.tables import print_table, show_bytes
-from stagepipe.config.secrets import read_key
-from stagepipe.errors import StagepipeError
-
-_TIMEOUT_S = 10
 
 
-def run(url: str, admin_key_file: Path | None, as_json: bool) -> None:
-    status = _fetch(url, read_key("admin", admin_key_file))
+def show(status: Any, as_json: bool = False) -> None:
     if as_json:
         click.echo(json.dumps(status, indent=2))
         return
@@ -43,20 +34,5 @@ def run(url: str, admin_key_file: Path | None, as_json: bool) -> None:
             for edge in status["edges"]
         ],
     )
-
-
-def _fetch(url: str, key: bytes | None) -> Any:
-    base = url.rstrip("/").removesuffix("/v1")
-    address = f"{base if base.startswith(('http://', 'https://')) else f'http://{base}'}/admin/status"
-    headers = {"Authorization": f"Bearer {key.decode('latin-1')}"} if key else {}
-    try:
-        with urllib.request.urlopen(urllib.request.Request(address, headers=headers), timeout=_TIMEOUT_S) as response:
-            status = json.load(response)
-    except urllib.error.HTTPError as error:
-        raise StagepipeError(f"{address} answered {error.code}: {error.read(500).decode(errors='replace')}") from None
-    except (OSError, ValueError, HTTPException) as error:
-        cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        raise StagepipeError(f"no stagepipe server answers at {url}: {cause}") from None
-    if not (isinstance(status, dict) and status.keys() >= {"jobs", "stages", "edges"}):
-        raise StagepipeError(f"what answers at {url} is no stagepipe server")
-    return status
+    if status["cordoned"]:
+        click.echo(f"\nCordoned: {', '.join(status['cordoned'])}")

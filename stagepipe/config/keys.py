@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from stagepipe.protocol.request import Count, Limits, Seconds, Settings
 from stagepipe.protocol.to_worker import DtypeName, Numerics
 
+MAX_REPLICAS = 1024
+
 Text = Annotated[str, Meta(min_length=1, extra={"expected": "text that is not empty"})]
 Duration = Annotated[float, Meta(ge=0, le=1e9)]
 StageName = Annotated[
@@ -31,7 +33,7 @@ class InputConfig(Struct, frozen=True, kw_only=True):
 class StageConfig(Struct, frozen=True, kw_only=True):
     name: StageName
     uses: Text | Annotated[list[Text], Meta(min_length=1)]
-    replicas: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] | None = None
     devices: Text | Annotated[list[Text], Meta(min_length=1)] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     dtype: DtypeName = "auto"

@@ -13,6 +13,7 @@ from stagepipe.engine.jobs import Jobs
 from stagepipe.engine.launcher import LogSettings
 from stagepipe.engine.live_jobs import LiveJobs
 from stagepipe.engine.orchestrator import Orchestrator
+from stagepipe.engine.scaling import Scaling
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.store import JobStore
 from stagepipe.engine.vitals import Vitals
@@ -45,9 +46,11 @@ class Engine:
             )
             undo.pop_all()
         self.jobs = Jobs(plan, self.folders, self.store, self.live, self.vitals, self.require_ready)
+        self.scaling = Scaling(plan, self.store, self.orchestrator)
 
     async def open(self) -> None:
         await self.jobs.open()
+        await self.scaling.restore()
         for record in await self.store.unfinished():
             self.live.add(record, durable=True)
         self.live.sweep_checkpoints()
@@ -58,6 +61,9 @@ class Engine:
         orchestrator, fleet = self.orchestrator, self.orchestrator.fleet
         for notice in self.plan.notices:
             logger.warning(notice)
+        if not all(map(fleet.device_for, fleet.seats)):
+            logger.warning("every GPU is cordoned, which would make a start impossible; the cordons are not applied")
+            fleet.cordoned = set()
         fleet.reconcile()
         await orchestrator.changes.wait_until(
             lambda: (
@@ -71,6 +77,7 @@ class Engine:
             logger.warning(notice)
         await self._send_warm_up_job(model)
         orchestrator.has_started = True
+        self.scaling.settle()
         self._carry_on_stored_jobs(model)
 
     def require_ready(self, can_wait: bool = True) -> ServedModel:
@@ -89,7 +96,7 @@ class Engine:
         """Set while a pool has no worker and its replacements keep dying."""
         for pool in self.plan.pools:
             seats = self.orchestrator.fleet.seats_of(pool.name)
-            if all(seat.in_crash_loop for seat in seats):
+            if seats and all(seat.in_crash_loop for seat in seats):
                 message = f"stage '{pool.name}' is in a crash loop: {seats[0].last_error}"
                 return Failure("stage_unavailable", message, pool.name)
         return None

@@ -1,8 +1,9 @@
-"""Keeps the wanted replicas running. Start-up and replacement are the same reconcile loop."""
+"""Keeps the wanted replicas running. Start-up, replacement and scaling are the same reconcile loop."""
 
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,8 @@ class Seat:
     """A place for one replica, with the history of those that have held it."""
 
     pool: Pool
-    device: str
+    device: str | None
+    """Its usual one. With none, or while that is cordoned, it takes the least used card."""
     replica: "Replica | None" = None
     deaths: int = 0
     """Since a replica last proved itself."""
@@ -52,11 +54,13 @@ class Seat:
 class Replica:
     id: str
     seat: Seat
+    device: str
     process: LocalProcess
-    phase: StartupPhase | Literal["waiting", "ready", "stopping"] = "importing"
+    phase: StartupPhase | Literal["waiting", "ready", "draining", "stopping"] = "importing"
     facts: PoolFacts | None = None
     fatal: Fatal | None = None
     ready_at: float | None = None
+    is_retiring: bool = False
     had_work: bool = False
     """When it was told to stop, or died."""
     time_limit: asyncio.TimerHandle | None = None
@@ -81,6 +85,8 @@ class Fleet:
     ) -> None:
         self.seats = [Seat(pool, device) for pool in plan.pools for device in pool.devices]
         self.replicas: dict[str, Replica] = {}
+        self.cordoned: set[str] = set()
+        self._gpus = [f"cuda:{index}" for index in range(len(plan.cards))]
         self._timeouts = plan.config.timeouts
         self._folders = folders
         self._logs = logs
@@ -93,16 +99,34 @@ class Fleet:
     def seats_of(self, pool: str) -> list[Seat]:
         return [seat for seat in self.seats if seat.pool.name == pool]
 
+    def add_seat(self, pool: Pool) -> None:
+        unused = Counter(pool.devices) - Counter(seat.device for seat in self.seats_of(pool.name) if seat.device)
+        self.seats.append(Seat(pool, "cpu" if pool.settings.device == "cpu" else next(iter(unused), None)))
+
+    def remove_seat(self, seat: Seat) -> None:
+        _cancel(seat.backoff)
+        self.seats.remove(seat)
+
     def reconcile(self) -> None:
-        for seat in self.seats:
+        # Seats with a device of their own go first, so that the others see those cards as taken.
+        for seat in sorted(self.seats, key=lambda seat: seat.device is None or seat.device in self.cordoned):
             if seat.replica is None and seat.backoff is None and not self._closing:
-                self._spawn(seat)
+                if device := self.device_for(seat):
+                    self._spawn(seat, device)
+                else:
+                    seat.last_error = "every GPU is cordoned"
+
+    def device_for(self, seat: Seat) -> str | None:
+        if seat.device is not None and seat.device not in self.cordoned:
+            return seat.device
+        used = Counter(replica.device for replica in self.replicas.values())
+        return min((gpu for gpu in self._gpus if gpu not in self.cordoned), key=used.__getitem__, default=None)
 
     def enter(self, replica: Replica, phase: StartupPhase | Literal["waiting", "ready"]) -> None:
         """Downloading has a time limit of its own; loading and warming up share one."""
         replica.phase = phase
         if phase != "waiting":
-            place = f" on {replica.seat.device}" if phase in ("loading", "ready") else ""
+            place = f" on {replica.device}" if phase in ("loading", "ready") else ""
             logger.info("%s%s", phase, place, extra=replica.tags)
         if phase == "warming up":
             return
@@ -127,7 +151,7 @@ class Fleet:
         for replica in self.replicas.values():
             self.kill(replica)
 
-    def _spawn(self, seat: Seat) -> None:
+    def _spawn(self, seat: Seat, device: str) -> None:
         worker = f"{seat.pool.name}-{next(self._numbers[seat.pool.name])}"
         on_exit = self._vitals.guard(partial(self._exited, worker))
         try:
@@ -135,7 +159,7 @@ class Fleet:
         except OSError as error:
             self._vacate(seat, f"worker {worker} could not be started: {error}", had_work=False)
             return
-        seat.replica = self.replicas[worker] = Replica(worker, seat, process)
+        seat.replica = self.replicas[worker] = Replica(worker, seat, device, process)
         self.enter(seat.replica, "importing")
 
     def _exited(self, worker: str, reason: str) -> None:
@@ -147,7 +171,10 @@ class Fleet:
         if replica.fatal:
             reason = f"stopped: {replica.fatal.message}"
         self._on_exit(replica, reason)
-        if not self._closing:
+        if replica.is_retiring:
+            logger.info("has retired", extra=replica.tags)
+            self.reconcile()
+        elif not self._closing:
             self._vacate(replica.seat, f"worker {worker} {reason}", replica.had_work)
 
     def _vacate(self, seat: Seat, error: str, had_work: bool) -> None:

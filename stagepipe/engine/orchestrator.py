@@ -79,6 +79,14 @@ class Orchestrator:
         if len(self._events) == 1:
             self._vitals.guard(self._handle_all)()
 
+    def drain(self, replica: Replica) -> None:
+        replica.is_retiring = True
+        if replica.phase == "ready":
+            replica.phase = "draining"
+            self.handle(events.Drain(replica.id))
+        elif replica.phase != "draining" and replica.id in self.fleet.replicas:
+            self.fleet.kill(replica)
+
     async def close(self) -> None:
         self._closing = True
         self.fleet.close()
@@ -105,6 +113,8 @@ class Orchestrator:
                 self.control.send(worker, message)
             case commands.Kill(worker, reason):
                 self.fleet.kill(self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"))
+            case commands.Drained(worker):
+                self.fleet.kill(self.fleet.replicas[worker])
             case commands.DropOutputSpace(worker):
                 self._drop_output_space(worker)
             case commands.DropOutputFile(attempt):
@@ -182,7 +192,7 @@ class Orchestrator:
                 self.fleet.kill(replica, message)
 
     def _setup_for(self, replica: Replica) -> to_worker.Setup:
-        config, settings = self._plan.config, replica.pool.on(replica.seat.device)
+        config, settings = self._plan.config, replica.pool.on(replica.device)
         if self.model and (commit := self.model.facts[settings.name].commit):
             settings = replace(settings, revision=commit)  # The branch may have moved since the launch.
         return to_worker.Setup(

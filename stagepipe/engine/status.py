@@ -9,13 +9,14 @@ from msgspec import Struct, field
 from stagepipe.config.plan import Pool
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.fleet import Replica
+from stagepipe.scheduler.state import Worker, WorkerState
 
 HealthState = Literal["healthy", "degraded", "starting", "unhealthy", "stopping"]
 
 
 class StageHealth(Struct, omit_defaults=True):
     name: str
-    status: Literal["ready", "starting", "replacing", "crash_loop"]
+    status: Literal["ready", "starting", "replacing", "crash_loop", "scaled_to_zero"]
     ready: int
     replicas: int
     last_error: str | None = None
@@ -64,6 +65,7 @@ class Status(Struct):
     jobs: JobCounts
     stages: list[StageStatus]
     edges: list[EdgeStatus]
+    cordoned: list[str]
     dropped_control_messages: int
 
 
@@ -91,14 +93,14 @@ def status_of(engine: Engine) -> Status:
     stages = [
         StageStatus(
             name=pool.name,
-            replicas=len(pool.devices),
+            replicas=len(orchestrator.fleet.seats_of(pool.name)),
             queued=len(state.queue),
-            workers=[_worker(engine, seat.replica) for seat in orchestrator.fleet.seats_of(pool.name) if seat.replica],
+            workers=[_worker(engine, one) for one in orchestrator.fleet.replicas.values() if one.pool is pool],
         )
         for pool, state in zip(engine.plan.pools, orchestrator.scheduler.pools, strict=True)
     ]
     edges = [_edge(engine, producer, consumer) for producer, consumer in pairwise(engine.plan.pools)]
-    return Status(_job_counts(engine), stages, edges, orchestrator.control.dropped)
+    return Status(_job_counts(engine), stages, edges, sorted(orchestrator.fleet.cordoned), orchestrator.control.dropped)
 
 
 def _job_counts(engine: Engine) -> JobCounts:
@@ -108,7 +110,7 @@ def _job_counts(engine: Engine) -> JobCounts:
 def _stage_health(engine: Engine, pool: Pool) -> StageHealth:
     seats = engine.orchestrator.fleet.seats_of(pool.name)
     empty = [seat for seat in seats if not seat.is_ready]
-    health = StageHealth(pool.name, "ready", len(seats) - len(empty), len(seats))
+    health = StageHealth(pool.name, "ready" if seats else "scaled_to_zero", len(seats) - len(empty), len(seats))
     if empty:
         worst = max(empty, key=lambda seat: seat.idle_deaths)
         has_started = engine.orchestrator.has_started
@@ -119,15 +121,20 @@ def _stage_health(engine: Engine, pool: Pool) -> StageHealth:
 
 def _worker(engine: Engine, replica: Replica) -> WorkerStatus:
     scheduled = engine.orchestrator.scheduler.workers.get(replica.id)
+    is_leaving = replica.phase in ("draining", "stopping")
     return WorkerStatus(
         id=replica.id,
-        state="ready" if replica.phase == "ready" else "draining" if replica.phase == "stopping" else "starting",
+        state="ready" if replica.phase == "ready" else "draining" if is_leaving else "starting",
         pid=replica.process.pid,
         host=socket.gethostname(),
-        device=replica.seat.device,
+        device=replica.device,
         jobs=[task.job.id for task in scheduled.tasks.values()] if scheduled else [],
         steps_run=scheduled.steps_run if scheduled else 0,
     )
+
+
+def _is_live(worker: Worker) -> bool:
+    return worker.state is not WorkerState.EXITED
 
 
 def _edge(engine: Engine, producer: Pool, consumer: Pool) -> EdgeStatus:
@@ -140,7 +147,8 @@ def _edge(engine: Engine, producer: Pool, consumer: Pool) -> EdgeStatus:
         producer=producer.name,
         to=consumer.name,
         connector=",".join(connectors) or producer.settings.output_connectors[-1],
-        credits=consumer.credits * len(consumer.devices),
+        credits=consumer.credits
+        * max(len(engine.orchestrator.fleet.seats_of(consumer.name)), sum(map(_is_live, consumers))),
         credits_in_use=sum(len(worker.tasks) for worker in consumers),
         bytes_in_use=sum(
             parcel.manifest.nbytes for worker in producers for output in worker.outputs for parcel in output.parcels

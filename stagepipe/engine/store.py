@@ -35,6 +35,7 @@ MIGRATIONS = (
     CREATE TRIGGER uncount_bytes AFTER DELETE ON jobs
         BEGIN UPDATE total SET bytes = bytes - old.bytes; END
     """,
+    "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
 )
 
 _MIN_FREE_BYTES = 2**20
@@ -126,6 +127,14 @@ class JobStore:
         if deleted:
             await self.empty_trash()
         return again
+
+    async def setting(self, name: str) -> str | None:
+        statement = "SELECT value FROM settings WHERE name = ?"
+        row = await self._database.read(lambda db: db.execute(statement, [name]).fetchone())
+        return str(row[0]) if row else None
+
+    async def save_setting(self, name: str, value: str) -> None:
+        await self._database.write(lambda db: db.execute("REPLACE INTO settings VALUES (?, ?)", [name, value]).rowcount)
 
     async def empty_trash(self) -> None:
         """The table makes sure that a crash between deleting a row and its file leaves no file behind."""

@@ -15,6 +15,7 @@ from stagepipe.protocol.jobs import Failure
 logger = logging.getLogger(__name__)
 
 _FOLDERS = re.compile(r"""(?<![\w/:.])/(?:[^\s/'"]+/)+""")
+_UNKNOWN_IN_PATH = ("stage_not_found", "worker_not_found", "device_not_found")
 _KIND_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _STATUS_OF_FAILURE = {
     "invalid_request": 400,
@@ -76,7 +77,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     except HttpError as error:
         return _error_reply(error)
     except RequestError as error:
-        return _error_reply(HttpError(400, error.code, str(error), error.param))
+        status = 404 if error.code in _UNKNOWN_IN_PATH else 400
+        return _error_reply(HttpError(status, error.code, str(error), error.param))
     except UnavailableError as error:
         status = 429 if isinstance(error, QueueFullError) else 503
         return _error_reply(

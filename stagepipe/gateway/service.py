@@ -1,4 +1,4 @@
-"""Routes about the server itself: models, probes and status."""
+"""Routes about the server itself: its model and its probes."""
 
 from typing import Any, Literal
 
@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.status import Health, Status, health_of, status_of
+from stagepipe.engine.status import Health, health_of
 from stagepipe.errors import UnavailableError
 from stagepipe.gateway.fields import require_model
 from stagepipe.gateway.replies import json_reply, without_paths
@@ -48,7 +48,6 @@ class Service:
             Route("GET", "/health", self.health, "The state of each stage", Health),
             Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe),
             Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe),
-            Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
         ]
 
     async def models(self, request: web.Request) -> web.Response:
@@ -75,9 +74,6 @@ class Service:
         if fault := self._engine.vitals.fault:
             raise UnavailableError(f"the server is broken: {fault}", code="internal_error")
         return json_reply(Probe("alive"))
-
-    async def status(self, request: web.Request) -> web.Response:
-        return json_reply(status_of(self._engine))
 
     def _model(self) -> Model:
         plan, served = self._engine.plan, self._engine.orchestrator.model

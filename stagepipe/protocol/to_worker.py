@@ -8,6 +8,7 @@ from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.request import Limits, ResolvedRequest
 
 Numerics = Literal["fast", "reference"]
+StopMode = Literal["abort", "pause", "hand_over", "recall"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -119,10 +120,14 @@ class Watch(Message, frozen=True):
 
 
 class Stop(Message, frozen=True):
-    """`abort` drops the work, `pause` saves it first, and `recall` applies only if it has not begun."""
+    """Work that has not begun is always given back. For work that has:
+
+    `abort` drops it, and `pause` saves what it can first. `hand_over` waits for a step at which nothing is lost, which
+    may be the end. `recall` does nothing.
+    """
 
     attempt: int
-    mode: Literal["abort", "pause", "recall"]
+    mode: StopMode
 
 
 ToWorker = Setup | Load | Trial | UseConnector | Published | Forget | Assign | Feed | Room | Watch | Stop

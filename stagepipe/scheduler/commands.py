@@ -19,6 +19,12 @@ class Kill(Struct, frozen=True):
     reason: str
 
 
+class Drained(Struct, frozen=True):
+    """Nothing needs this worker's process any more."""
+
+    worker: str
+
+
 class DropOutputSpace(Struct, frozen=True):
     """The worker has exited and nothing refers to its slots."""
 
@@ -76,4 +82,4 @@ class Stuck(Struct, frozen=True):
 
 
 JobNews = JobProgressed | JobShowed | JobRetried | JobCompleted | JobFailed
-Command = Send | Kill | DropOutputSpace | DropOutputFile | DropCheckpoint | JobNews | Stuck
+Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | JobNews | Stuck

@@ -51,6 +51,12 @@ class WorkerExited(Struct, frozen=True):
     reason: str
 
 
+class Drain(Struct, frozen=True):
+    """Give the worker nothing more, and move what it holds elsewhere with no step repeated."""
+
+    worker: str
+
+
 class Suspend(Struct, frozen=True):
     """Start nothing more, and have the work in hand saved."""
 
@@ -59,4 +65,4 @@ class Tick(Struct, frozen=True):
     """`Scheduler.next_deadline` has passed."""
 
 
-Event = Submit | Listeners | Cancel | WorkerReady | Report | WorkerExited | Suspend | Tick
+Event = Submit | Listeners | Cancel | WorkerReady | Report | WorkerExited | Drain | Suspend | Tick

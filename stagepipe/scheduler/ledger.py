@@ -1,8 +1,6 @@
 """Who holds what. Every credit and slot is taken and returned here, and the workers are told."""
 
-from typing import Literal
-
-from stagepipe.protocol.to_worker import Assign, Stop
+from stagepipe.protocol.to_worker import Assign, Stop, StopMode
 from stagepipe.scheduler import commands, credits, retries
 from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
 
@@ -53,7 +51,7 @@ class Ledger:
         if task.output is None and not keep_file:
             self._outbox.append(commands.DropOutputFile(task.attempt))
 
-    def stop(self, task: Task, mode: Literal["abort", "pause", "recall"]) -> None:
+    def stop(self, task: Task, mode: StopMode) -> None:
         if task.worker.state is WorkerState.READY:
             self._outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
 

@@ -24,6 +24,7 @@ class Scheduler:
         self._by_name = {pool.name: pool for pool in self.pools}
         self._timers = Timers(policy)
         self._numbers = itertools.count(1)
+        self._draining: list[Worker] = []
         self._suspended = False
         self._now = 0.0
 
@@ -57,12 +58,17 @@ class Scheduler:
                 self._by_name[pool].workers.append(self.workers[worker])
             case events.WorkerExited(worker, reason) if worker in self.workers:
                 self._on_exit(self.workers[worker], reason)
+            case events.Drain(worker) if worker in self.workers:
+                self._on_drain(self.workers[worker])
             case events.Tick():
                 self._on_tick()
             case events.Suspend():
                 self._on_suspend()
         if not self._suspended:
             self._dispatch()
+        for drained in [worker for worker in self._draining if not worker.is_needed]:
+            self._draining.remove(drained)
+            self._commands.append(commands.Drained(drained.id))
         return self._commands.copy()
 
     # Handing out work
@@ -260,7 +266,9 @@ class Scheduler:
     def _fence(self, worker: Worker, reason: str) -> None:
         """Move the worker's jobs elsewhere. Its tasks keep their slots until it has exited."""
         worker.move_to(WorkerState.FENCED)
-        worker.pool.workers.remove(worker)
+        for group in (worker.pool.workers, self._draining):
+            if worker in group:
+                group.remove(worker)
         self._timers.watch(worker)
         name = worker.pool.name
         cause = Failure(retries.CRASH, f"stage '{name}' failed: worker {worker.id} {reason}", name)
@@ -282,6 +290,13 @@ class Scheduler:
             for job in jobs:
                 if job.state.ended:  # The worker may have saved it since, and never said so.
                     self._drop_checkpoints(job)
+
+    def _on_drain(self, worker: Worker) -> None:
+        if worker in worker.pool.workers:
+            worker.pool.workers.remove(worker)
+            self._draining.append(worker)
+            for task in reversed(worker.tasks.values()):  # The running one last, so that it starts none of the others.
+                self._ledger.stop(task, "hand_over")
 
     def _on_suspend(self) -> None:
         self._suspended = True

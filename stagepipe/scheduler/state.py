@@ -51,7 +51,7 @@ class Pool:
     spec: PoolSpec
     queue: KeyedHeap[Job, tuple[int, int]] = field(default_factory=KeyedHeap)
     workers: list[Worker] = field(default_factory=list)
-    """Those that are ready."""
+    """Those that take new work."""
     storage_failures: int = 0
     backing_off: bool = False
 
@@ -72,6 +72,12 @@ class Worker:
     progress_at: float = 0.0
     assigned_last: int = 0
     steps_run: int = 0
+
+    @property
+    def is_needed(self) -> bool:
+        """Its process holds work, or an output that would die with it."""
+        parcels = (parcel for output in self.outputs for parcel in output.parcels)
+        return bool(self.tasks) or not all(parcel.outlives_producer for parcel in parcels)
 
     def move_to(self, state: WorkerState) -> None:
         assert state in WORKER_TRANSITIONS[self.state], f"{self.id}: {self.state} -> {state}"

@@ -25,6 +25,7 @@ class Task:
     consumed: int = 0
     """Chunks of its output that the consumer has let go of."""
     stop: Literal["abort", "pause"] | None = None
+    hand_over: bool = False
 
 
 class Board:

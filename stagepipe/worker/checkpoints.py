@@ -32,7 +32,7 @@ class Checkpoints:
         self._fingerprint = fingerprint
         self._report = report
         self._writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._writing: Future[bool] | None = None
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._cost_s = 0.0
 
@@ -68,10 +68,10 @@ class Checkpoints:
         )
         self._writing = self._writer.submit(self._write, pool or self._pool, header, body, time.perf_counter() - began)
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """False if the write that was outstanding has failed."""
         writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        return writing is None or writing.result()
 
     def load(self, job: str) -> tuple[Position, tuple[str, ...]] | None:
         """The job's saved position in this pool, and its warnings so far. A checkpoint that is no use is deleted."""
@@ -88,13 +88,15 @@ class Checkpoints:
             path.unlink(missing_ok=True)
             return None
 
-    def _write(self, pool: str, header: checkpoint_file.Header, body: torch.Tensor, copy_s: float) -> None:
+    def _write(self, pool: str, header: checkpoint_file.Header, body: torch.Tensor, copy_s: float) -> bool:
         began = time.thread_time()
         try:
             checkpoint_file.write(files.checkpoint_file(self._folder, header.job, pool), self._partial, header, body)
         except OSError as error:
             logger.warning("could not write a checkpoint: %s", error, extra={"job": header.job})
-        else:
-            self._report(Checkpointed(header.job, pool))
-            logger.debug("saved step %d", header.step, extra={"job": header.job})
-        self._cost_s = copy_s + time.thread_time() - began
+            return False
+        finally:
+            self._cost_s = copy_s + time.thread_time() - began
+        self._report(Checkpointed(header.job, pool))
+        logger.debug("saved step %d", header.step, extra={"job": header.job})
+        return True

@@ -129,8 +129,12 @@ class Runner:
                 if stepped.output is not None and stepped.link == len(jobs) - 1:
                     self._emit(run, stepped.output)
                 stop = run.task.stop  # Read once: a pause that came after the decision to save would lose steps.
-                self._save_if_due(run, stepped, stop)
-                if stop and not (stepped.last and stepped.link == len(jobs) - 1):
+                is_leaving = stop == "pause" or run.task.hand_over
+                is_saved = stop != "abort" and self._save_if_due(run, stepped, is_leaving)
+                if stepped.last and stepped.link == len(jobs) - 1:
+                    continue
+                # With the disk full, the job is better finished here.
+                if stop or (is_leaving and is_saved and self._checkpoints.flush()):
                     raise StoppedError
 
     def _inputs(self, run: _Run) -> Iterator[Position]:
@@ -180,20 +184,23 @@ class Runner:
         else:
             self._send(Chunk(task.assign.attempt, parcel))
 
-    def _save_if_due(self, run: _Run, stepped: Stepped, stop: str | None) -> None:
+    def _save_if_due(self, run: _Run, stepped: Stepped, is_leaving: bool) -> bool:
         is_whole = not run.is_streaming and not self._chain.follows_a_stream(stepped.link + 1)
         can_resume = is_whole and self._chain.links[stepped.link].stage.State is not None
-        if not can_resume or not self._checkpoints.enabled or run.job.warm_up or stop == "abort":
-            return
-        is_due = stop == "pause" or self._checkpoints.is_due(time.monotonic() - run.saved_at)
+        if not can_resume or not self._checkpoints.enabled or run.job.warm_up:
+            return False
+        is_due = is_leaving or self._checkpoints.is_due(time.monotonic() - run.saved_at)
         if stepped.output is None:
             if is_due:
                 self._checkpoints.save(run.job, Position(stepped.link, stepped.step, flatten(stepped.state)))
                 run.saved_at, run.has_checkpoint = time.monotonic(), True
-        elif stepped.link + 1 < len(self._chain.links):
+            return is_due
+        if stepped.link + 1 < len(self._chain.links):
             self._checkpoints.save(run.job, Position(stepped.link + 1, 0, stepped.output))
-        elif run.last_parcel and (is_due or run.has_checkpoint or not run.last_parcel.outlives_producer):
+            return True
+        if run.last_parcel and (is_due or run.has_checkpoint or not run.last_parcel.outlives_producer):
             self._checkpoints.save(run.job, Position(0, 0, stepped.output), run.task.assign.next)
+        return False
 
     def _conclude(self, run: _Run, outcome: Finished | Failed | Released | None, peak_mb: float) -> None:
         """For the last pool this runs on the file's thread, so that the next job need not wait for the encoder."""

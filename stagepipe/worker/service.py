@@ -126,6 +126,8 @@ class _Listener:
         elif self._board.take_back(task):
             task.stop = "abort"  # So that no further chunk is fetched for it.
             self._after_prefetches(lambda: self._give_back(task))
+        elif message.mode == "hand_over":
+            task.hand_over = True
         elif message.mode != "recall":
             task.stop = message.mode
 

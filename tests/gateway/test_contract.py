@@ -16,6 +16,7 @@ def test_generated_requests_get_only_what_the_contract_allows(tmp_path):
         server.finish(server.submit(output_format="mp4"))
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         command += ["--checks", CHECKS, "--phases", "fuzzing,stateful", "--max-examples", "15", "--seed", "1"]
+        command += ["--exclude-path-regex", "/(scale|drain)$"]  # It would start up to 1,024 processes, or stop all.
         done = subprocess.run(
             [*command, "--suppress-health-check", "all"], capture_output=True, text=True, cwd=tmp_path
         )

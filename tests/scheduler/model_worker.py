@@ -34,6 +34,7 @@ class Task:
     parcels_heard_of: int = 1
     consumed: int = 0
     stop: str | None = None
+    hand_over: bool = False
     view: Parcel | None = None
     """A whole shm input is not copied, so it is read until the task ends."""
     chunks_made: int = 0
@@ -111,6 +112,8 @@ class ModelWorker:
                 self._waiting.remove(task)
                 del self.held[message.attempt]
                 self._after(self.world.lag(0.05), self._give_back, task)
+            case Stop(mode="hand_over"):
+                task.hand_over = True
             case Stop() if message.mode != "recall":
                 task.stop = message.mode
 
@@ -210,6 +213,9 @@ class ModelWorker:
                     yield from self._emit(task, digest, last)
                 if not is_streaming:
                     self._save_if_due(task, digest, step + 1)
+                if task.hand_over and stage.checkpoints and not (is_streaming or task.chunks_made or last):
+                    self._flush()
+                    raise EndedError(None)
                 if task.stop and not last:
                     raise EndedError(None)
             if start.last:
@@ -278,7 +284,7 @@ class ModelWorker:
         stage, job = self.stage, task.assign.job
         if not stage.checkpoints or task.stop == "abort":
             return
-        is_due = task.stop == "pause" or self.world.rng.random() < stage.checkpoints
+        is_due = task.stop == "pause" or task.hand_over or self.world.rng.random() < stage.checkpoints
         can_hand_on = stage.streams_from is None and not self.is_last
         if not task.chunks_made:
             if is_due:

@@ -98,7 +98,7 @@ _RATES = {
     "storage": 0.25,
     "corrupt checkpoint": 0.3,
 }
-_INCIDENTS = {"crash_any": 4, "freeze_any": 3, "cancel_any": 3, "restart": 1, "shut_down": 1}
+_INCIDENTS = {"crash_any": 4, "freeze_any": 3, "cancel_any": 3, "drain_any": 3, "restart": 1, "shut_down": 1}
 _FLAWS = ("crash", "crash", "hang", "stage_error", "out_of_memory", "needs_low_memory")
 
 

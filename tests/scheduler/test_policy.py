@@ -83,6 +83,17 @@ def test_an_input_that_comes_back_counts_against_its_producer_again():
     assert all_complete(world)
 
 
+@pytest.mark.parametrize("checkpoints", [0, 0.01])
+def test_draining_repeats_no_step_and_ends_when_nothing_needs_the_worker(checkpoints):
+    world = start(ENCODER, replace(DENOISER, replicas=2, checkpoints=checkpoints), DECODER, jobs=4)
+    world.run_for(0.4)
+    world.tell(events.Drain("denoiser-1"))
+    assert all_complete(world)
+    assert {count for (_, pool), count in world.steps.items() if pool == "denoiser"} == {DENOISER.steps}
+    ((retired_at, _),) = said(world, commands.Drained)
+    assert retired_at == pytest.approx(0.5 if checkpoints else 1.0, abs=0.1)
+
+
 def test_the_next_input_arrives_before_the_current_job_ends():
     world = start(ENCODER, DENOISER, DECODER, jobs=3)
     assert all_complete(world)

@@ -124,6 +124,12 @@ class World:
             case commands.Kill(name):
                 self.counts["kill"] += 1
                 self.after(self.exit_s or self.lag(12), self.crash, name)
+            case commands.Drained(name):
+                worker = self.workers[name]
+                self.counts["drained"] += 1
+                is_idle = not (worker.alive and worker.held) or worker.troubled
+                require(is_idle, f"{name} was retired while it held work")
+                self.after(self.lag(0.1), self.crash, name)
             case commands.DropOutputFile(attempt):
                 self.files.pop(attempt, None)
             case commands.DropCheckpoint(job, pool):
@@ -242,6 +248,10 @@ class World:
     def freeze_any(self):
         if name := self._pick_worker():
             self.freeze(name, self.rng.uniform(1, 9))
+
+    def drain_any(self):
+        if name := self._pick_worker():
+            self.tell(events.Drain(name))
 
     def _pick_worker(self):
         """Busy ones are likelier."""

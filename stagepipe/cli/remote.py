@@ -1,0 +1,45 @@
+"""Calls a running server's /admin routes."""
+
+import json
+import urllib.error
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from stagepipe.config.secrets import read_key
+from stagepipe.errors import RequestError, StagepipeError
+
+_TIMEOUT_S = 10
+
+
+def call(url: str, admin_key_file: Path | None, *path: str, body: dict[str, object] | None = None) -> Any:
+    """The status that every admin route answers with. With a body, the call is a POST."""
+    base = url.rstrip("/").removesuffix("/v1")
+    base = base if base.startswith(("http://", "https://")) else f"http://{base}"
+    key = read_key("admin", admin_key_file)
+    headers = {"Content-Type": "application/json"} | (
+        {"Authorization": f"Bearer {key.decode('latin-1')}"} if key else {}
+    )
+    try:
+        address = "/".join([base, "admin", *(quote(part, safe="") for part in path)])
+        request = urllib.request.Request(address, None if body is None else json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
+            status = json.load(response)
+    except urllib.error.HTTPError as error:
+        raise _refusal(url, error) from None
+    except (OSError, ValueError, HTTPException) as error:
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        raise StagepipeError(f"no stagepipe server answers at {url}: {cause}") from None
+    if not (isinstance(status, dict) and status.keys() >= {"jobs", "stages", "edges"}):
+        raise StagepipeError(f"what answers at {url} is no stagepipe server")
+    return status
+
+
+def _refusal(url: str, error: urllib.error.HTTPError) -> StagepipeError:
+    try:
+        message = json.load(error)["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        return StagepipeError(f"{url} answered {error.code} {error.reason}")
+    return RequestError(message) if error.code in (400, 404) else StagepipeError(message)

@@ -1,0 +1,67 @@
+"""The /admin routes. Each change answers at once with the status, while workers start or drain."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, ParamSpec
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from stagepipe import schema
+from stagepipe.config.keys import MAX_REPLICAS
+from stagepipe.engine.engine import Engine
+from stagepipe.engine.status import Status, status_of
+from stagepipe.gateway.bodies import read_fields
+from stagepipe.gateway.replies import json_reply
+from stagepipe.gateway.route import Route
+from stagepipe.protocol.admission import parse_fields
+
+P = ParamSpec("P")
+
+_MAX_BODY_BYTES = 64 * 1024
+
+
+class ScaleBody(Struct):
+    replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
+
+
+class DrainBody(Struct):
+    cordon: bool = False
+
+
+class Admin:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
+            Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", Status, body=ScaleBody),
+            Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", Status, body=DrainBody),
+            Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", Status),
+        ]
+
+    async def status(self, request: web.Request) -> web.Response:
+        return json_reply(status_of(self._engine))
+
+    async def scale(self, request: web.Request) -> web.Response:
+        body = await _body(request, ScaleBody)
+        return await self._change(self._engine.scaling.scale, request.match_info["name"], body.replicas)
+
+    async def drain(self, request: web.Request) -> web.Response:
+        body = await _body(request, DrainBody)
+        return await self._change(self._engine.scaling.drain, request.match_info["id"], body.cordon)
+
+    async def uncordon(self, request: web.Request) -> web.Response:
+        return await self._change(self._engine.scaling.uncordon, request.match_info["device"])
+
+    async def _change(
+        self, change: Callable[P, Coroutine[Any, Any, None]], *args: P.args, **kwargs: P.kwargs
+    ) -> web.Response:
+        self._engine.require_ready()
+        await asyncio.shield(self._engine.vitals.carry_through(change(*args, **kwargs)))
+        return json_reply(status_of(self._engine))
+
+
+async def _body(request: web.Request, cls: type[schema.T]) -> schema.T:
+    return parse_fields(cls, await read_fields(request, _MAX_BODY_BYTES))

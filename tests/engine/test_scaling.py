@@ -1,0 +1,132 @@
+"""Changing a running pipeline's workers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from stagepipe.config import devices
+from stagepipe.config.plan import load_plan
+from stagepipe.engine import fleet
+from stagepipe.engine.engine import Engine
+from stagepipe.engine.launcher import LogSettings
+from tests.cli.test_cli import invoke
+from tests.support.server import Server, is_gone, wait_for
+from tests.support.steering import Steering, steered
+
+
+def scale(server, replicas, stage="denoiser"):
+    assert invoke("scale", stage, replicas, "--url", server.url).exit_code == 0
+
+
+def states(server, stage="denoiser"):
+    return sorted(worker["state"] for worker in server.workers(stage))
+
+
+def test_scaling_up_and_down_under_load_repeats_no_step_and_survives_a_restart(tmp_path):
+    steering = Steering(tmp_path)
+    with Server(tmp_path, "synthetic", *steered("synthetic")) as server:
+        expected, footprint = (
+            [server.generate(seed=seed, num_inference_steps=20) for seed in range(6)],
+            server.footprint(),
+        )
+        scale(server, 3)
+        wait_for(lambda: states(server) == ["ready"] * 3)
+        for seed in range(6):
+            steering.hold("denoiser", seed, step=5)
+        jobs = [server.submit(seed=seed, num_inference_steps=20) for seed in range(6)]
+        wait_for(lambda: sum(5 in steering.steps("denoiser", job) for job in jobs) == 3)
+        scale(server, 1)
+        assert states(server) == ["draining", "draining", "ready"]
+        for seed in range(6):
+            steering.hold("denoiser", seed, step=6)
+            steering.plant("spin 0.1", "denoiser", seed, step=5)
+        wait_for(lambda: states(server) == ["ready"])  # So they left at the very next step.
+        steering.clear()
+        assert [server.content(job) for job in jobs] == expected
+        assert [steering.steps("denoiser", job) for job in jobs] == [list(range(20))] * 6
+        assert {server.job(job)["metrics"]["attempts"] for job in jobs} == {1}
+        server.assert_at_rest(footprint)
+
+        scale(server, 0)
+        waiting = server.submit(seed=0, num_inference_steps=20)
+        server.kill_all()
+        server.start()
+        health = wait_for(lambda: (health := server.health())["status"] == "degraded" and health)
+        assert health["stages"][1]["status"] == "scaled_to_zero" and server.get("/ready").ok
+        wait_for(lambda: states(server) == [])
+        scale(server, 1)
+        assert server.content(waiting) == expected[0]
+
+
+def test_a_stage_that_cannot_be_saved_finishes_its_job_before_it_is_replaced(synthetic):
+    synthetic.steering.hold("decoder", seed=1)
+    jobs = [synthetic.submit(seed=seed) for seed in (1, 2)]
+    wait_for(lambda: synthetic.workers("decoder")[0]["jobs"] == jobs)
+    synthetic.steering.wait_until_at("decoder", jobs[0])
+    old = synthetic.worker("decoder")
+    assert "draining" in invoke("drain", synthetic.workers("decoder")[0]["id"], "--url", synthetic.url).stdout
+    wait_for(lambda: synthetic.workers("decoder")[0]["jobs"] == jobs[:1])
+    synthetic.steering.clear()
+    assert all(synthetic.content(job) for job in jobs) and is_gone(old)
+    assert [synthetic.steering.steps("decoder", job) for job in jobs] == [[0], [0]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("scale", "denoizer", 2), "did you mean 'denoiser'?"),
+        (("scale", "denoiser", 5000), "replicas: expected an integer"),
+        (("drain", "no/such"), "there is no worker 'no/such'"),
+        (("uncordon", "cuda:99"), "does not name one visible GPU"),
+    ],
+)
+def test_a_bad_change_is_refused_with_its_cause(synthetic, arguments, message):
+    result = invoke(*arguments, "--url", synthetic.url)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+class TestPlacementOnGpus:
+    """No process is started: only where each would go is looked at."""
+
+    @pytest.fixture
+    async def launch(self, tmp_path, monkeypatch):
+        def process(worker, pool, folders, logs, on_exit):
+            return SimpleNamespace(pid=0, kill=lambda: on_exit("was killed"))
+
+        async def launch(**overrides):
+            if engines:
+                await engines.pop().close()
+            engines.append(engine := Engine(load_plan("wan_t2v", overrides=overrides), tmp_path, LogSettings()))
+            await engine.open()
+            engine.orchestrator.has_started = True
+            engine.orchestrator.fleet.reconcile()
+            return engine
+
+        engines = []
+        monkeypatch.setattr(devices, "visible_cards", lambda: [devices.Card(str(n), f"GPU-{n}") for n in range(5)])
+        monkeypatch.setattr(devices, "why_no_gpu", lambda cards: None)
+        monkeypatch.setattr(fleet, "LocalProcess", process)
+        monkeypatch.setattr(fleet.Fleet, "close", lambda self: self.replicas.clear())
+        yield launch
+        await engines.pop().close()
+
+    @staticmethod
+    def cards(engine):
+        return sorted(seat.replica.device for seat in engine.orchestrator.fleet.seats_of("denoiser"))
+
+    async def test_new_replicas_take_free_cards_until_the_config_says_otherwise(self, launch):
+        engine = await launch()
+        await engine.scaling.scale("denoiser", 3)
+        assert self.cards(engine) == self.cards(await launch()) == ["cuda:0", "cuda:3", "cuda:4"]
+        assert len(self.cards(await launch(**{"stages.denoiser.replicas": 2}))) == 2
+        assert len(self.cards(await launch())) == 1
+
+    async def test_a_cordon_keeps_replacements_off_a_card_also_after_a_restart(self, launch):
+        engine = await launch()
+        await engine.scaling.drain("denoiser-0", cordon=True)
+        assert self.cards(engine) == ["cuda:3"]
+        engine = await launch()
+        assert self.cards(engine) == ["cuda:3"]
+        await engine.scaling.uncordon("GPU-0")
+        await engine.scaling.drain("denoiser-0", cordon=False)
+        assert self.cards(engine) == ["cuda:0"]
