@@ -13,7 +13,18 @@ def show(status: Any, as_json: bool = False) -> None:
         click.echo(json.dumps(status, indent=2))
         return
     click.echo(f"Jobs: {status['jobs']['queued']} queued, {status['jobs']['running']} running")
-    print_table(("stage", "replicas", "queued"), [(s["name"], s["replicas"], s["queued"]) for s in status["stages"]])
+    print_table(
+        ("stage", "replicas", "queued", "paused", "busy", "work ahead", ""),
+        [
+            (
+                *(stage[key] for key in ("name", "replicas", "queued", "paused")),
+                f"{stage['busy']:.0%}",
+                f"{stage['backlog_s']:.1f} s",
+                "bottleneck" if stage["name"] == status["bottleneck"] else "",
+            )
+            for stage in status["stages"]
+        ],
+    )
     print_table(
         ("worker", "state", "pid", "device", "jobs", "steps run"),
         [

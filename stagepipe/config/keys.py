@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from stagepipe.protocol.policies import Order, Routing
 from stagepipe.protocol.request import Count, Limits, Seconds, Settings
 from stagepipe.protocol.to_worker import DtypeName, Numerics
 
@@ -30,6 +31,13 @@ class InputConfig(Struct, frozen=True, kw_only=True):
     max_bytes: Annotated[int, Meta(ge=1, le=2**36)] | None = None
 
 
+class Autoscale(Struct, frozen=True, kw_only=True):
+    min: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
+    max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)]
+    target_wait_s: Seconds = 10.0
+    scale_down_s: Annotated[float, Meta(ge=1, le=86400)] = 300.0
+
+
 class StageConfig(Struct, frozen=True, kw_only=True):
     name: StageName
     uses: Text | Annotated[list[Text], Meta(min_length=1)]
@@ -38,6 +46,8 @@ class StageConfig(Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     dtype: DtypeName = "auto"
     input: InputConfig = InputConfig()
+    routing: Routing = "least_loaded"
+    autoscale: Autoscale | None = None
     options: dict[str, Any] = {}
 
 
@@ -54,6 +64,12 @@ class Recovery(Struct, frozen=True, kw_only=True):
     checkpoints: bool = True
     checkpoint_interval_s: Duration = 2.0
     max_crashes: Count = 3
+
+
+class Scheduling(Struct, frozen=True, kw_only=True):
+    order: Order = "shortest_first"
+    ageing: Annotated[float, Meta(ge=0.001, le=1000)] = 0.25
+    max_paused_jobs: Annotated[int, Meta(ge=0, le=10_000)] = 16
 
 
 class Retention(Struct, frozen=True, kw_only=True):
@@ -84,6 +100,7 @@ class Config(Struct, frozen=True, kw_only=True):
     limits: Limits = Limits()
     lora: LoraConfig = LoraConfig()
     access: Access = Access()
+    scheduling: Scheduling = Scheduling()
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
     retention: Retention = Retention()

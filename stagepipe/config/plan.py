@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from stagepipe import schema
 from stagepipe.config import devices
 from stagepipe.config.document import Document
-from stagepipe.config.keys import Config, StageConfig
+from stagepipe.config.keys import Autoscale, Config, StageConfig
 from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import DEMO_MODEL, find_config
 from stagepipe.errors import ConfigError
 from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
+from stagepipe.protocol.policies import Routing
 from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import KeyPath
@@ -27,6 +28,8 @@ class Pool:
     devices: tuple[str, ...]
     """One for each replica."""
     credits: int
+    routing: Routing
+    autoscale: Autoscale | None
 
     @property
     def name(self) -> str:
@@ -85,6 +88,9 @@ def _compile(config: Config, document: Document) -> Plan:
     for index, stage in enumerate(stages):
         if stage.name in [earlier.name for earlier in stages[:index]]:
             raise schema.FieldError(("stages", index, "name"), f"there is already a stage named '{stage.name}'")
+        if stage.autoscale and stage.autoscale.min > stage.autoscale.max:
+            problem = f"{stage.autoscale.min} is above max, {stage.autoscale.max}"
+            raise schema.FieldError(("stages", index, "autoscale", "min"), problem)
     cards = devices.visible_cards()
     placement, notices = _place(stages, cards)
     model = _locate_model(config.model, document)
@@ -112,7 +118,7 @@ def _compile(config: Config, document: Document) -> Plan:
             max_output_bytes=consumer.input.max_bytes if consumer else None,
             output_slots=_max_waiting_outputs(stage.input.credits) + handed_off,
         )
-        pools.append(Pool(settings, tuple(placement[index]), stage.input.credits))
+        pools.append(Pool(settings, tuple(placement[index]), stage.input.credits, stage.routing, stage.autoscale))
     loras = LoraCatalogue(config.lora, document.locate)
     is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
     public_name = Path(str(model)).name if is_own_folder else config.model  # Clients are not told the server's paths.

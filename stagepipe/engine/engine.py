@@ -8,10 +8,11 @@ from pathlib import Path
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.database import StorageUnavailableError
+from stagepipe.engine.estimates import Estimates
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.jobs import Jobs
 from stagepipe.engine.launcher import LogSettings
-from stagepipe.engine.live_jobs import LiveJobs
+from stagepipe.engine.live_jobs import WARM_UP, LiveJobs
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.scaling import Scaling
 from stagepipe.engine.served_model import ServedModel
@@ -45,7 +46,8 @@ class Engine:
                 plan, self.folders, logs, self.vitals, self.live.on_news, self._on_worker_exit
             )
             undo.pop_all()
-        self.jobs = Jobs(plan, self.folders, self.store, self.live, self.vitals, self.require_ready)
+        self.estimates = Estimates(self.orchestrator.scheduler)
+        self.jobs = Jobs(plan, self.folders, self.store, self.live, self.vitals, self.estimates, self.require_ready)
         self.scaling = Scaling(plan, self.store, self.orchestrator)
 
     async def open(self) -> None:
@@ -141,7 +143,7 @@ class Engine:
             raise self.orchestrator.startup_error or StartupError(f"internal error: {self.vitals.fault}")
 
     async def _send_warm_up_job(self, model: ServedModel) -> None:
-        record = JobRecord(id="warm-up", model="", weights="", request=model.warm_up, created_at=time.time())
+        record = JobRecord(id=WARM_UP, model="", weights="", request=model.warm_up, created_at=time.time())
         job = self.live.add(record, durable=False)
         self.live.schedule(job, model, live=False, warm_up=True)
         await self.orchestrator.changes.wait_until(lambda: self._cannot_start or job.record.state.ended)

@@ -6,7 +6,6 @@ import hashlib
 import re
 import secrets
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.database import StorageUnavailableError
+from stagepipe.engine.estimates import Estimates
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.job_handle import JobHandle
 from stagepipe.engine.live_jobs import LiveJob, LiveJobs
@@ -31,7 +31,6 @@ ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
 """After the modality: microseconds since 1970, so that ids sort by age, then a part that cannot be guessed."""
 
 _CANCEL_COMMIT_S = 10.0
-_LONGEST_RETRY_AFTER_S = 120
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Jobs:
         store: JobStore,
         live: LiveJobs,
         vitals: Vitals,
+        estimates: Estimates,
         require_ready: Callable[[bool], ServedModel],
     ) -> None:
         self._plan = plan
@@ -58,9 +58,9 @@ class Jobs:
         self._store = store
         self._live = live
         self._vitals = vitals
+        self._estimates = estimates
         self._require_ready = require_ready
         self._admitting: dict[str, asyncio.Task[JobHandle]] = {}
-        self._admitted_at: deque[float] = deque(maxlen=16)
         self._last_stamp = 0
 
     async def open(self) -> None:
@@ -120,6 +120,7 @@ class Jobs:
         async def cancel_and_delete() -> None:
             await self.cancel(job)
             await self._store.delete(job.record)
+            self._live.recent.forget(job.record.id)
 
         await asyncio.shield(self._vitals.carry_through(cancel_and_delete()))
 
@@ -170,8 +171,7 @@ class Jobs:
         now, limit = time.time(), self._plan.config.limits.max_queued_jobs
         if self._live.waiting >= limit:
             message = f"the queue is full: {limit} jobs are waiting (limits.max_queued_jobs); try again later"
-            raise QueueFullError(message, retry_after_s=self._retry_after_s(now))
-        self._admitted_at.append(now)
+            raise QueueFullError(message, retry_after_s=self._estimates.retry_after_s())
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(
             id=f"{resolved.modality}_{self._last_stamp:014x}{secrets.token_hex(12)}",
@@ -183,11 +183,6 @@ class Jobs:
             image_bytes=len(submission.request.image or b""),
             remixed_from=submission.remixed_from,
         )
-
-    def _retry_after_s(self, now: float) -> int:
-        """While the queue stays full, jobs are admitted as fast as places come free."""
-        gap_s = (now - self._admitted_at[0]) / len(self._admitted_at) if self._admitted_at else 0
-        return min(int(gap_s) + 1, _LONGEST_RETRY_AFTER_S)
 
 
 def _write_image(path: Path, data: bytes) -> None:

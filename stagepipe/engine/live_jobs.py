@@ -17,6 +17,7 @@ from stagepipe.engine.changes import Changes
 from stagepipe.engine.database import StorageUnavailableError
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.job_handle import JobHandle
+from stagepipe.engine.recent import RecentJobs, Timeline
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.store import JobStore
 from stagepipe.engine.vitals import Vitals
@@ -27,6 +28,9 @@ from stagepipe.protocol.jobs import Failure, FileFacts, JobRecord, JobState, Str
 from stagepipe.scheduler import commands, events
 
 logger = logging.getLogger(__name__)
+
+WARM_UP = "warm-up"
+"""The id of the job that crosses every edge at the start."""
 
 _COMMIT_RETRY_S = 1.0
 
@@ -41,6 +45,7 @@ class LiveJob(JobHandle):
     """Set once the scheduler has the job."""
     progress: Counter[int] = field(default_factory=Counter)
     written: dict[int, FileFacts] = field(default_factory=dict)
+    timeline: Timeline = field(default_factory=Timeline)
     ending: bool = False
 
     @property
@@ -57,6 +62,7 @@ class LiveJobs:
         """Jobs that no worker has begun."""
         self.stored = 0
         """Ends that have been committed."""
+        self.recent = RecentJobs()
         self.changes = Changes()
         self._folders = folders
         self._store = store
@@ -82,6 +88,8 @@ class LiveJobs:
 
     def schedule(self, job: LiveJob, model: ServedModel, live: bool = True, warm_up: bool = False) -> None:
         record, request, job.model = job.record, job.record.request, model
+        if not warm_up:
+            self.recent.note(job, job.timeline)
         deadline = None
         if request.deadline_s is not None:
             deadline = asyncio.get_running_loop().time() + record.created_at + request.deadline_s - time.time()
@@ -138,6 +146,9 @@ class LiveJobs:
 
     def _update(self, job: LiveJob, index: int, news: commands.JobNews) -> None:
         match news:
+            case commands.JobBegan() | commands.JobLeft() if job.record.id != WARM_UP:
+                job.timeline.record(news)
+                self.recent.note(job, job.timeline)
             case commands.JobProgressed():
                 self._on_progress(job, index, news)
             case commands.JobShowed(_, output):

@@ -44,12 +44,15 @@ class Orchestrator:
     ) -> None:
         config = plan.config
         self.scheduler = Scheduler(
-            [PoolSpec(pool.name, pool.credits, pool.max_waiting_outputs) for pool in plan.pools],
+            [PoolSpec(pool.name, pool.credits, pool.max_waiting_outputs, pool.routing) for pool in plan.pools],
             Policy(
                 heartbeat_limit_s=config.timeouts.heartbeat_s,
                 max_queue_s=config.limits.max_queue_s,
                 max_run_s=config.limits.max_run_s,
                 max_crashes=config.recovery.max_crashes,
+                order=config.scheduling.order,
+                ageing=config.scheduling.ageing,
+                max_paused=config.scheduling.max_paused_jobs,
             ),
         )
         guarded = vitals.guard(self._on_message)
@@ -185,7 +188,8 @@ class Orchestrator:
                 self._published |= published
                 self._broadcast(to_worker.Published(self._published))
                 self.trials.add(replica, trials)
-                self.handle(events.WorkerReady(replica.id, replica.pool.name, replica.facts.streams))
+                facts = replica.facts
+                self.handle(events.WorkerReady(replica.id, replica.pool.name, facts.streams, facts.can_pause))
             case from_worker.TrialResult():
                 self.trials.record(replica.id, message)
             case from_worker.Fatal():

@@ -1,14 +1,17 @@
 """Snapshots of a running pipeline, as `/health` and `/admin/status` show them."""
 
+import asyncio
 import socket
 from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct, field
 
+from stagepipe.config.keys import Autoscale
 from stagepipe.config.plan import Pool
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.fleet import Replica
+from stagepipe.scheduler import forecast
 from stagepipe.scheduler.state import Worker, WorkerState
 
 HealthState = Literal["healthy", "degraded", "starting", "unhealthy", "stopping"]
@@ -43,7 +46,11 @@ class WorkerStatus(Struct):
 class StageStatus(Struct):
     name: str
     replicas: int
+    autoscale: Autoscale | None
     queued: int
+    paused: int
+    busy: float
+    backlog_s: float
     workers: list[WorkerStatus]
 
 
@@ -65,6 +72,7 @@ class Status(Struct):
     jobs: JobCounts
     stages: list[StageStatus]
     edges: list[EdgeStatus]
+    bottleneck: str | None
     cordoned: list[str]
     dropped_control_messages: int
 
@@ -94,13 +102,19 @@ def status_of(engine: Engine) -> Status:
         StageStatus(
             name=pool.name,
             replicas=len(orchestrator.fleet.seats_of(pool.name)),
+            autoscale=pool.autoscale,
             queued=len(state.queue),
+            paused=len(state.paused),
+            busy=round(state.busy.share(asyncio.get_running_loop().time()), 3),
+            backlog_s=round(max(state.backlog_s, 0.0), 3),
             workers=[_worker(engine, one) for one in orchestrator.fleet.replicas.values() if one.pool is pool],
         )
         for pool, state in zip(engine.plan.pools, orchestrator.scheduler.pools, strict=True)
     ]
     edges = [_edge(engine, producer, consumer) for producer, consumer in pairwise(engine.plan.pools)]
-    return Status(_job_counts(engine), stages, edges, sorted(orchestrator.fleet.cordoned), orchestrator.control.dropped)
+    slowest, cordoned = forecast.bottleneck(orchestrator.scheduler.pools), sorted(orchestrator.fleet.cordoned)
+    bottleneck = slowest.name if slowest else None
+    return Status(_job_counts(engine), stages, edges, bottleneck, cordoned, orchestrator.control.dropped)
 
 
 def _job_counts(engine: Engine) -> JobCounts:

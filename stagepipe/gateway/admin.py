@@ -1,6 +1,7 @@
 """The /admin routes. Each change answers at once with the status, while workers start or drain."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, ParamSpec
 
@@ -10,7 +11,9 @@ from msgspec import Meta, Struct
 from stagepipe import schema
 from stagepipe.config.keys import MAX_REPLICAS
 from stagepipe.engine.engine import Engine
+from stagepipe.engine.recent import Span
 from stagepipe.engine.status import Status, status_of
+from stagepipe.gateway import views
 from stagepipe.gateway.bodies import read_fields
 from stagepipe.gateway.replies import json_reply
 from stagepipe.gateway.route import Route
@@ -19,6 +22,7 @@ from stagepipe.protocol.admission import parse_fields
 P = ParamSpec("P")
 
 _MAX_BODY_BYTES = 64 * 1024
+_PROMPT_CHARS = 200
 
 
 class ScaleBody(Struct):
@@ -29,6 +33,23 @@ class DrainBody(Struct):
     cordon: bool = False
 
 
+class RecentJob(Struct, kw_only=True):
+    id: str
+    prompt: str
+    status: views.Status
+    progress: int
+    created_at: float
+    ended_at: float | None
+    eta_s: float | None
+    error: str | None
+    timeline: list[Span]
+
+
+class RecentJobList(Struct):
+    now: float
+    jobs: list[RecentJob]
+
+
 class Admin:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -36,6 +57,7 @@ class Admin:
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
+            Route("GET", "/admin/jobs", self.jobs, "Recent jobs, with their time on each worker", RecentJobList),
             Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", Status, body=ScaleBody),
             Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", Status, body=DrainBody),
             Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", Status),
@@ -43,6 +65,23 @@ class Admin:
 
     async def status(self, request: web.Request) -> web.Response:
         return json_reply(status_of(self._engine))
+
+    async def jobs(self, request: web.Request) -> web.Response:
+        jobs = [
+            RecentJob(
+                id=job.record.id,
+                prompt=job.record.request.prompt[:_PROMPT_CHARS],
+                status=views.STATUS[job.record.state],
+                progress=job.record.progress,
+                created_at=job.record.created_at,
+                ended_at=job.record.ended_at,
+                eta_s=self._engine.estimates.eta_s(job.record),
+                error=job.record.failure.message if job.record.failure else None,
+                timeline=list(timeline.spans),
+            )
+            for job, timeline in self._engine.live.recent.newest_first()
+        ]
+        return json_reply(RecentJobList(time.time(), jobs))
 
     async def scale(self, request: web.Request) -> web.Response:
         body = await _body(request, ScaleBody)

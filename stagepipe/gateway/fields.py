@@ -27,7 +27,7 @@ _LORA_ALIASES = {
     "local_path": "path",
     "lora_path": "path",
 }
-_WITHOUT_EFFECT = ("user", "affinity_key", "stream_options")
+_WITHOUT_EFFECT = ("user", "stream_options")
 _MOST_WARNINGS = 10
 
 

@@ -156,7 +156,8 @@ class Videos:
         raise HttpError(404, "video_not_found", f"there is no video {schema.show(wanted)}; it may have expired", "id")
 
     def _view(self, record: JobRecord) -> views.Video:
-        return views.video_of(record, self._engine.plan.config.retention.max_age_s)
+        engine = self._engine
+        return views.video_of(record, engine.plan.config.retention.max_age_s, engine.estimates.eta_s(record))
 
     def _reply(self, job: JobHandle) -> web.Response:
         """Clients poll at a tenth of the job's age: soon for a short job, seldom for a long one."""

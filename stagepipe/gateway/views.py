@@ -22,7 +22,7 @@ MEDIA_TYPES = {
 
 Status = Literal["queued", "in_progress", "completed", "failed"]
 # The SDK stops polling at any other status.
-_STATUS: dict[JobState, Status] = {
+STATUS: dict[JobState, Status] = {
     JobState.WAITING: "queued",
     JobState.RUNNING: "in_progress",
     JobState.COMPLETED: "completed",
@@ -57,6 +57,7 @@ class Video(Struct, kw_only=True):
     model: str
     status: Status
     progress: int
+    eta_s: float | None
     created_at: int
     completed_at: int | None
     expires_at: int | None
@@ -99,14 +100,15 @@ class VideoDeleted(Struct):
     deleted: bool = True
 
 
-def video_of(record: JobRecord, max_age_s: float) -> Video:
+def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
     request, usage, ended_at = record.request, record.usage, record.ended_at
     shape = _shape_of(record)
     return Video(
         id=record.id,
         model=record.model,
-        status=_STATUS[record.state],
+        status=STATUS[record.state],
         progress=record.progress,
+        eta_s=eta_s,
         created_at=int(record.created_at),
         completed_at=int(ended_at) if ended_at else None,
         expires_at=int(ended_at + max_age_s) if ended_at else None,

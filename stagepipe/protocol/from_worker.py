@@ -69,6 +69,10 @@ class Progress(Message, frozen=True, kw_only=True):
     """Of this pool's work on the job."""
     steps_run: int
     """By this worker, in all."""
+    seconds: float = 0.0
+    """Spent on this step, less any wait for another worker."""
+    repeats: bool = False
+    """It is one of the request's `num_inference_steps`."""
 
 
 class Chunk(Message, frozen=True):

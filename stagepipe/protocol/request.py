@@ -72,6 +72,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     video_codec_options: CodecOptions | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
     deadline_s: Annotated[float, Meta(ge=0.1, le=1e9)] | None = None
+    affinity_key: Annotated[str, Meta(max_length=256, extra={"expected": "text of up to 256 characters"})] | None = None
 
 
 class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True):
@@ -115,6 +116,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     video_codec_options: CodecOptions = CodecOptions()
     priority: int = 0
     deadline_s: float | None = None
+    affinity_key: str | None = None
 
     @property
     def wants_trajectory(self) -> bool:

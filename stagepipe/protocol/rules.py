@@ -51,6 +51,7 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     output_size: SizeRule
     slot_bytes: int
     streams: bool
+    can_pause: bool
     only_if: str | None
     """A request field. Jobs in which it is false skip the pool."""
     offers: dict[str, tuple[str, ...]]

@@ -40,6 +40,22 @@ class DropCheckpoint(Struct, frozen=True):
     pool: str
 
 
+class JobBegan(Struct, frozen=True):
+    """A worker has begun to compute it. One JobLeft follows, at the latest just before the end."""
+
+    job: str
+    pool: str
+    worker: str
+    waited_s: float
+    """In this pool's queue, and behind the worker's other jobs."""
+
+
+class JobLeft(Struct, frozen=True):
+    job: str
+    pool: str
+    was_preempted: bool
+
+
 class JobProgressed(Struct, frozen=True):
     job: str
     pool: str
@@ -81,5 +97,5 @@ class Stuck(Struct, frozen=True):
     reason: str
 
 
-JobNews = JobProgressed | JobShowed | JobRetried | JobCompleted | JobFailed
+JobNews = JobBegan | JobLeft | JobProgressed | JobShowed | JobRetried | JobCompleted | JobFailed
 Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | JobNews | Stuck

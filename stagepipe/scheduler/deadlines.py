@@ -1,7 +1,11 @@
 """When a worker counts as hung, and when a job has run out of time."""
 
+import math
+
 from stagepipe.protocol.jobs import Failure
 from stagepipe.scheduler.state import Job, Policy, Worker
+
+_DEADLINE_FACTOR, _DEADLINE_MARGIN_S = 2, 1.0
 
 
 def worker_deadline(worker: Worker, policy: Policy) -> tuple[float, str]:
@@ -36,3 +40,10 @@ def job_deadline(job: Job, policy: Policy) -> tuple[float, Failure] | None:
         return None
     when, code, reason = min(limits)
     return when, Failure(code, f"the job was stopped at stage '{stage}' because {reason}", stage)
+
+
+def pressed_at(job: Job) -> float:
+    """When a job with a deadline moves ahead of those without. Until then it waits like any other."""
+    if job.spec.deadline is None or job.is_pressed:
+        return math.inf
+    return job.spec.deadline - _DEADLINE_FACTOR * job.remaining_s - _DEADLINE_MARGIN_S

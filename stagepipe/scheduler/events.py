@@ -37,6 +37,8 @@ class WorkerReady(Struct, frozen=True):
     pool: str
     streams: bool
     """Its output is a stream of chunks."""
+    can_pause: bool = False
+    """It can save a job between two steps."""
 
 
 class Report(Struct, frozen=True):

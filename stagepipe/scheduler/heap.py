@@ -2,11 +2,11 @@
 
 import heapq
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
-Rank = TypeVar("Rank", float, tuple[int, int])
+Rank = TypeVar("Rank", float, tuple[float, ...])
 
 
 class KeyedHeap(Generic[Item, Rank]):
@@ -18,7 +18,15 @@ class KeyedHeap(Generic[Item, Rank]):
     def __len__(self) -> int:
         return len(self._live)
 
+    def __contains__(self, item: Item) -> bool:
+        return item in self._live
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._live)
+
     def put(self, item: Item, rank: Rank) -> None:
+        if (known := self._live.get(item)) and known[0] == rank:
+            return
         self._live[item] = entry = (rank, next(self._order), item)
         heapq.heappush(self._heap, entry)
         self._compact()
@@ -34,6 +42,15 @@ class KeyedHeap(Generic[Item, Rank]):
                 return item, rank
             heapq.heappop(self._heap)
         return None
+
+    def nth(self, index: int) -> Item | None:
+        if index >= len(self._live):
+            return None
+        passed = [heapq.heappop(self._heap) for _ in range(index) if self.first()]
+        found = self.first()
+        for entry in passed:
+            heapq.heappush(self._heap, entry)
+        return found[0] if found else None
 
     def _compact(self) -> None:
         """Outdated entries stay in the heap until they outnumber the live ones."""

@@ -1,7 +1,7 @@
 """Who holds what. Every credit and slot is taken and returned here, and the workers are told."""
 
 from stagepipe.protocol.to_worker import Assign, Stop, StopMode
-from stagepipe.scheduler import commands, credits, retries
+from stagepipe.scheduler import commands, retries, slots
 from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
 
 
@@ -9,6 +9,7 @@ class Ledger:
     def __init__(self, outbox: list[commands.Command]) -> None:
         self.workers: dict[str, Worker] = {}
         """One that has exited stays until nothing refers to its slots."""
+        self.open_tasks = 0
         self._outbox = outbox
 
     def open(self, task: Task, slot_count: int) -> None:
@@ -16,12 +17,16 @@ class Ledger:
         job, worker, source = task.job, task.worker, task.job.next_input
         worker.tasks[task.attempt] = task
         worker.assigned_last = task.attempt
+        worker.touch()
+        self.open_tasks += 1
         job.tasks.append(task)
+        task.is_resumed = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
         if source:
             source.holders.add(task)
-            task.input, source.reader, source.handed_off = source, task, True
+            task.input, source.reader = source, task
+            slots.set_waiting(source, False)
         if slot_count:
-            task.output = credits.reserve(task, slot_count)
+            task.output = slots.reserve(task, slot_count)
         following = job.pool_after(worker.pool)
         assignment = Assign(
             attempt=task.attempt,
@@ -35,7 +40,7 @@ class Ledger:
             live=job.spec.live,
             watched=job.watched,
             warnings=source.warnings if source else (),
-            resume=not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1),
+            resume=task.is_resumed,
             low_memory=retries.needs_low_memory(job),
             warm_up=job.spec.warm_up,
         )
@@ -44,6 +49,8 @@ class Ledger:
     def close(self, task: Task, keep_file: bool = False) -> None:
         """The worker has let go of the task: its credit returns."""
         del task.worker.tasks[task.attempt]
+        task.worker.touch()
+        self.open_tasks -= 1
         if task.current:
             task.job.tasks.remove(task)
         for output in filter(None, (task.input, task.output)):
@@ -51,7 +58,12 @@ class Ledger:
         if task.output is None and not keep_file:
             self._outbox.append(commands.DropOutputFile(task.attempt))
 
+    def take_back(self, task: Task, mode: StopMode) -> None:
+        task.leaving = mode
+        self.stop(task, mode)
+
     def stop(self, task: Task, mode: StopMode) -> None:
+        task.worker.touch()
         if task.worker.state is WorkerState.READY:
             self._outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
 
@@ -80,7 +92,7 @@ class Ledger:
         self._forget_if_unused(worker)
 
     def _let_go(self, output: Output, holder: Job | Task) -> None:
-        credits.let_go(output, holder)
+        slots.let_go(output, holder)
         self._forget_if_unused(output.producer)
 
     def _forget_if_unused(self, worker: Worker) -> None:

@@ -1,14 +1,18 @@
 """The state machine that the server and the simulator both drive."""
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure, FileFacts, JobState, state_after
 from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Feed, Room, Watch
-from stagepipe.scheduler import commands, credits, deadlines, events, retries
+from stagepipe.scheduler import commands, deadlines, events, retries, slots
+from stagepipe.scheduler.costs import Shape
+from stagepipe.scheduler.dispatch import Dispatcher
 from stagepipe.scheduler.ledger import Ledger
+from stagepipe.scheduler.ranking import Ranking
 from stagepipe.scheduler.state import Job, Policy, Pool, PoolSpec, Task, Worker, WorkerState
 from stagepipe.scheduler.timers import Timers
 
@@ -19,10 +23,13 @@ class Scheduler:
         self._commands: list[commands.Command] = []
         self._ledger = Ledger(self._commands)
         self.workers = self._ledger.workers
-        self.jobs: dict[str, Job] = {}
+        self.jobs: OrderedDict[str, Job] = OrderedDict()
         self.policy = policy
         self._by_name = {pool.name: pool for pool in self.pools}
         self._timers = Timers(policy)
+        self._ranking = Ranking(self.pools, policy)
+        # The last pool first, because a hand-off makes room in the pool before it.
+        self._dispatchers = [Dispatcher(pool, policy, self._ledger, self._assign) for pool in reversed(self.pools)]
         self._numbers = itertools.count(1)
         self._draining: list[Worker] = []
         self._suspended = False
@@ -34,7 +41,7 @@ class Scheduler:
 
     @property
     def is_working(self) -> bool:
-        return any(worker.tasks for worker in self.workers.values())
+        return self._ledger.open_tasks > 0
 
     def handle(self, event: events.Event, now: float) -> list[commands.Command]:
         self._now = now
@@ -53,9 +60,11 @@ class Scheduler:
                 self._commands.extend(
                     commands.Send(t.worker.id, Watch(t.attempt, watched)) for t in self.jobs[job].tasks
                 )
-            case events.WorkerReady(worker, pool, streams):
-                self.workers[worker] = Worker(worker, self._by_name[pool], streams)
-                self._by_name[pool].workers.append(self.workers[worker])
+            case events.WorkerReady(name, pool, streams, can_pause):
+                ready = self.workers[name] = Worker(name, self._by_name[pool], streams, can_pause)
+                ready.pool.workers[ready] = None
+                ready.touch()
+                ready.pool.busy.update(0, len(ready.pool.workers), now)
             case events.WorkerExited(worker, reason) if worker in self.workers:
                 self._on_exit(self.workers[worker], reason)
             case events.Drain(worker) if worker in self.workers:
@@ -76,41 +85,59 @@ class Scheduler:
     def _on_submit(self, spec: events.Submit) -> None:
         route = [pool for pool in self.pools if pool.name not in spec.skipped]
         checkpoints = {pool.index for pool in route if pool.name in spec.checkpoints}
-        job = self.jobs[spec.job] = Job(spec, next(self._numbers), self._now, route, checkpoints)
+        job = Job(spec, next(self._numbers), self._now, route, checkpoints, Shape.of(spec.request))
+        self.jobs[spec.job] = job
+        job.waiting_since = self._now
+        self._ranking.admit(job)
         self._restart(job)
 
     def _enqueue(self, job: Job, pool: Pool) -> None:
         job.queued_in = pool
         if source := job.next_input:
-            source.reader, source.handed_off = None, False  # No consumer's credit pays for it, even if one once did.
-        pool.queue.put(job, (job.spec.request.priority, job.order))
+            source.reader = None
+            slots.set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
+        self._rerank(job)
+
+    def _rerank(self, job: Job) -> None:
+        self._ranking.rank(job)
+        if deadlines.pressed_at(job) <= self._now:
+            job.is_pressed = True
+            self._ranking.rank(job)
+        if job.queued_in:
+            job.queued_in.queue.put(job, job.rank)
+            job.queued_in.has_news = True
+        for task in job.tasks:
+            task.worker.touch()
+        if job.next_input:
+            job.next_input.producer.touch()
         self._timers.retime(job, self._now)
 
     def _dequeue(self, job: Job) -> None:
         if job.queued_in:
             job.queued_in.queue.discard(job)
+            job.queued_in.has_news = True
             job.queued_in = None
 
     def _dispatch(self) -> None:
-        for pool in reversed(self.pools):  # A hand-off makes room in the pool before it.
-            if pool.backing_off:
-                continue
-            while (first := pool.queue.first()) and (worker := credits.pick_worker(pool, first[0])):
-                self._assign(first[0], worker)
-            for task in credits.prefetches_to_recall(pool):
-                task.recalled = True
-                self._ledger.stop(task, "recall")
+        if self._ranking.needs_revision(len(self.jobs)):
+            self._ranking.revise(self.jobs.values())
+            for job in self.jobs.values():
+                self._rerank(job)
+        for dispatcher in self._dispatchers:
+            if dispatcher.pool.has_news and not dispatcher.pool.backing_off:
+                dispatcher.run()
         if self.jobs and not self.is_working and all(pool.workers and not pool.backing_off for pool in self.pools):
             self._commands.append(commands.Stuck(f"{len(self.jobs)} jobs are waiting while every worker is idle"))
 
-    def _assign(self, job: Job, worker: Worker) -> None:
+    def _assign(self, job: Job, worker: Worker) -> Task:
         self._dequeue(job)
         if not worker.tasks:
             worker.progress_at = self._now
         may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
         slot_count = 0 if worker.pool is job.route[-1] else self.policy.stream_window if may_stream else 1
-        self._ledger.open(Task(next(self._numbers), job, worker, self._now), slot_count)
+        self._ledger.open(task := Task(next(self._numbers), job, worker, self._now), slot_count)
         self._timers.watch(worker)
+        return task
 
     # Reports from workers
 
@@ -131,18 +158,21 @@ class Scheduler:
                 self._on_task_report(task, message)
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
                 self._ledger.close(task)
+            self._update_busy(worker)
         self._timers.watch(worker)
+
+    def _update_busy(self, worker: Worker) -> None:
+        is_busy = worker.state is WorkerState.READY and any(task.started for task in worker.tasks.values())
+        if is_busy != worker.is_busy:
+            worker.is_busy = is_busy
+            worker.pool.busy.update(1 if is_busy else -1, len(worker.pool.workers), self._now)
 
     def _on_task_report(self, task: Task, message: reports.TaskReport) -> None:
         job, pool = task.job, task.worker.pool
         match message:
             case reports.Progress():
                 self._mark_started(task)
-                if (pool.index, message.fraction) > job.furthest and message.fraction > 0:
-                    job.furthest = (pool.index, message.fraction)
-                    del job.setbacks[retries.CRASH]  # A job that gets further each time is not what kills workers.
-                news = commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction)
-                self._commands.append(news)
+                self._on_progress(task, message)
             case reports.Chunk():
                 self._mark_started(task)
                 self._on_parcel(task, message.parcel)
@@ -153,21 +183,50 @@ class Scheduler:
             case reports.Finished():
                 self._on_finished(task, message)
             case reports.Failed():
-                self._ledger.close(task)
+                self._close(task)
                 self._on_failed(job, pool, message)
             case reports.Released():
-                self._ledger.close(task)
+                self._close(task, was_preempted=job in pool.paused)
                 if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
                     self._enqueue(job, pool)
                 else:
                     self._restart(job)
 
+    def _on_progress(self, task: Task, message: reports.Progress) -> None:
+        job, pool = task.job, task.worker.pool
+        if message.fraction > 0:
+            if (pool.index, message.fraction) > job.furthest:
+                job.furthest = (pool.index, message.fraction)
+                del job.setbacks[retries.CRASH]  # A job that gets further each time is not what kills workers.
+            self._ranking.set_done(job, pool, message.fraction)
+            self._ranking.rank(job)
+        if message.step and not job.spec.warm_up:
+            self._ranking.learn_step(task, message)
+            if next(iter(self.jobs.values())).running_since is None:
+                self._ranking.age(message.seconds, self._now)
+        self._commands.append(commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction))
+
     def _mark_started(self, task: Task) -> None:
-        if not task.started:
-            task.started = True
-            if task.job.state is JobState.WAITING:
-                task.job.move_to(JobState.RUNNING)
-            self._timers.retime(task.job, self._now)
+        if task.started:
+            return
+        job, worker = task.job, task.worker
+        task.started, task.leaving = True, None  # A recall has come too late.
+        worker.pool.paused.discard(job)
+        worker.touch()
+        if job.state is JobState.WAITING:
+            job.move_to(JobState.RUNNING)
+        self._timers.retime(job, self._now)
+        self._commands.append(commands.JobBegan(job.id, worker.pool.name, worker.id, self._now - job.waiting_since))
+
+    def _close(self, task: Task, keep_file: bool = False, was_preempted: bool = False) -> None:
+        if task.current:
+            self._note_leaving(task, was_preempted)
+        self._ledger.close(task, keep_file)
+
+    def _note_leaving(self, task: Task, was_preempted: bool = False) -> None:
+        if task.started:
+            task.job.waiting_since = self._now
+            self._commands.append(commands.JobLeft(task.job.id, task.worker.pool.name, was_preempted))
 
     def _on_checkpoint(self, message: reports.Checkpointed) -> None:
         if job := self.jobs.get(message.job):
@@ -181,8 +240,11 @@ class Scheduler:
         job.usage.stage_durations[pool.name] = message.seconds
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
+        pool.paused.discard(job)
+        self._ranking.set_done(job, pool, 1.0)
+        self._ranking.learn_task(task)
         if isinstance(message.output, FileFacts):
-            self._ledger.close(task, keep_file=True)
+            self._close(task, keep_file=True)
             self._end(job, JobState.COMPLETED)
             self._commands.append(
                 commands.JobCompleted(job.id, task.attempt, message.output, message.warnings, job.usage)
@@ -191,7 +253,7 @@ class Scheduler:
             assert task.output
             task.output.warnings = message.warnings
             self._on_parcel(task, message.output, message.warnings)
-            self._ledger.close(task)
+            self._close(task)
             self._timers.retime(job, self._now)
 
     def _on_parcel(self, task: Task, parcel: Parcel, warnings: tuple[str, ...] = ()) -> None:
@@ -216,6 +278,7 @@ class Scheduler:
                 del job.setbacks["out_of_memory"]
             following = job.pool_after(pool)
             assert following
+            job.waiting_since = self._now
             self._enqueue(job, following)
 
     def _on_consumed(self, task: Task, count: int) -> None:
@@ -240,7 +303,7 @@ class Scheduler:
                 self._ledger.set_input(job, None)
         elif message.kind == "storage":
             self._timers.back_off(pool, self._now)
-            job.order = next(self._numbers)  # To the back: a smaller result may fit where this one does not.
+            self._ranking.send_to_back(job, next(self._numbers))  # A smaller result may fit where this one does not.
         self._retry(job, Failure(message.kind, f"stage '{pool.name}' failed: {message.message}", pool.name))
 
     def _retry(self, job: Job, cause: Failure, blame: bool = True) -> None:
@@ -261,14 +324,20 @@ class Scheduler:
             start = reader.index
         else:
             self._ledger.set_input(job, None)
+        for pool in job.route:
+            is_midway = pool.index == start == job.furthest[0] and start in job.checkpoints
+            self._ranking.set_done(job, pool, min(job.furthest[1], 0.99) if is_midway else float(pool.index < start))
+            if pool.index != start:
+                pool.paused.discard(job)
         self._enqueue(job, self.pools[start])
 
     def _fence(self, worker: Worker, reason: str) -> None:
         """Move the worker's jobs elsewhere. Its tasks keep their slots until it has exited."""
         worker.move_to(WorkerState.FENCED)
-        for group in (worker.pool.workers, self._draining):
-            if worker in group:
-                group.remove(worker)
+        self._unlist(worker)
+        if worker in self._draining:
+            self._draining.remove(worker)
+        self._update_busy(worker)
         self._timers.watch(worker)
         name = worker.pool.name
         cause = Failure(retries.CRASH, f"stage '{name}' failed: worker {worker.id} {reason}", name)
@@ -293,10 +362,15 @@ class Scheduler:
 
     def _on_drain(self, worker: Worker) -> None:
         if worker in worker.pool.workers:
-            worker.pool.workers.remove(worker)
+            self._unlist(worker)
             self._draining.append(worker)
             for task in reversed(worker.tasks.values()):  # The running one last, so that it starts none of the others.
                 self._ledger.stop(task, "hand_over")
+
+    def _unlist(self, worker: Worker) -> None:
+        worker.pool.workers.pop(worker, None)
+        worker.touch()
+        worker.pool.busy.update(0, len(worker.pool.workers), self._now)
 
     def _on_suspend(self) -> None:
         self._suspended = True
@@ -312,8 +386,10 @@ class Scheduler:
                 due.backing_off = False
             elif isinstance(due, Worker):
                 self._check_on(due)
-            elif deadline := deadlines.job_deadline(due, self.policy):
+            elif (deadline := deadlines.job_deadline(due, self.policy)) and deadline[0] <= self._now:
                 self._fail(due, deadline[1])
+            else:
+                self._rerank(due)
 
     def _check_on(self, worker: Worker) -> None:
         if any(task.blocked for task in worker.tasks.values()):
@@ -336,6 +412,11 @@ class Scheduler:
         del self.jobs[job.id]
         self._withdraw(job)
         self._ledger.set_input(job, None)
+        for pool in job.route:
+            self._ranking.set_done(job, pool, 1.0)
+            if job in pool.paused:
+                pool.paused.remove(job)
+                pool.has_news = True
         self._timers.retime(job, self._now)
         job.usage.inference_time_s = job.ran_s
         job.usage.queue_wait_s = max(self._now - job.submitted_at - job.ran_s, 0.0)
@@ -352,5 +433,6 @@ class Scheduler:
             if task.blocked:  # The wait for the other end was no step, and it ends here.
                 task.worker.progress_at = self._now
             self._ledger.stop(task, "abort")
+            self._note_leaving(task)
         job.tasks.clear()
         self._ledger.drop_streams(job)

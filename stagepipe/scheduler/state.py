@@ -8,8 +8,15 @@ from enum import StrEnum
 
 from stagepipe.protocol.jobs import JOB_TRANSITIONS, JobState, Usage
 from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.policies import Order, Routing
+from stagepipe.protocol.to_worker import StopMode
+from stagepipe.scheduler.busy import BusyMeter
+from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.scheduler.events import Submit
 from stagepipe.scheduler.heap import KeyedHeap
+
+Rank = tuple[float, ...]
+"""The lower goes first."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class PoolSpec:
     """Jobs that one worker may hold, the running one included."""
     max_waiting_outputs: int
     """Outputs of one worker that may be reserved or written before a consumer takes them."""
+    routing: Routing = "least_loaded"
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,9 @@ class Policy:
     max_queue_s: float
     max_run_s: float | None
     max_crashes: int
+    order: Order = "shortest_first"
+    ageing: float = 0.25
+    max_paused: int = 16
     stream_window: int = 2
     """Chunks of one stream that may lie unread."""
 
@@ -49,9 +60,20 @@ WORKER_TRANSITIONS: dict[WorkerState, set[WorkerState]] = {
 class Pool:
     index: int
     spec: PoolSpec
-    queue: KeyedHeap[Job, tuple[int, int]] = field(default_factory=KeyedHeap)
-    workers: list[Worker] = field(default_factory=list)
-    """Those that take new work."""
+    queue: KeyedHeap[Job, Rank] = field(default_factory=KeyedHeap)
+    workers: dict[Worker, None] = field(default_factory=dict)
+    """Those that take new work. Here and below, a dict is a set that keeps its order."""
+    changed: dict[Worker, None] = field(default_factory=dict)
+    has_news: bool = False
+    """Its queue or a worker has changed since it last gave out work."""
+    paused: set[Job] = field(default_factory=set)
+    costs: CostModel = field(default_factory=CostModel)
+    jobs_ahead: int = 0
+    backlog_s: float = 0.0
+    """The jobs that are in it or upstream of it, and the predicted time that it will spend on them."""
+    arrived_s: float = 0.0
+    """The same time, for all jobs ever submitted."""
+    busy: BusyMeter = field(default_factory=BusyMeter)
     storage_failures: int = 0
     backing_off: bool = False
 
@@ -65,10 +87,18 @@ class Worker:
     id: str
     pool: Pool
     streams: bool
+    can_pause: bool
     state: WorkerState = WorkerState.READY
     tasks: dict[int, Task] = field(default_factory=dict)
     """By attempt, in the order in which the worker runs them. Each holds one credit."""
-    outputs: list[Output] = field(default_factory=list)
+    outputs: dict[Output, None] = field(default_factory=dict)
+    waiting_outputs: dict[Output, None] = field(default_factory=dict)
+    """Those that no consumer's credit pays for."""
+    free_slots: list[int] = field(default_factory=list)
+    slot_count: int = 0
+    costs: CostModel = field(default_factory=CostModel)
+    """Of its own steps alone. It is kept only under routing by cost."""
+    is_busy: bool = False
     progress_at: float = 0.0
     assigned_last: int = 0
     steps_run: int = 0
@@ -78,6 +108,11 @@ class Worker:
         """Its process holds work, or an output that would die with it."""
         parcels = (parcel for output in self.outputs for parcel in output.parcels)
         return bool(self.tasks) or not all(parcel.outlives_producer for parcel in parcels)
+
+    def touch(self) -> None:
+        """Call it when anything has changed that decides which jobs the worker can take."""
+        self.pool.changed[self] = None
+        self.pool.has_news = True
 
     def move_to(self, state: WorkerState) -> None:
         assert state in WORKER_TRANSITIONS[self.state], f"{self.id}: {self.state} -> {state}"
@@ -89,14 +124,13 @@ class Output:
     """Slots in a producer's output space. They are free again when the last holder lets go."""
 
     producer: Worker
+    job: Job
     slots: tuple[int, ...]
     holders: set[Job | Task]
     parcels: list[Parcel] = field(default_factory=list)
     """Those not yet consumed."""
     produced: int = 0
     complete: bool = False
-    handed_off: bool = False
-    """A consumer's credit has paid for it, so it no longer counts against the producer."""
     warnings: tuple[str, ...] = ()
     writer: Task | None = None
     reader: Task | None = None
@@ -122,12 +156,26 @@ class Task:
     input: Output | None = None
     output: Output | None = None
     started: bool = False
-    recalled: bool = False
+    leaving: StopMode | None = None
+    """It has been asked for back, to make way or to go to an idle worker."""
+    is_pinned: bool = False
+    """The routing policy wants it here, even while another worker is idle."""
+    once_s: float = 0.0
+    """Measured so far, in steps that are not the request's own."""
+    is_resumed: bool = False
 
     @property
     def current(self) -> bool:
         """False once the job has ended or moved on without it. It still holds its credit until the worker lets go."""
         return self in self.job.tasks
+
+    @property
+    def is_staying(self) -> bool:
+        return self.leaving is None and self.current
+
+    @property
+    def can_move(self) -> bool:
+        return self.is_staying and self.is_prefetch and not self.is_pinned
 
     @property
     def is_prefetch(self) -> bool:
@@ -149,6 +197,17 @@ class Job:
     submitted_at: float
     route: list[Pool]
     checkpoints: set[int]
+    shape: Shape
+    work: tuple[float, ...] = ()
+    done: list[float] = field(default_factory=list)
+    """For each pool: the predicted seconds, and the fraction of them that lies behind the job."""
+    remaining_s: float = 0.0
+    arrival_age: float = 0.0
+    is_pressed: bool = False
+    """Its deadline is near."""
+    rank: Rank = ()
+    bar: Rank = ()
+    """The rank that another job must beat to displace it."""
     state: JobState = JobState.WAITING
     input: Output | None = None
     """The last whole output. It is kept until the next whole output or the file exists."""
@@ -156,6 +215,7 @@ class Job:
     tasks: list[Task] = field(default_factory=list)
     """More than one only while pools are joined by a stream."""
     queued_in: Pool | None = None
+    waiting_since: float = 0.0
     setbacks: Counter[str] = field(default_factory=Counter)
     watched: bool = False
     suspect: bool = False

@@ -32,7 +32,7 @@ class Timers:
         """Call it whenever the job may have begun or ceased to run."""
         deadlines.update_run_clock(job, now)
         if not job.state.ended and (deadline := deadlines.job_deadline(job, self._policy)):
-            self._heap.put(job, deadline[0])
+            self._heap.put(job, min(deadline[0], deadlines.pressed_at(job)))
         else:
             self._heap.discard(job)
 

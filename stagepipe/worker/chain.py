@@ -76,6 +76,7 @@ def describe(links: Sequence[Link]) -> PoolFacts:
         output_size=output_size,
         slot_bytes=pool.max_output_bytes or output_size.largest(pool.limits),
         streams=any(stage.streams for stage in stages),
+        can_pause=any(map(Chain(links).can_save, range(len(links)))),
         only_if=stages[0].only_if if len({stage.only_if for stage in stages}) == 1 else None,
         offers={field: values for stage in stages for field, values in stage.offers().items()},
         time_share=sum(stage.time_share for stage in stages),
@@ -155,6 +156,9 @@ class Chain:
 
     def follows_a_stream(self, link: int) -> bool:
         return any(earlier.stage.streams for earlier in self.links[:link])
+
+    def can_save(self, link: int) -> bool:
+        return self.links[link].stage.State is not None and not self.follows_a_stream(link + 1)
 
     def fraction_done(self, stepped: Stepped) -> float | None:
         """None for a link that is fed chunks, since it cannot know how many will come."""

@@ -47,6 +47,7 @@ class _Run:
     file: OutputFile | None
     began: float
     saved_at: float
+    step_began: float
     has_checkpoint: bool = False
     is_streaming: bool = False
     fraction: float = 0.0
@@ -85,7 +86,7 @@ class Runner:
         if assign.next is None:
             on_fragment = (lambda end: self._send(Fragment(assign.attempt, end))) if assign.live else None
             file = OutputFile(Path(self._setup.work_folder), assign.attempt, job, self._file_thread, on_fragment)
-        run = _Run(task, job, file, began=now, saved_at=now)
+        run = _Run(task, job, file, began=now, saved_at=now, step_began=now)
         outcome: Failed | Released | None = None
         try:
             memory.reset_peak(self._device)
@@ -142,7 +143,7 @@ class Runner:
         steps = self._chain.links[0].stage.count_steps(run.job)
         self._send(Progress(attempt=attempt, step=0, steps=steps, fraction=0.0, steps_run=self._steps_run))
         while True:
-            self._board.wait(task, lambda: task.inputs)
+            self._wait(run, lambda: task.inputs)
             start = task.inputs.popleft().result()
             index, last = start.values.get("meta.chunk_index", 0), start.values.get("meta.last_chunk", True)
             if index or not last:
@@ -152,7 +153,13 @@ class Runner:
             if last:
                 return
 
+    def _wait(self, run: _Run, condition: Callable[[], object]) -> None:
+        began = time.monotonic()
+        self._board.wait(run.task, condition)
+        run.step_began += time.monotonic() - began
+
     def _report(self, run: _Run, stepped: Stepped) -> None:
+        began, run.step_began = run.step_began, time.monotonic()
         if not run.is_streaming:
             run.fraction = self._chain.fraction_done(stepped) or run.fraction
         self._steps_run += not run.job.warm_up
@@ -163,6 +170,8 @@ class Runner:
                 steps=stepped.steps,
                 fraction=run.fraction,
                 steps_run=self._steps_run,
+                seconds=run.step_began - began,
+                repeats=self._chain.links[stepped.link].stage.State is not None,
             )
         )
 
@@ -173,7 +182,7 @@ class Runner:
         task, slots = run.task, run.task.assign.slots
         index, last = output["meta.chunk_index"], output["meta.last_chunk"]
         if index >= len(slots):
-            self._board.wait(task, lambda: index - task.consumed < len(slots))
+            self._wait(run, lambda: index - task.consumed < len(slots))
         # Trials are held only with the next pool. A job that skips it takes the connector that always works.
         is_usual_edge = task.assign.next == self._setup.pool.next
         parcel = (self._connectors.output if is_usual_edge else self._connectors["shm"]).send(
@@ -185,9 +194,8 @@ class Runner:
             self._send(Chunk(task.assign.attempt, parcel))
 
     def _save_if_due(self, run: _Run, stepped: Stepped, is_leaving: bool) -> bool:
-        is_whole = not run.is_streaming and not self._chain.follows_a_stream(stepped.link + 1)
-        can_resume = is_whole and self._chain.links[stepped.link].stage.State is not None
-        if not can_resume or not self._checkpoints.enabled or run.job.warm_up:
+        is_wanted = self._checkpoints.enabled or run.task.hand_over
+        if run.is_streaming or run.job.warm_up or not (is_wanted and self._chain.can_save(stepped.link)):
             return False
         is_due = is_leaving or self._checkpoints.is_due(time.monotonic() - run.saved_at)
         if stepped.output is None:

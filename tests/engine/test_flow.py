@@ -74,18 +74,6 @@ def test_nothing_polls_when_idle(wide):
     assert wait_for(is_silent, 15, "a stretch in which no thread wakes")
 
 
-def test_priority_passes_waiting_jobs(synthetic):
-    synthetic.steering.hold("denoiser", seed=1)
-    jobs = [synthetic.submit() for _ in range(5)]
-    urgent = synthetic.submit(priority=-1)
-    wait_for(lambda: synthetic.status()["stages"][1]["queued"] == 4)
-    synthetic.steering.clear()
-    for job in jobs:
-        synthetic.finish(job)
-    order = [line.split()[1] for line in (synthetic.folder / "steps").read_text().splitlines() if "decoder" in line]
-    assert order[-6:] == [*jobs[:2], urgent, *jobs[2:]]
-
-
 def test_health_answers_during_a_large_encode(synthetic):
     with ThreadPoolExecutor(1) as client:
         clip = client.submit(synthetic.generate, size="1280x720", num_frames=81, output_format="mp4")

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.to_worker import Assign, Feed
 from stagepipe.scheduler import commands, events
-from tests.scheduler.scenario import undisturbed_outputs
+from tests.scheduler.scenario import Order, undisturbed_outputs
 
 
 class ViolationError(AssertionError):
@@ -32,7 +32,8 @@ class Audit:
         self._failures = Counter()  # (job, kind)
         self._unheard = {}  # (job, pool) -> the worker that wrote this checkpoint after the job's end
         self._suspended = False
-        self._is_whole = [len(chunks) == 1 for chunks in undisturbed_outputs(world.stages, "any")[:-1]] + [True]
+        self._is_whole = [len(chunks) == 1 for chunks in undisturbed_outputs(world.stages, Order("any"))[:-1]] + [True]
+        self._running = set()  # (job, pool)
 
     # What workers do
 
@@ -99,6 +100,10 @@ class Audit:
                     self._check_assign(self.world.workers[worker], message)
                 elif isinstance(message, Feed):
                     self._use(message.attempt, (message.parcel.producer, message.parcel.slot, "read"))
+            case commands.JobBegan(job, pool) | commands.JobLeft(job, pool):
+                was_running = (job, pool) in self._running
+                require(was_running == isinstance(command, commands.JobLeft), "{} out of turn", command)
+                self._running ^= {(job, pool)}
             case commands.JobProgressed() | commands.JobRetried():
                 require(command.job not in self.world.ends, "{} after the job's end", command)
             case commands.JobCompleted() | commands.JobFailed():
@@ -125,7 +130,8 @@ class Audit:
             require(not users, "two owners: slot {} of {} is given out while {} may touch it", slot, worker.id, users)
         if assign.slots and self._is_whole[worker.pool] and self._is_whole[worker.pool + 1]:
             consumer = self.world.stages[worker.pool + 1]
-            room = (worker.stage.max_waiting_outputs + consumer.credits * consumer.replicas) * len(assign.slots)
+            waiting = worker.stage.max_waiting_outputs + self.world.scenario.policy.max_paused
+            room = (waiting + consumer.credits * consumer.replicas) * len(assign.slots)
             require(max(assign.slots) <= room, "{} is beyond the {} slots of {}", assign, room, worker.id)
         if worker.alive:
             self._touching[assign.attempt] = []
@@ -142,7 +148,7 @@ class Audit:
     def _is_earned(self, end):
         world, job = self.world, end.job
         if isinstance(end, commands.JobCompleted):
-            return world.files.get(end.attempt) == undisturbed_outputs(world.stages, job)[-1][-1]
+            return world.files.get(end.attempt) == undisturbed_outputs(world.stages, world.orders[job])[-1][-1]
         policy, code, deadline = world.scenario.policy, end.failure.code, world.orders[job].deadline
         age = world.now - self._submitted_at[job] + 1e-6
         return (code == "cancelled" or end.failure.stage is not None) and {
@@ -160,6 +166,16 @@ class Audit:
             booked = scheduler.workers[name].tasks
             if booked.keys() != held.keys():
                 require(False, "credits not conserved: {} holds {}, booked {}", name, list(held), list(booked))
+        for pool in scheduler.pools:
+            require(len(pool.paused) <= scheduler.policy.max_paused, "too many jobs are paused in {}", pool.name)
+            ahead = [job for job in scheduler.jobs.values() if job.done[pool.index] < 1]
+            backlog_s = sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in ahead)
+            require(pool.jobs_ahead == len(ahead) and abs(pool.backlog_s - backlog_s) < 1e-6, "a backlog has drifted")
+            if pool.queue and not (pool.backing_off or self._suspended):
+                idle = [
+                    w.id for w in pool.workers if not w.tasks and len(w.waiting_outputs) < pool.spec.max_waiting_outputs
+                ]
+                require(not idle, "{} are idle while jobs wait", idle)
 
     def finish(self, scheduler):
         world = self.world
@@ -172,6 +188,9 @@ class Audit:
             "queued jobs": [pool.name for pool in scheduler.pools if len(pool.queue)],
             "tasks": [name for name in alive if self._credits[name] or world.workers[name].held],
             "outputs": [worker.id for worker in scheduler.workers.values() if worker.outputs],
+            "paused jobs": [job.id for pool in scheduler.pools for job in pool.paused],
+            "busy pools": [pool.name for pool in scheduler.pools if pool.busy.workers],
+            "jobs that never left a worker": self._running,
             "timers": [] if scheduler.next_deadline is None else [scheduler.next_deadline],
             "dead workers": scheduler.workers.keys() - alive,
             "arenas": self._arenas.keys() - alive,

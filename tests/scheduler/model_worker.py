@@ -9,7 +9,7 @@ from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import Manifest, Parcel
 from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop
-from tests.scheduler.scenario import HEARTBEAT_S, first_digest, mix
+from tests.scheduler.scenario import HEARTBEAT_S, Stage, first_digest, mix
 
 MANIFEST = Manifest({}, nbytes=1000)
 _FILE = FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=1)
@@ -29,6 +29,7 @@ class EndedError(Exception):
 @dataclass(eq=False)
 class Task:
     assign: Assign
+    stage: Stage
     inputs: deque = field(default_factory=deque)
     """Reads that are done or still to do. Each gives a Position, or None if the input is lost."""
     parcels_heard_of: int = 1
@@ -52,6 +53,7 @@ class ModelWorker:
         """Something has happened to it or to its messages that excuses a Kill."""
         self.poisoned_by = None
         self.frozen = False
+        self.slowness = 1
         self.held = {}
         self._prefetches_early = world.rng.random() < 0.5 or not world.scenario.jitter
         self._backlog = []
@@ -85,7 +87,7 @@ class ModelWorker:
     def receive(self, message):
         if isinstance(message, Assign):
             if message.attempt > self._newest_attempt:
-                self._accept(Task(message))
+                self._accept(Task(message, self.stage.for_order(self.world.orders[message.job])))
         elif task := self.held.get(message.attempt):
             self._update(task, message)
         if self._asleep:
@@ -194,7 +196,7 @@ class ModelWorker:
             raise EndedError(None)
 
     def _compute(self, task):
-        stage, digest, fraction = self.stage, 0, 0.0
+        stage, digest, fraction = task.stage, 0, 0.0
         self._report(task, 0, fraction)
         while True:
             yield from self._wait(task, lambda: task.inputs)
@@ -205,10 +207,11 @@ class ModelWorker:
             digest = start.digest if start.step else mix(digest, start.digest)
             task.has_checkpoint |= start.step > 0
             for step in range(start.step, stage.steps):
+                began = self.world.now
                 yield from self._step(task, step, start.last)
                 digest, last = mix(digest, self.pool, step), start.last and step == stage.steps - 1
                 fraction = fraction if is_streaming else (step + 1) / stage.steps
-                self._report(task, step + 1, fraction)
+                self._report(task, step + 1, fraction, self.world.now - began)
                 if stage.emits(step, start.last):
                     yield from self._emit(task, digest, last)
                 if not is_streaming:
@@ -223,7 +226,7 @@ class ModelWorker:
 
     def _step(self, task, step, is_last_input):
         world, job = self.world, task.assign.job
-        yield world.step_time(self.stage)
+        yield world.step_time(self.stage) * self.slowness
         if task.view:
             self.audit.read(task.assign, task.view, keep=True)
         flaw = world.orders[job].flaw
@@ -242,11 +245,17 @@ class ModelWorker:
         self._steps_run += 1
         world.steps[job, self.stage.name] += 1
 
-    def _report(self, task, step, fraction):
-        attempt, steps = task.assign.attempt, self.stage.steps
-        self._send(
-            reports.Progress(attempt=attempt, step=step, steps=steps, fraction=fraction, steps_run=self._steps_run)
+    def _report(self, task, step, fraction, seconds=0.0):
+        progress = reports.Progress(
+            attempt=task.assign.attempt,
+            step=step,
+            steps=task.stage.steps,
+            fraction=fraction,
+            steps_run=self._steps_run,
+            seconds=seconds,
+            repeats=self.stage.can_pause,
         )
+        self._send(progress)
 
     def _emit(self, task, digest, last):
         assign, index = task.assign, task.chunks_made

@@ -1,6 +1,6 @@
 """What a simulation is made of: a pipeline, jobs and fault rates, written by hand or drawn from a seed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stagepipe.scheduler.state import Policy
 
@@ -23,6 +23,14 @@ class Stage:
     connector: str = "shm"
     checkpoints: float = 0.0
     """The chance that a checkpoint is due after a step."""
+    routing: str = "least_loaded"
+
+    @property
+    def can_pause(self):
+        return self.checkpoints > 0 and self.streams_from is None
+
+    def for_order(self, order):
+        return replace(self, steps=order.steps) if order.steps and self.can_pause else self
 
     @property
     def max_waiting_outputs(self):
@@ -50,6 +58,9 @@ class Order:
     deadline: float | None = None
     step_limit_s: float = 10.0
     flaw: Flaw | None = None
+    steps: int | None = None
+    """In the stages that can pause, in place of their own."""
+    affinity_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,10 +84,10 @@ def first_digest(job):
     return int.from_bytes(job.encode(), "little")
 
 
-def undisturbed_outputs(stages, job):
+def undisturbed_outputs(stages, order):
     """For each stage, the digests of the chunks that it emits. Each covers every step that led to it."""
-    outputs, chunks = [], [first_digest(job)]
-    for pool, stage in enumerate(stages):
+    outputs, chunks = [], [first_digest(order.id)]
+    for pool, stage in enumerate(stage.for_order(order) for stage in stages):
         inputs, chunks, digest = chunks, [], 0
         for index, chunk in enumerate(inputs):
             digest = mix(digest, chunk)
@@ -117,6 +128,8 @@ def draw(rng):
             deadline=at + rng.uniform(0, 10) if rng.random() < deadline_rate else None,
             step_limit_s=rng.choice((10.0, 10.0, 14.0)),
             flaw=flaw if rng.random() < flaw_rate else None,
+            steps=rng.choice((None, 1, 8)),
+            affinity_key=rng.choice((None, "a", "b")),
         )
         script.append((at, "submit", order))
     for incident, most in _INCIDENTS.items():
@@ -127,6 +140,8 @@ def draw(rng):
         max_queue_s=rng.uniform(2, 15) if rng.random() < 0.1 else POLICY.max_queue_s,
         max_run_s=rng.uniform(1, 8) if rng.random() < 0.1 else None,
         max_crashes=rng.randint(1, 3),
+        order=rng.choice(("shortest_first", "shortest_first", "fifo")),
+        max_paused=rng.choice((0, 1, 16)),
         stream_window=rng.choice((1, 2, 2, 3)),
     )
     rates = {fault: rate for fault, rate in _RATES.items() if rng.random() < 0.4}
@@ -147,7 +162,8 @@ def _draw_stages(rng):
             gathers=rng.random() < 0.5,
             connector=rng.choice(("shm", "shm", "cuda_ipc")),
             checkpoints=rng.choice((0, 0.3, 1)),
+            routing=rng.choice(("least_loaded", "cost", "affinity")),
         )
         stages.append(stage)
-        chunks = len(undisturbed_outputs(stages, "any")[-1])
+        chunks = len(undisturbed_outputs(stages, Order("any"))[-1])
     return tuple(stages)

@@ -72,7 +72,7 @@ def test_one_encoder_keeps_four_denoisers_busy_on_default_credits():
 
 
 def test_an_input_that_comes_back_counts_against_its_producer_again():
-    world = start(ENCODER, replace(DECODER, step_s=4.0), max_crashes=100)
+    world = start(ENCODER, replace(DECODER, step_s=4.0), max_crashes=100, max_paused=0)
     for round_ in range(10):
         for number in range(4):
             world.submit(Order(f"job{round_}-{number}", priority=-round_))

@@ -21,7 +21,7 @@ def sweep(scheduler_class=Scheduler):
 def test_seeds_pass_and_meet_every_kind_of_fault():
     faults = {"death", "freeze", "kill", "report from a fenced worker", "front restart", "suspend", "poison crash"}
     faults |= {"poison hang", "lost", "late", "repeated", "corrupt checkpoint", "resumed from a checkpoint"}
-    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "hand_over")} | {"drained"}
+    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "hand_over")} | {"drained", "preempted"}
     faults |= {f"retry: {code}" for code in ("worker_crashed", "out_of_memory", "input_lost", "storage")}
     ends = ("completed", "cancelled", "deadline_exceeded", "queue_timeout", "run_timeout", "stage_error")
     faults |= {f"end: {code}" for code in (*ends, "out_of_memory", "worker_crashed")}
@@ -35,7 +35,7 @@ def test_a_seed_replays_identically_in_another_process():
         root = Path(__file__).parents[2]
         return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=True).stdout
 
-    eventful = max(range(30), key=lambda seed: len(simulate(seed).counts))
+    eventful = max(range(30), key=lambda seed: simulate(seed).counts["death"])
     first = trace(eventful, "1")
     assert "WorkerExited" in first
     assert first == trace(eventful, "2")

@@ -21,9 +21,8 @@ _SHUTDOWN_S = 3.0
 
 
 def submit_event(order, checkpoints=frozenset()):
-    request = ResolvedRequest(
-        prompt="", width=2, height=2, num_frames=1, fps=1, num_inference_steps=1, seed=0, priority=order.priority
-    )
+    shape = {"width": 2, "height": 2, "num_frames": 1, "fps": 1, "num_inference_steps": order.steps or 1}
+    request = ResolvedRequest(prompt="", seed=0, priority=order.priority, affinity_key=order.affinity_key, **shape)
     return events.Submit(
         job=order.id, request=request, step_limit_s=order.step_limit_s, deadline=order.deadline, checkpoints=checkpoints
     )
@@ -114,6 +113,8 @@ class World:
         match command:
             case commands.JobProgressed():
                 pass
+            case commands.JobLeft():
+                self.counts["preempted"] += command.was_preempted
             case commands.Send(name, message):
                 worker = self.workers[name]
                 if isinstance(message, Assign):
@@ -145,7 +146,7 @@ class World:
                 self.ends[job] = command
 
     def _start_front(self):
-        specs = [PoolSpec(stage.name, stage.credits, stage.max_waiting_outputs) for stage in self.stages]
+        specs = [PoolSpec(stage.name, stage.credits, stage.max_waiting_outputs, stage.routing) for stage in self.stages]
         self.scheduler = self._scheduler_class(specs, self.scenario.policy)
         self.audit = Audit(self)
         self.files = {}  # attempt -> digest
@@ -218,7 +219,7 @@ class World:
         stage = self.stages[pool]
         name = f"{stage.name}-{next(self._numbers[pool])}"
         self.workers[name] = ModelWorker(self, name, pool)
-        self.tell(events.WorkerReady(name, stage.name, stage.streams_from is not None))
+        self.tell(events.WorkerReady(name, stage.name, stage.streams_from is not None, stage.can_pause))
 
     def crash(self, name):
         """Its last messages may die with it, and the news of its exit may overtake the others."""

@@ -1,0 +1,94 @@
+"""Which job goes first, and how much work each pool has ahead of it.
+
+A rank holds no time of day, so a waiting job keeps its place in a heap. Ageing comes from a clock that adds to the rank
+of later arrivals. It runs only while the oldest job is being passed over: waiting in turn earns nothing.
+"""
+
+from collections.abc import Collection, Sequence
+
+from stagepipe.protocol.from_worker import Progress
+from stagepipe.scheduler.costs import CostModel, Shape
+from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
+
+_WORTHWHILE_SHARE, _WORTHWHILE_S = 0.25, 0.02
+"""By how much a job must be shorter than another to displace it."""
+_MOST_SHAPES = 4096
+
+
+class Ranking:
+    def __init__(self, pools: Sequence[Pool], policy: Policy) -> None:
+        self._pools = pools
+        self._policy = policy
+        self._work: dict[Shape, tuple[float, ...]] = {}
+        """Fixed until `revise`, so that equal jobs stay in the order of their arrival."""
+        self._age = 0.0
+        self._aged_at = 0.0
+        self._is_outdated = False
+        self._measurements = 0
+
+    def admit(self, job: Job) -> None:
+        job.arrival_age, job.work, job.done = self._age, self._predict(job.shape), [1.0] * len(self._pools)
+        for pool in job.route:
+            self.set_done(job, pool, 0.0)
+            pool.arrived_s += job.work[pool.index]
+
+    def set_done(self, job: Job, pool: Pool, fraction: float) -> None:
+        before, job.done[pool.index] = job.done[pool.index], fraction
+        change_s = job.work[pool.index] * (before - fraction)
+        pool.jobs_ahead += (fraction < 1) - (before < 1)
+        pool.backlog_s = pool.backlog_s + change_s if pool.jobs_ahead else 0.0
+
+    def rank(self, job: Job) -> None:
+        remaining_s = job.remaining_s = sum(work * (1 - done) for work, done in zip(job.work, job.done, strict=True))
+        if job.is_pressed and job.spec.deadline is not None:
+            score = job.spec.deadline
+        else:
+            score = 0.0 if self._policy.order == "fifo" else remaining_s + job.arrival_age
+        tier = (job.spec.request.priority, not job.is_pressed)
+        job.rank = (*tier, score, job.order)
+        job.bar = (*tier, score - _WORTHWHILE_SHARE * remaining_s - _WORTHWHILE_S, 0)
+
+    def send_to_back(self, job: Job, order: int) -> None:
+        job.order, job.arrival_age = order, self._age
+
+    def age(self, step_s: float, now: float) -> None:
+        """A step was taken while the oldest job waited. Steps that ran side by side count once."""
+        self._age += self._policy.ageing * min(step_s, now - self._aged_at)
+        self._aged_at = now
+
+    def learn_step(self, task: Task, step: Progress) -> None:
+        self._measurements += 1
+        if step.repeats:
+            shape = task.job.shape
+            for costs in _models_of(task.worker):
+                self._is_outdated |= costs.per_pass.add(shape.size, step.seconds * step.steps / shape.passes)
+        else:
+            task.once_s += step.seconds
+
+    def learn_task(self, task: Task) -> None:
+        """A chain that has resumed may have left some of its stages out."""
+        if task.once_s and not (task.is_resumed and task.worker.can_pause):
+            for costs in _models_of(task.worker):
+                self._is_outdated |= costs.once.add(task.job.shape.size, task.once_s)
+
+    def needs_revision(self, jobs: int) -> bool:
+        """A revision visits every job, so with many it has to wait its turn."""
+        return (self._is_outdated or len(self._work) > jobs + _MOST_SHAPES) and self._measurements >= jobs // 8
+
+    def revise(self, jobs: Collection[Job]) -> None:
+        self._work.clear()
+        self._is_outdated, self._measurements = False, 0
+        for job in jobs:
+            job.work = self._predict(job.shape)
+            self.rank(job)
+        for pool in self._pools:
+            pool.backlog_s = sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in jobs)
+
+    def _predict(self, shape: Shape) -> tuple[float, ...]:
+        if shape not in self._work:
+            self._work[shape] = tuple(pool.costs.seconds(shape) for pool in self._pools)
+        return self._work[shape]
+
+
+def _models_of(worker: Worker) -> tuple[CostModel, ...]:
+    return (worker.pool.costs, worker.costs) if worker.pool.spec.routing == "cost" else (worker.pool.costs,)

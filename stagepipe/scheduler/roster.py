@@ -1,0 +1,97 @@
+"""One pool's workers, indexed by what it takes to get a job onto each, so that no event has to visit them all."""
+
+import math
+
+from stagepipe.scheduler.heap import KeyedHeap
+from stagepipe.scheduler.state import Job, Pool, Rank, Task, Worker
+
+_ANY_JOB: Rank = (math.inf,)
+_NO_JOB: Rank = (-math.inf,)
+
+Bars = KeyedHeap[Worker, Rank]
+"""Workers by the rank that a job must beat, the easiest first."""
+
+
+class Roster:
+    def __init__(self, pool: Pool, max_paused: int) -> None:
+        self.open: KeyedHeap[Worker, Rank] = KeyedHeap()
+        """They have a credit and room for an output. The least loaded is first, then the longest unused."""
+        self.idle: dict[Worker, None] = {}
+        """Those of `open` that have nothing to go on with."""
+        self.to_start: Bars = KeyedHeap()
+        self.to_queue: Bars = KeyedHeap()
+        """A job that beats the bar runs from the next step on; or is the next to run."""
+        self.clearing: dict[Worker, None] = {}
+        """They have no credit until work that they were asked to give back has come back."""
+        self.recalling: dict[Worker, None] = {}
+        self.backed_up: dict[Worker, None] = {}
+        """They hold a prefetch that an idle worker could have."""
+        self._pool = pool
+        self._max_paused = max_paused
+
+    def can_take(self, worker: Worker, job: Job) -> bool:
+        return _has_credit(worker) and not (job.suspect and worker.tasks) and job.rank < self._room_bar(worker)
+
+    def beaten_by(self, job: Job, bars: Bars) -> Worker | None:
+        """A running job's rank improves with every step, so an entry is brought up to date before it is believed."""
+        while (first := bars.first()) and job.rank < _reversed(first[1]):
+            self.refresh(first[0])
+            if bars.first() == first:
+                return first[0]
+        return None
+
+    def refresh(self, worker: Worker) -> None:
+        is_listed, has_credit = worker in self._pool.workers, _has_credit(worker)
+        staying = [task for task in worker.tasks.values() if task.is_staying]
+        is_clearing = is_listed and not has_credit and len(staying) < len(worker.tasks)
+        room_bar = self._room_bar(worker) if is_listed and not is_clearing else _NO_JOB
+        is_open = has_credit and room_bar is _ANY_JOB
+        if is_open:
+            self.open.put(worker, (len(staying), len(worker.tasks), worker.assigned_last))
+        else:
+            self.open.discard(worker)
+        _list(self.idle, worker, is_open and not staying)
+        _list(self.clearing, worker, is_clearing)
+        _list(self.recalling, worker, is_listed and any(task.leaving == "recall" for task in worker.tasks.values()))
+        _list(self.backed_up, worker, is_listed and any(task.can_move for task in staying))
+        _bar(self.to_start, worker, _NO_JOB if is_open and not staying else min(room_bar, _start_bar(worker, staying)))
+        credit_bar = _ANY_JOB if has_credit else max((t.job.bar for t in staying if t.is_prefetch), default=_NO_JOB)
+        _bar(self.to_queue, worker, _NO_JOB if is_open else min(room_bar, credit_bar))
+
+    def _room_bar(self, worker: Worker) -> Rank:
+        """Outputs that wait for a consumer do not count against a job that would pass them, up to a bound."""
+        usual, waiting = worker.pool.spec.max_waiting_outputs, worker.waiting_outputs
+        if len(waiting) < usual:
+            return _ANY_JOB
+        if len(waiting) >= usual + self._max_paused:
+            return _NO_JOB
+        return sorted(output.job.bar for output in waiting)[usual - 1]
+
+
+def _has_credit(worker: Worker) -> bool:
+    tasks = worker.tasks.values()
+    return len(tasks) < worker.pool.spec.credits and not any(task.job.suspect for task in tasks)
+
+
+def _start_bar(worker: Worker, staying: list[Task]) -> Rank:
+    if not worker.can_pause and any(not task.is_prefetch for task in staying):
+        return _NO_JOB
+    return min((task.job.bar for task in staying), default=_ANY_JOB)
+
+
+def _reversed(rank: Rank) -> Rank:
+    return tuple([-part for part in rank])
+
+
+def _list(group: dict[Worker, None], worker: Worker, belongs: bool) -> None:
+    if belongs:
+        group[worker] = None
+    else:
+        group.pop(worker, None)
+
+
+def _bar(bars: Bars, worker: Worker, bar: Rank) -> None:
+    if bar is _NO_JOB:
+        bars.discard(worker)
+    else:
+        bars.put(worker, _reversed(bar))
