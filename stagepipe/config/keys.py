@@ -4,11 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stagepipe.protocol.policies import Order, Routing
+from stagepipe.protocol.policies import MAX_REPLICAS, Autoscale, Order, Routing
 from stagepipe.protocol.request import Count, Limits, Seconds, Settings
 from stagepipe.protocol.to_worker import DtypeName, Numerics
-
-MAX_REPLICAS = 1024
 
 Text = Annotated[str, Meta(min_length=1, extra={"expected": "text that is not empty"})]
 Duration = Annotated[float, Meta(ge=0, le=1e9)]
@@ -29,13 +27,6 @@ class InputConfig(Struct, frozen=True, kw_only=True):
     connector: Literal["auto", "shm", "cuda_ipc"] = "auto"
     credits: Annotated[int, Meta(ge=1, le=256)] = 2
     max_bytes: Annotated[int, Meta(ge=1, le=2**36)] | None = None
-
-
-class Autoscale(Struct, frozen=True, kw_only=True):
-    min: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
-    max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)]
-    target_wait_s: Seconds = 10.0
-    scale_down_s: Annotated[float, Meta(ge=1, le=86400)] = 300.0
 
 
 class StageConfig(Struct, frozen=True, kw_only=True):

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from stagepipe import schema
 from stagepipe.config import devices
 from stagepipe.config.document import Document
-from stagepipe.config.keys import Autoscale, Config, StageConfig
+from stagepipe.config.keys import Config, StageConfig
 from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import DEMO_MODEL, find_config
 from stagepipe.errors import ConfigError
 from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
-from stagepipe.protocol.policies import Routing
+from stagepipe.protocol.policies import Autoscale, Routing
 from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import KeyPath

@@ -7,12 +7,14 @@ import time
 from pathlib import Path
 
 from stagepipe.config.plan import Plan
+from stagepipe.engine.autoscaling import Autoscaling
 from stagepipe.engine.database import StorageUnavailableError
 from stagepipe.engine.estimates import Estimates
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.jobs import Jobs
 from stagepipe.engine.launcher import LogSettings
 from stagepipe.engine.live_jobs import WARM_UP, LiveJobs
+from stagepipe.engine.metrics import Metrics
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.scaling import Scaling
 from stagepipe.engine.served_model import ServedModel
@@ -36,19 +38,23 @@ class Engine:
         self.created_at = time.time()
         self.stopping = False
         self.vitals = Vitals(self._on_fault)
+        self.metrics = Metrics([pool.name for pool in plan.pools])
         with contextlib.ExitStack() as undo:
             self.folders = Folders(state_folder)
             undo.callback(self.folders.close)
             self.store = JobStore(self.folders.database, self.folders.results)
             undo.callback(self.store.close)
-            self.live = LiveJobs(self.folders, self.store, self.vitals, lambda event: self.orchestrator.handle(event))
+            self.live = LiveJobs(
+                self.folders, self.store, self.vitals, self.metrics, lambda event: self.orchestrator.handle(event)
+            )
             self.orchestrator: Orchestrator = Orchestrator(
-                plan, self.folders, logs, self.vitals, self.live.on_news, self._on_worker_exit
+                plan, self.folders, logs, self.vitals, self.metrics, self.live.on_news, self._on_worker_exit
             )
             undo.pop_all()
         self.estimates = Estimates(self.orchestrator.scheduler)
         self.jobs = Jobs(plan, self.folders, self.store, self.live, self.vitals, self.estimates, self.require_ready)
         self.scaling = Scaling(plan, self.store, self.orchestrator)
+        self._autoscaling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         await self.jobs.open()
@@ -81,6 +87,8 @@ class Engine:
         orchestrator.has_started = True
         self.scaling.settle()
         self._carry_on_stored_jobs(model)
+        if any(pool.autoscale for pool in self.plan.pools):
+            self._autoscaling = self.vitals.spawn(Autoscaling(self.plan, orchestrator, self.scaling).run())
 
     def require_ready(self, can_wait: bool = True) -> ServedModel:
         """A caller that cannot wait is also turned away during an outage."""
@@ -117,6 +125,8 @@ class Engine:
         if orchestrator.has_started and self.live.by_id and not self.vitals.fault:
             logger.info("giving %d jobs %g s to finish", len(self.live.by_id), timeouts.shutdown_grace_s)
             await self.live.changes.wait_until(lambda: not self.live.by_id, timeouts.shutdown_grace_s)
+            if self._autoscaling:
+                self._autoscaling.cancel()
             orchestrator.handle(events.Suspend())
             self._stop_blocking_jobs()
             scheduler = orchestrator.scheduler

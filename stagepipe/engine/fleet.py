@@ -59,6 +59,8 @@ class Replica:
     phase: StartupPhase | Literal["waiting", "ready", "draining", "stopping"] = "importing"
     facts: PoolFacts | None = None
     fatal: Fatal | None = None
+    entered_at: float | None = None
+    load_s: float = 0.0
     ready_at: float | None = None
     is_retiring: bool = False
     had_work: bool = False
@@ -86,6 +88,8 @@ class Fleet:
         self.seats = [Seat(pool, device) for pool in plan.pools for device in pool.devices]
         self.replicas: dict[str, Replica] = {}
         self.cordoned: set[str] = set()
+        self.load_s: dict[str, float] = {}
+        """By pool: how long its last replica took to start, downloading aside."""
         self._gpus = [f"cuda:{index}" for index in range(len(plan.cards))]
         self._timeouts = plan.config.timeouts
         self._folders = folders
@@ -96,12 +100,18 @@ class Fleet:
         self._loop = asyncio.get_running_loop()
         self._closing = False
 
+    @property
+    def usable_gpus(self) -> list[str]:
+        return [gpu for gpu in self._gpus if gpu not in self.cordoned]
+
     def seats_of(self, pool: str) -> list[Seat]:
         return [seat for seat in self.seats if seat.pool.name == pool]
 
     def add_seat(self, pool: Pool) -> None:
         unused = Counter(pool.devices) - Counter(seat.device for seat in self.seats_of(pool.name) if seat.device)
-        self.seats.append(Seat(pool, "cpu" if pool.settings.device == "cpu" else next(iter(unused), None)))
+        lent = {replica.device for replica in self.replicas.values() if replica.device != replica.seat.device}
+        usual = next((device for device in unused if device not in lent), None)
+        self.seats.append(Seat(pool, "cpu" if pool.settings.device == "cpu" else usual))
 
     def remove_seat(self, seat: Seat) -> None:
         _cancel(seat.backoff)
@@ -120,11 +130,14 @@ class Fleet:
         if seat.device is not None and seat.device not in self.cordoned:
             return seat.device
         used = Counter(replica.device for replica in self.replicas.values())
-        return min((gpu for gpu in self._gpus if gpu not in self.cordoned), key=used.__getitem__, default=None)
+        return min(self.usable_gpus, key=used.__getitem__, default=None)
 
     def enter(self, replica: Replica, phase: StartupPhase | Literal["waiting", "ready"]) -> None:
         """Downloading has a time limit of its own; loading and warming up share one."""
-        replica.phase = phase
+        now = self._loop.time()
+        if replica.entered_at is not None and replica.phase not in ("waiting", "downloading"):
+            replica.load_s += now - replica.entered_at
+        replica.phase, replica.entered_at = phase, now
         if phase != "waiting":
             place = f" on {replica.device}" if phase in ("loading", "ready") else ""
             logger.info("%s%s", phase, place, extra=replica.tags)
@@ -132,7 +145,7 @@ class Fleet:
             return
         _cancel(replica.time_limit)
         if phase == "ready":
-            replica.ready_at = self._loop.time()
+            replica.ready_at, self.load_s[replica.pool.name] = now, replica.load_s
         elif phase != "waiting":
             key = "download_s" if phase == "downloading" else "load_s"
             limit_s = getattr(self._timeouts, key)

@@ -171,6 +171,7 @@ class Jobs:
         now, limit = time.time(), self._plan.config.limits.max_queued_jobs
         if self._live.waiting >= limit:
             message = f"the queue is full: {limit} jobs are waiting (limits.max_queued_jobs); try again later"
+            self._live.metrics.rejections.inc()
             raise QueueFullError(message, retry_after_s=self._estimates.retry_after_s())
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(

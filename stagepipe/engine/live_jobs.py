@@ -17,6 +17,7 @@ from stagepipe.engine.changes import Changes
 from stagepipe.engine.database import StorageUnavailableError
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.job_handle import JobHandle
+from stagepipe.engine.metrics import Metrics
 from stagepipe.engine.recent import RecentJobs, Timeline
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.store import JobStore
@@ -55,7 +56,12 @@ class LiveJob(JobHandle):
 
 class LiveJobs:
     def __init__(
-        self, folders: Folders, store: JobStore, vitals: Vitals, tell_scheduler: Callable[[events.Event], None]
+        self,
+        folders: Folders,
+        store: JobStore,
+        vitals: Vitals,
+        metrics: Metrics,
+        tell_scheduler: Callable[[events.Event], None],
     ) -> None:
         self.by_id: dict[str, LiveJob] = {}
         self.waiting = 0
@@ -64,6 +70,7 @@ class LiveJobs:
         """Ends that have been committed."""
         self.recent = RecentJobs()
         self.changes = Changes()
+        self.metrics = metrics
         self._folders = folders
         self._store = store
         self._vitals = vitals
@@ -228,6 +235,8 @@ class LiveJobs:
         self.stored += job.durable
         self.remove(job)
         job.record = record
+        if record.id != WARM_UP:
+            self.metrics.on_end(record)
         job.changes.notify()
         for part, pool in job.checkpoints:
             self._drop_checkpoint(part, pool)

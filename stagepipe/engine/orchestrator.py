@@ -14,6 +14,7 @@ from stagepipe.engine.changes import Changes
 from stagepipe.engine.fleet import Fleet, Replica
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.metrics import Metrics
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.trials import Trials
 from stagepipe.engine.vitals import Vitals
@@ -39,6 +40,7 @@ class Orchestrator:
         folders: Folders,
         logs: LogSettings,
         vitals: Vitals,
+        metrics: Metrics,
         on_job_news: Callable[[commands.JobNews | commands.DropCheckpoint], None],
         on_worker_exit: Callable[[], None],
     ) -> None:
@@ -60,6 +62,7 @@ class Orchestrator:
         self.fleet = Fleet(plan, folders, logs, vitals, self._on_exit)
         self.trials = Trials(self.control.send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why)))
         self.changes = Changes()
+        self.metrics = metrics
         self.model: ServedModel | None = None
         self.has_started = False
         """Until then, any worker's failure is the pipeline's: a wrong config must not become a restart loop."""
@@ -127,6 +130,8 @@ class Orchestrator:
             case commands.Stuck(reason):
                 self._vitals.fail(f"no progress is possible: {reason}")
             case _:
+                if self.has_started:
+                    self.metrics.on_news(command)
                 self._on_job_news(command)
 
     def _drop_output_space(self, worker: str) -> None:
@@ -163,6 +168,8 @@ class Orchestrator:
         elif isinstance(message, from_worker.WorkReport):
             if isinstance(message, from_worker.Finished):
                 replica.seat.forgive()
+            if self.has_started:
+                self.metrics.on_report(replica.pool.name, message)
             self.handle(events.Report(worker, message))
         else:
             self._on_lifecycle_message(replica, message)
@@ -234,6 +241,8 @@ class Orchestrator:
         if not self._closing:
             if not self.has_started:
                 self._fail_startup(self._explain_failed_start(replica, reason))
+            elif replica.fatal or not replica.is_retiring:
+                self.metrics.restarts.labels(replica.pool.name).inc()
             if worker := self.scheduler.workers.get(replica.id):
                 replica.had_work = bool(worker.tasks)
                 self.handle(events.WorkerExited(replica.id, reason))

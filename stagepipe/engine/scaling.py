@@ -1,16 +1,21 @@
 """What an operator can change while the pipeline runs: replica counts, and which workers and cards are in use."""
 
 import asyncio
+import contextlib
 import logging
+from collections import Counter
 
 import msgspec
 
 from stagepipe import schema
 from stagepipe.config.devices import resolve_device
 from stagepipe.config.plan import Plan, Pool
+from stagepipe.engine.database import StorageUnavailableError
+from stagepipe.engine.fleet import Seat
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.store import JobStore
 from stagepipe.errors import RequestError
+from stagepipe.scheduler.autoscaler import Decision
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +35,7 @@ class _Wishes(msgspec.Struct):
 
 
 class Scaling:
-    """Each change is on disk before it is carried out."""
+    """An operator's change is on disk before it is carried out."""
 
     def __init__(self, plan: Plan, store: JobStore, orchestrator: Orchestrator) -> None:
         self._plan = plan
@@ -63,12 +68,21 @@ class Scaling:
         if name not in pools:
             message = f"there is no stage {schema.show(name)}; {schema.suggest(name, pools)}"
             raise RequestError(message, param="name", code="stage_not_found")
+        if (rule := pools[name].autoscale) and not rule.min <= replicas <= rule.max:
+            message = f"replicas: '{name}' is autoscaled between {rule.min} and {rule.max}, got {replicas}"
+            raise RequestError(message, param="replicas")
         async with self._changing:
-            count = _Count(len(pools[name].devices), replicas)
-            await self._save(_Wishes(self._wishes.counts | {name: count}, self._wishes.cordoned))
-            logger.info("scaling to %d replicas", replicas, extra={"stage": name})
-            self._resize(pools[name], replicas)
-            self._fleet.reconcile()
+            await self._save_count(pools[name], replicas)
+            self._carry_out(pools[name], replicas, "an operator asked")
+
+    async def autoscale(self, decision: Decision) -> None:
+        pool = next(pool for pool in self._plan.pools if pool.name == decision.pool)
+        async with self._changing:
+            direction = "up" if decision.replicas > len(self._fleet.seats_of(pool.name)) else "down"
+            self._orchestrator.metrics.autoscalings.labels(pool.name, direction).inc()
+            self._carry_out(pool, decision.replicas, decision.reason)
+            with contextlib.suppress(StorageUnavailableError):  # After a restart it would decide the same again.
+                await self._save_count(pool, decision.replicas)
 
     async def drain(self, worker: str, cordon: bool) -> None:
         """The pool keeps its count, so another worker starts once this one has gone."""
@@ -97,6 +111,10 @@ class Scaling:
             logger.info("%s is %s", device, "cordoned" if is_cordoned else "in use again")
             self._apply_cordons()
 
+    async def _save_count(self, pool: Pool, replicas: int) -> None:
+        count = _Count(len(pool.devices), replicas)
+        await self._save(_Wishes(self._wishes.counts | {pool.name: count}, self._wishes.cordoned))
+
     async def _save(self, wishes: _Wishes) -> None:
         await self._store.save_setting(_SETTING, msgspec.json.encode(wishes).decode())
         self._wishes = wishes
@@ -106,13 +124,26 @@ class Scaling:
 
     def _wanted(self, pool: Pool) -> int:
         count = self._wishes.counts.get(pool.name)
-        return count.wanted if count else len(pool.devices)
+        wanted, rule = count.wanted if count else len(pool.devices), pool.autoscale
+        return min(max(wanted, rule.min), rule.max) if rule else wanted
+
+    def _carry_out(self, pool: Pool, replicas: int, reason: str) -> None:
+        before = len(self._fleet.seats_of(pool.name))
+        logger.info("scaling from %d to %d replicas: %s", before, replicas, reason, extra={"stage": pool.name})
+        self._resize(pool, replicas)
+        self._fleet.reconcile()
 
     def _resize(self, pool: Pool, replicas: int) -> None:
-        """Seats with no working replica go first, then the idle, then the newest."""
         workers = self._orchestrator.scheduler.workers
-        seats = self._fleet.seats_of(pool.name)
-        seats.sort(key=lambda seat: -1 - len(workers[seat.replica.id].tasks) if seat.is_ready and seat.replica else 0)
+        sharing = Counter(replica.device for replica in self._fleet.replicas.values())
+
+        def worth(seat: Seat) -> tuple[int, ...]:
+            """Seats with no working replica go first, then those that free a card, then the idle, then the newest."""
+            if not (seat.is_ready and seat.replica):
+                return ()
+            return sharing[seat.replica.device] > 1, len(workers[seat.replica.id].tasks)
+
+        seats = sorted(self._fleet.seats_of(pool.name), key=worth, reverse=True)
         for _ in range(replicas - len(seats)):
             self._fleet.add_seat(pool)
         for seat in seats[replicas:]:

@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stagepipe.config.keys import Autoscale
 from stagepipe.config.plan import Pool
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.fleet import Replica
+from stagepipe.protocol.policies import Autoscale
 from stagepipe.scheduler import forecast
 from stagepipe.scheduler.state import Worker, WorkerState
 

@@ -9,7 +9,6 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from stagepipe import schema
-from stagepipe.config.keys import MAX_REPLICAS
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.recent import Span
 from stagepipe.engine.status import Status, status_of
@@ -18,6 +17,7 @@ from stagepipe.gateway.bodies import read_fields
 from stagepipe.gateway.replies import json_reply
 from stagepipe.gateway.route import Route
 from stagepipe.protocol.admission import parse_fields
+from stagepipe.protocol.policies import MAX_REPLICAS
 
 P = ParamSpec("P")
 

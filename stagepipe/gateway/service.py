@@ -1,11 +1,13 @@
-"""Routes about the server itself: its model and its probes."""
+"""Routes about the server itself: its model, its probes and its metrics."""
 
 from typing import Any, Literal
 
 from aiohttp import web
 from msgspec import Struct
+from prometheus_client import disable_created_metrics, generate_latest
 
 from stagepipe.engine.engine import Engine
+from stagepipe.engine.gauges import Gauges
 from stagepipe.engine.status import Health, health_of
 from stagepipe.errors import UnavailableError
 from stagepipe.gateway.fields import require_model
@@ -40,6 +42,8 @@ class Probe(Struct):
 class Service:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        disable_created_metrics()
+        engine.metrics.registry.register(Gauges(engine))
 
     def routes(self) -> list[Route]:
         return [
@@ -48,6 +52,7 @@ class Service:
             Route("GET", "/health", self.health, "The state of each stage", Health),
             Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe),
             Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe),
+            Route("GET", "/metrics", self.metrics, "Prometheus metrics", media_types=["text/plain"]),
         ]
 
     async def models(self, request: web.Request) -> web.Response:
@@ -74,6 +79,10 @@ class Service:
         if fault := self._engine.vitals.fault:
             raise UnavailableError(f"the server is broken: {fault}", code="internal_error")
         return json_reply(Probe("alive"))
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        text = generate_latest(self._engine.metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     def _model(self) -> Model:
         plan, served = self._engine.plan, self._engine.orchestrator.model

@@ -73,6 +73,8 @@ class Progress(Message, frozen=True, kw_only=True):
     """Spent on this step, less any wait for another worker."""
     repeats: bool = False
     """It is one of the request's `num_inference_steps`."""
+    resumed: bool = False
+    """It is the first after a checkpoint was read."""
 
 
 class Chunk(Message, frozen=True):
@@ -105,6 +107,8 @@ class Finished(Message, frozen=True, kw_only=True):
     attempt: int
     output: Parcel | FileFacts
     seconds: float = 0.0
+    send_s: float = 0.0
+    receive_s: float = 0.0
     peak_memory_mb: float = 0.0
     warnings: tuple[str, ...] = ()
 

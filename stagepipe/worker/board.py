@@ -22,6 +22,7 @@ class Task:
     watched: bool
     inputs: deque[Future[Position]] = field(default_factory=deque)
     parcels_heard_of: int = 1
+    receive_s: float = 0.0
     consumed: int = 0
     """Chunks of its output that the consumer has let go of."""
     stop: Literal["abort", "pause"] | None = None

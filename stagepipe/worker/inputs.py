@@ -1,5 +1,6 @@
 """Fetches a task's input while the task before it is still being computed."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -37,7 +38,7 @@ class Inputs:
         expected = task.parcels_heard_of
         if parcel.index >= expected:  # Otherwise it is a repeat.
             task.parcels_heard_of += 1
-            task.inputs.append(self.thread.submit(self._receive, parcel, expected))
+            task.inputs.append(self.thread.submit(self._receive, task, parcel, expected))
 
     def judge(self, trial: Trial) -> TrialResult:
         failures: dict[ConnectorName, str] = {}
@@ -55,12 +56,13 @@ class Inputs:
             task.warnings.extend(warnings)
             return position
         if assign.inputs:
-            return self._receive(assign.inputs[0], 0)
+            return self._receive(task, assign.inputs[0], 0)
         if not assign.is_first:
             raise InputLostError("its checkpoint is gone")
         return Position(0, 0, {"request_id": assign.job})
 
-    def _receive(self, parcel: Parcel, expected_index: int) -> Position:
+    def _receive(self, task: Task, parcel: Parcel, expected_index: int) -> Position:
+        began = time.monotonic()
         if parcel.index != expected_index:
             raise InputLostError(f"chunk {expected_index} from {parcel.producer} never came")
         try:
@@ -69,4 +71,6 @@ class Inputs:
             raise InputLostError(f"cannot read the output of {parcel.producer}: {error}") from None
         # A stream's slot is reused at once, while a stage may keep a chunk for as long as it likes.
         is_chunk = parcel.index > 0 or not parcel.last
-        return Position(0, 0, map_tensors(values, lambda tensor: tensor.to(self._device, copy=is_chunk)))
+        values = map_tensors(values, lambda tensor: tensor.to(self._device, copy=is_chunk))
+        task.receive_s += time.monotonic() - began
+        return Position(0, 0, values)

@@ -48,7 +48,9 @@ class _Run:
     began: float
     saved_at: float
     step_began: float
+    send_s: float = 0.0
     has_checkpoint: bool = False
+    has_just_resumed: bool = False
     is_streaming: bool = False
     fraction: float = 0.0
     last_parcel: Parcel | None = None
@@ -121,7 +123,7 @@ class Runner:
         for start in self._inputs(run):
             if start.step or start.link:
                 logger.info("resuming after step %d", start.step, extra={"job": run.job.id})
-                run.has_checkpoint = True
+                run.has_checkpoint = run.has_just_resumed = True
             for stepped in self._chain.run(jobs, start):
                 self._report(run, stepped)
                 if run.task.watched and (picture := self._chain.preview(jobs, stepped)) is not None:
@@ -172,8 +174,10 @@ class Runner:
                 steps_run=self._steps_run,
                 seconds=run.step_began - began,
                 repeats=self._chain.links[stepped.link].stage.State is not None,
+                resumed=run.has_just_resumed,
             )
         )
+        run.has_just_resumed = False
 
     def _emit(self, run: _Run, output: Flat) -> None:
         if run.file:
@@ -185,9 +189,9 @@ class Runner:
             self._wait(run, lambda: index - task.consumed < len(slots))
         # Trials are held only with the next pool. A job that skips it takes the connector that always works.
         is_usual_edge = task.assign.next == self._setup.pool.next
-        parcel = (self._connectors.output if is_usual_edge else self._connectors["shm"]).send(
-            slots[index % len(slots)], output, index, last
-        )
+        connector, began = self._connectors.output if is_usual_edge else self._connectors["shm"], time.monotonic()
+        parcel = connector.send(slots[index % len(slots)], output, index, last)
+        run.send_s += time.monotonic() - began
         if last:
             run.last_parcel = parcel
         else:
@@ -220,6 +224,8 @@ class Runner:
                     attempt=run.task.assign.attempt,
                     output=output,
                     seconds=time.monotonic() - run.began,
+                    send_s=run.send_s,
+                    receive_s=run.task.receive_s,
                     peak_memory_mb=peak_mb,
                     warnings=tuple(dict.fromkeys(run.job.warnings)),
                 )

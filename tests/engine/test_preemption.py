@@ -47,6 +47,10 @@ def test_a_short_job_passes_five_long_ones_and_their_bytes_do_not_change(server)
 
 
 def test_nine_short_jobs_pass_a_long_one_which_is_not_starved_and_the_gauges_are_true(server):
+    def counts():
+        return [server.metric(f"{name}_total", stage="denoiser") for name in ("preemptions", "resumes")]
+
+    before = counts()
     server.steering.hold("denoiser", seed=3, step=3)
     server.steering.hold("denoiser", seed=4, step=1)
     long = server.submit(seed=3, num_inference_steps=100)
@@ -65,6 +69,10 @@ def test_nine_short_jobs_pass_a_long_one_which_is_not_starved_and_the_gauges_are
     status = server.status()
     assert sum(status["jobs"].values()) == 10 and status["bottleneck"] == "denoiser"
     assert [stage["paused"] for stage in status["stages"]] == [0, 1, 0]
+    for stage in status["stages"]:
+        gauges = [server.metric(name, stage=stage["name"]) for name in ("queue_depth", "paused_jobs", "credits_in_use")]
+        assert gauges == [stage["queued"], stage["paused"], len(stage["workers"][0]["jobs"])]
+    assert server.metric("jobs_queued") + server.metric("jobs_running") == 10
     assert server.job(short[0])["eta_s"] < server.job(short[8])["eta_s"] < server.job(long)["eta_s"]
 
     server.steering.clear()
@@ -73,6 +81,10 @@ def test_nine_short_jobs_pass_a_long_one_which_is_not_starved_and_the_gauges_are
     assert server.steering.steps("denoiser", long) == list(range(100)) and order[-50:] == [long] * 50
     server.assert_at_rest()
     assert denoiser(server).items() >= {"paused": 0, "queued": 0, "backlog_s": 0}.items()
+    assert [server.metric(name) for name in ("jobs_queued", "jobs_running", "credits_in_use", "output_bytes")] == [
+        0
+    ] * 4
+    assert counts() == [count + 1 for count in before]
     assert server.status()["bottleneck"] is None and server.job(long)["eta_s"] is None
 
 

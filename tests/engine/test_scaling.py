@@ -7,6 +7,7 @@ import pytest
 from stagepipe.config import devices
 from stagepipe.config.plan import load_plan
 from stagepipe.engine import fleet
+from stagepipe.engine.autoscaling import Autoscaling
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.launcher import LogSettings
 from tests.cli.test_cli import invoke
@@ -56,6 +57,21 @@ def test_scaling_up_and_down_under_load_repeats_no_step_and_survives_a_restart(t
         wait_for(lambda: states(server) == [])
         scale(server, 1)
         assert server.content(waiting) == expected[0]
+
+
+def test_the_autoscaler_wakes_a_pool_from_zero_grows_it_and_lets_it_go(tmp_path):
+    rule = "stages.denoiser.autoscale={min: 0, max: 2, target_wait_s: 0.2, scale_down_s: 1}"
+    with Server(tmp_path, "synthetic", rule, "stages.denoiser.options.step_ms=50") as server:
+        wait_for(lambda: states(server) == [])
+        jobs = [server.submit(num_inference_steps=1000) for _ in range(3)]
+        wait_for(lambda: [len(worker["jobs"]) > 0 for worker in server.workers("denoiser")] == [True, True])
+        refused = invoke("scale", "denoiser", 3, "--url", server.url)
+        assert refused.exit_code == 2 and "autoscaled between 0 and 2" in refused.stderr
+        assert all(server.delete(f"/v1/videos/{job}").ok for job in jobs)
+        wait_for(lambda: states(server) == [])
+        assert server.metric("autoscalings_total", direction="up") == 2 and not server.metric("worker_restarts_total")
+    assert "scaling from 1 to 2 replicas: 3 jobs are in it or on their way" in server.log
+    assert "to 0 replicas: the load of the last 1 s needs 0.0 replicas" in server.log
 
 
 def test_a_stage_that_cannot_be_saved_finishes_its_job_before_it_is_replaced(synthetic):
@@ -120,6 +136,18 @@ class TestPlacementOnGpus:
         assert self.cards(engine) == self.cards(await launch()) == ["cuda:0", "cuda:3", "cuda:4"]
         assert len(self.cards(await launch(**{"stages.denoiser.replicas": 2}))) == 2
         assert len(self.cards(await launch())) == 1
+
+    async def test_the_autoscaler_moves_a_card_from_an_idle_pool_when_none_is_free(self, launch):
+        rules = {f"stages.{pool}.autoscale": {"max": 5} for pool in ("encoder", "denoiser")}
+        engine = await launch(**rules)
+        await engine.scaling.scale("encoder", 3)
+        autoscaling = Autoscaling(engine.plan, engine.orchestrator, engine.scaling)
+        denoiser = engine.orchestrator.scheduler.pools[1]
+        denoiser.jobs_ahead, denoiser.backlog_s = 100, 1000.0
+        for _ in range(10):
+            await autoscaling.decide()
+        replicas = engine.orchestrator.fleet.replicas.values()
+        assert len(self.cards(engine)) == 3 and len(replicas) == len({replica.device for replica in replicas}) == 5
 
     async def test_a_cordon_keeps_replacements_off_a_card_also_after_a_restart(self, launch):
         engine = await launch()

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 STAGEPIPE = [sys.executable, "-m", "stagepipe"]
@@ -150,6 +151,13 @@ class Server:
 
     def status(self):
         return self.get("/admin/status").json()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        samples = [s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples]
+        values = [s.value for s in samples if s.name == f"stagepipe_{name}" and s.labels.items() >= labels.items()]
+        assert values, f"there is no {name} with {labels}"
+        return sum(values)
 
     def workers(self, stage):
         return next(entry["workers"] for entry in self.status()["stages"] if entry["name"] == stage)

@@ -1,0 +1,166 @@
+"""How many replicas each pool should have. Like the scheduler, it is told the time and returns what to do.
+
+A pool grows only while work waits for it, and shrinks only after a calm spell. Between the two nothing changes, so the
+noise in the load cannot make it flap.
+"""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stagepipe.protocol.policies import Autoscale
+from stagepipe.scheduler.state import Pool
+
+_UTILISATION = 0.8
+_LOADS_TO_CLEAR = 4
+"""A backlog is to be cleared in this many loading times. Replicas for any sooner would come just to leave again."""
+_DONOR_MARGIN = 0.8
+
+
+@dataclass(frozen=True)
+class Capacity:
+    replicas: int
+    """Those that are still loading count too."""
+    load_s: float
+    needs_device: bool = False
+    own_devices: int = 0
+    """Replicas that have a card to themselves."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    pool: str
+    replicas: int
+    reason: str
+
+
+@dataclass
+class _History:
+    calm_since: float
+    arrived: list[tuple[float, float]] = field(default_factory=list)
+
+    def rate(self, window_s: float) -> float:
+        """Seconds of work that arrived in each second."""
+        now, total_s = self.arrived[-1]
+        return (total_s - self.arrived[self.index_at(now - window_s)][1]) / window_s
+
+    def index_at(self, when: float) -> int:
+        return max(bisect.bisect(self.arrived, (when, math.inf)) - 1, 0)
+
+
+@dataclass(eq=False)
+class _Outlook:
+    pool: Pool
+    rule: Autoscale
+    capacity: Capacity
+    replicas: int
+    waiting_s: float
+    need: float
+    """Replicas, for the load of late."""
+    lasting_need: float
+    wanted: int = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.pool.jobs_ahead > 0 and self.waiting_s >= self.rule.target_wait_s * self.replicas
+
+    def pressure(self, replicas: int) -> float:
+        return self.need / replicas if replicas else math.inf if self.pool.jobs_ahead else 0.0
+
+    def fit(self, need: float) -> int:
+        least = max(self.rule.min, self.pool.jobs_ahead > 0)
+        return min(max(math.ceil(need - 1e-6), least), self.rule.max)
+
+
+class Autoscaler:
+    def __init__(self, pools: Sequence[Pool], rules: Mapping[str, Autoscale], now: float) -> None:
+        self._pools = pools
+        self._rules = rules
+        self._history = {pool.name: _History(now, [(now, pool.arrived_s)]) for pool in pools}
+        self._longest_s = max(rule.scale_down_s for rule in rules.values())
+
+    def hold(self, pool: str, now: float) -> None:
+        """Its size has been set, so its calm spell starts again."""
+        self._history[pool].calm_since = now
+
+    def decide(self, now: float, capacities: Mapping[str, Capacity], free: int = 0, freeing: int = 0) -> list[Decision]:
+        """`free` devices have no worker, and `freeing` ones only a worker that is leaving."""
+        outlooks = [self._look(pool, capacities, now) for pool in self._pools]
+        # No pool gets its work faster than the slowest can pass it on.
+        flow = min([1.0, *(outlook.rule.max / outlook.need for outlook in outlooks if outlook.need)])
+        outlooks = [outlook for outlook in outlooks if outlook.pool.name in self._rules]
+        for outlook in outlooks:
+            outlook.wanted = outlook.fit(min(outlook.need * flow, outlook.pool.jobs_ahead))
+            if outlook.is_behind and outlook.wanted >= outlook.replicas:
+                self.hold(outlook.pool.name, now)
+        reasons = self._grow(outlooks, free, freeing)
+        for outlook in outlooks:
+            if outlook not in reasons and (reason := self._shrink(outlook, flow, now)):
+                reasons[outlook] = reason
+        for outlook in reasons:
+            self.hold(outlook.pool.name, now)
+        return [Decision(outlook.pool.name, outlook.replicas, reason) for outlook, reason in reasons.items()]
+
+    def _look(self, pool: Pool, capacities: Mapping[str, Capacity], now: float) -> _Outlook:
+        capacity, history = capacities[pool.name], self._history[pool.name]
+        rule = self._rules.get(pool.name) or Autoscale(min=capacity.replicas, max=capacity.replicas)
+        # One window for all pools, or a burst would seem larger in those that load quickly.
+        window_s = max(
+            *(known.load_s for known in capacities.values()), *(known.target_wait_s for known in self._rules.values())
+        )
+        history.arrived.append((now, pool.arrived_s))
+        del history.arrived[: history.index_at(now - max(window_s, self._longest_s))]
+        running = [
+            task.job for worker in pool.workers for task in worker.tasks.values() if task.started and task.current
+        ]
+        waiting_s = max(pool.backlog_s - sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in running), 0)
+        to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * max(c.load_s for c in capacities.values()))
+        need, lasting_need = (
+            max(rate / _UTILISATION, max(rate, len(running)) * bool(to_clear) + to_clear)
+            for rate in (history.rate(window_s), history.rate(rule.scale_down_s))
+        )
+        return _Outlook(pool, rule, capacity, capacity.replicas, waiting_s, need, lasting_need)
+
+    def _grow(self, outlooks: list[_Outlook], free: int, freeing: int) -> dict[_Outlook, str]:
+        """One replica at a time, each to the pool that is pressed hardest."""
+        reasons, short = {}, []
+        behind = [outlook for outlook in outlooks if outlook.is_behind and outlook.replicas < outlook.wanted]
+        while behind:
+            worst = max(behind, key=lambda outlook: outlook.pressure(outlook.replicas))
+            if worst.capacity.needs_device and not free and worst.replicas:  # A pool with none shares a card.
+                short.append(worst)
+                behind.remove(worst)
+                continue
+            free = max(free - worst.capacity.needs_device, 0)
+            worst.replicas += 1
+            jobs, waiting_s = worst.pool.jobs_ahead, worst.waiting_s
+            reasons[worst] = f"{jobs} jobs are in it or on their way, with {waiting_s:.0f} s of work waiting"
+            if worst.replicas == worst.wanted:
+                behind.remove(worst)
+        if short and not freeing and (donor := _donor([o for o in outlooks if o not in reasons], short[0])):
+            donor.replicas -= 1
+            reasons[donor] = f"no device is free, and '{short[0].pool.name}' needs one more than it does"
+        return reasons
+
+    def _shrink(self, outlook: _Outlook, flow: float, now: float) -> str | None:
+        calm_s = outlook.rule.scale_down_s
+        need = max(outlook.need, outlook.lasting_need) * flow
+        enough = outlook.fit(max(need, outlook.pool.busy.workers))
+        if enough >= outlook.replicas or now - self._history[outlook.pool.name].calm_since < calm_s:
+            return None
+        outlook.replicas = enough
+        return f"the load of the last {calm_s:g} s needs {need:.1f} replicas"
+
+
+def _donor(outlooks: list[_Outlook], needy: _Outlook) -> _Outlook | None:
+    """With one less it must still be clearly better off than the needy pool is, or they would swap for ever."""
+    limit = _DONOR_MARGIN * needy.pressure(needy.replicas)
+    able = [
+        outlook
+        for outlook in outlooks
+        if outlook.capacity.own_devices
+        and outlook.replicas > outlook.rule.min
+        and outlook.pressure(outlook.replicas - 1) < limit
+    ]
+    return min(able, key=lambda outlook: outlook.pressure(outlook.replicas - 1), default=None)
