@@ -1,6 +1,7 @@
 """Commands and their flags."""
 
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,13 @@ from stagepipe.errors import ConfigError, RequestError, StagepipeError
 
 if TYPE_CHECKING:
     from stagepipe.config.plan import Plan
+    from stagepipe.planner.workload import Workload
 
 Command = Callable[..., None]
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_DEFAULT_CLIENTS = 4
 
 
 class _Group(click.Group):
@@ -39,9 +45,52 @@ def _log_flags(level: str) -> Callable[[Command], Command]:
 
 
 def _server_flags(command: Command) -> Command:
-    key_file = click.Path(dir_okay=False, path_type=Path)
-    command = click.option("--admin-key-file", type=key_file, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
-    return click.option("--url", default="http://127.0.0.1:8000", show_default=True)(command)
+    command = click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
+    return click.option("--url", default=_DEFAULT_URL, show_default=True)(command)
+
+
+class _Positive(click.ParamType):  # type: ignore[type-arg]
+    """click's FloatRange lets NaN through."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = click.FLOAT.convert(value, param, ctx)
+        if not 1e-6 <= number <= 1e6:
+            self.fail(f"{value} is not between 0.000001 and 1000000.", param, ctx)
+        return number
+
+
+def _workload_flags(default_clients: str) -> Callable[[Command], Command]:
+    flags = [
+        click.option("--rate", type=_Positive(), help="Open loop: Poisson arrivals, in jobs a second."),
+        click.option(
+            "--clients",
+            type=click.IntRange(1, 10_000),
+            help=f"Closed loop: each sends a job when its last has ended.  [default: {default_clients}]",
+        ),
+        click.option("--jobs", type=click.IntRange(1, 10**6), help="[default: 10 a client, and at least 100]"),
+        click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True),
+        click.option(
+            "--shape",
+            "shapes",
+            multiple=True,
+            metavar="KEY=VALUE,...",
+            help="A kind of job, e.g. steps=4,size=64x64,frames=9,weight=3. Repeatable.",
+        ),
+    ]
+    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
+
+
+def _workload(
+    default_clients: int, rate: float | None, clients: int | None, jobs: int | None, seed: int, shapes: tuple[str, ...]
+) -> "Workload":
+    from stagepipe.planner.workload import JobShape, Workload
+
+    if rate is None and clients is None:
+        clients = default_clients
+    mix = tuple(map(JobShape.parse, shapes)) or (JobShape(),)
+    return Workload(jobs=jobs or max(10 * (clients or 0), 100), rate=rate, clients=clients, seed=seed, shapes=mix)
 
 
 def _plan(config: str, model: str | None, overrides: tuple[str, ...]) -> "Plan":
@@ -185,3 +234,17 @@ def uncordon(url: str, admin_key_file: Path | None, device: str) -> None:
     from stagepipe.cli import remote, status
 
     status.show(remote.call(url, admin_key_file, "devices", device, "uncordon", body={}))
+
+
+@main.command()
+@click.option("--url", default=_DEFAULT_URL, show_default=True)
+@click.option("--api-key-file", type=_FILE, help="Or set STAGEPIPE_API_KEY.")
+@_workload_flags(str(_DEFAULT_CLIENTS))
+@click.option("--image", type=_FILE, help="A reference image for every job.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def bench(url: str, api_key_file: Path | None, image: Path | None, as_json: bool, **load: Any) -> None:
+    """Load a running server, and measure throughput and latency."""
+    workload = _workload(_DEFAULT_CLIENTS, **load)
+    from stagepipe.cli import bench
+
+    bench.run(workload, url, api_key_file, image, as_json)

@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from collections.abc import Set
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,40 @@ from stagepipe.config.secrets import read_key
 from stagepipe.errors import RequestError, StagepipeError
 
 _TIMEOUT_S = 10
+_STATUS_KEYS = frozenset({"jobs", "stages", "edges"})
 
 
-def call(url: str, admin_key_file: Path | None, *path: str, body: dict[str, object] | None = None) -> Any:
-    """The status that every admin route answers with. With a body, the call is a POST."""
+def base_of(url: str) -> str:
     base = url.rstrip("/").removesuffix("/v1")
-    base = base if base.startswith(("http://", "https://")) else f"http://{base}"
-    key = read_key("admin", admin_key_file)
-    headers = {"Content-Type": "application/json"} | (
-        {"Authorization": f"Bearer {key.decode('latin-1')}"} if key else {}
-    )
+    return base if base.startswith(("http://", "https://")) else f"http://{base}"
+
+
+def headers_with(key: bytes | None) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key.decode('latin-1')}"} if key else {})
+
+
+def call(
+    url: str,
+    admin_key_file: Path | None,
+    *path: str,
+    body: dict[str, object] | None = None,
+    expected: Set[str] = _STATUS_KEYS,
+) -> Any:
+    """The reply, which must have the `expected` keys. With a body, the call is a POST."""
+    base, headers = base_of(url), headers_with(read_key("admin", admin_key_file))
     try:
         address = "/".join([base, "admin", *(quote(part, safe="") for part in path)])
         request = urllib.request.Request(address, None if body is None else json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-            status = json.load(response)
+            reply = json.load(response)
     except urllib.error.HTTPError as error:
         raise _refusal(url, error) from None
     except (OSError, ValueError, HTTPException) as error:
         cause = error.reason if isinstance(error, urllib.error.URLError) else error
         raise StagepipeError(f"no stagepipe server answers at {url}: {cause}") from None
-    if not (isinstance(status, dict) and status.keys() >= {"jobs", "stages", "edges"}):
+    if not (isinstance(reply, dict) and reply.keys() >= expected):
         raise StagepipeError(f"what answers at {url} is no stagepipe server")
-    return status
+    return reply
 
 
 def _refusal(url: str, error: urllib.error.HTTPError) -> StagepipeError:
