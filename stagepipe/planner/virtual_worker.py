@@ -1,0 +1,143 @@
+"""A worker that spends a profile's seconds on a virtual clock, and talks to the scheduler as a real one does."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stagepipe.planner.clock import Action, Clock
+from stagepipe.protocol.from_worker import Checkpointed, Finished, Progress, Released, WorkReport
+from stagepipe.protocol.jobs import FileFacts
+from stagepipe.protocol.manifest import Manifest, Parcel
+from stagepipe.protocol.to_worker import Assign, Stop
+from stagepipe.scheduler.costs import CostModel, Shape
+
+_FILE = FileFacts(width=0, height=0, num_frames=0, fps=0, nbytes=0)
+
+
+class Step(NamedTuple):
+    seconds: float
+    repeats: bool
+    fraction: float
+
+
+@dataclass
+class VirtualPool:
+    name: str
+    stages: Sequence[CostModel]
+    busy_s: float = 0.0
+    saved: dict[str, int] = field(default_factory=dict)
+    """The steps taken by each paused job."""
+
+    @property
+    def can_pause(self) -> bool:
+        return any(point.value for costs in self.stages for point in costs.per_pass.points.values())
+
+    def steps_of(self, shape: Shape) -> list[Step]:
+        parts = []
+        for costs in self.stages:
+            once_s, step_s = costs.once.at(shape.size), costs.per_pass.at(shape.size)
+            parts += [(once_s, False)] if once_s or not step_s else []
+            parts += [(step_s, True)] * shape.passes if step_s else []
+        steps, total_s, done_s = [], sum(seconds for seconds, _ in parts), 0.0
+        for seconds, repeats in parts:
+            done_s += seconds
+            steps.append(Step(seconds, repeats, min(done_s / total_s, 1.0) if total_s else 1.0))
+        return steps
+
+
+class Card:
+    """Its workers take turns, a step each."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._free_at = 0.0
+
+    def compute(self, seconds: float, then: Action) -> None:
+        if not seconds:
+            self._clock.after(0, then)
+            return
+        self._free_at = max(self._free_at, self._clock.now) + seconds
+        self._clock.at(self._free_at, then)
+
+
+@dataclass
+class _Run:
+    task: Assign
+    steps: list[Step]
+    taken: int
+    began: float
+    step_began: float
+    is_leaving: bool = False
+
+
+class VirtualWorker:
+    def __init__(
+        self, name: str, pool: VirtualPool, card: Card, clock: Clock, report: Callable[[WorkReport], None]
+    ) -> None:
+        self._name = name
+        self._pool = pool
+        self._card = card
+        self._clock = clock
+        self._report = report
+        self._waiting: deque[Assign] = deque()
+        self._run: _Run | None = None
+        self._steps_run = 0
+
+    def assign(self, task: Assign) -> None:
+        self._waiting.append(task)
+        if self._run is None:
+            self._begin_next()
+
+    def stop(self, stop: Stop) -> None:
+        if waiting := next((task for task in self._waiting if task.attempt == stop.attempt), None):
+            self._waiting.remove(waiting)
+            self._report(Released(stop.attempt))
+        elif self._run and self._run.task.attempt == stop.attempt and stop.mode != "recall":
+            self._run.is_leaving = True
+
+    def _begin_next(self) -> None:
+        self._run = None
+        if self._waiting:
+            task, now = self._waiting.popleft(), self._clock.now
+            steps = self._pool.steps_of(Shape.of(task.request))
+            self._run = run = _Run(task, steps, self._pool.saved.get(task.job, 0), now, now)
+            self._report(Progress(attempt=task.attempt, step=0, steps=1, fraction=0.0, steps_run=self._steps_run))
+            self._take_step(run)
+
+    def _take_step(self, run: _Run) -> None:
+        run.step_began = self._clock.now
+        self._card.compute(run.steps[run.taken].seconds, lambda: self._end_step(run))
+
+    def _end_step(self, run: _Run) -> None:
+        task, step = run.task, run.steps[run.taken]
+        run.taken += 1
+        self._steps_run += 1
+        self._pool.busy_s += step.seconds
+        self._report(
+            Progress(
+                attempt=task.attempt,
+                step=run.taken,
+                steps=task.request.num_inference_steps if step.repeats else 1,
+                fraction=step.fraction,
+                steps_run=self._steps_run,
+                seconds=self._clock.now - run.step_began,
+                repeats=step.repeats,
+            )
+        )
+        if run.taken == len(run.steps):
+            self._pool.saved.pop(task.job, None)
+            self._report(Finished(attempt=task.attempt, output=self._output(task), seconds=self._clock.now - run.began))
+            self._begin_next()
+        elif run.is_leaving and step.repeats:
+            self._pool.saved[task.job] = run.taken
+            self._report(Checkpointed(task.job, self._pool.name))
+            self._report(Released(task.attempt))
+            self._begin_next()
+        else:
+            self._take_step(run)
+
+    def _output(self, task: Assign) -> Parcel | FileFacts:
+        if task.next is None:
+            return _FILE
+        return Parcel(producer=self._name, connector="shm", slot=task.slots[0], handle=b"", manifest=Manifest({}, 0))
