@@ -248,3 +248,30 @@ def bench(url: str, api_key_file: Path | None, image: Path | None, as_json: bool
     from stagepipe.cli import bench
 
     bench.run(workload, url, api_key_file, image, as_json)
+
+
+@main.command()
+@click.argument("profile", required=False)
+@click.option("--url", help="Take the profile that this running server has measured.")
+@click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")
+@click.option("--gpus", type=click.IntRange(1, 64), required=True)
+@click.option("--gpu-memory", type=_Positive(), metavar="GB", help="Of each card.")
+@_workload_flags(f"{_DEFAULT_CLIENTS} a GPU")
+@click.option("-o", "--output", type=_FILE, help="Write the advised config to this new file.")
+def plan(
+    profile: str | None,
+    url: str | None,
+    admin_key_file: Path | None,
+    gpus: int,
+    gpu_memory: float | None,
+    output: Path | None,
+    **load: Any,
+) -> None:
+    """Work out whether to split a model over GPUs, and how.
+
+    PROFILE is a file or a published profile, such as wan21_14b or fastwan22_5b.
+    """
+    workload = _workload(_DEFAULT_CLIENTS * gpus, **load)
+    from stagepipe.cli import plan
+
+    plan.run(plan.read_profile(profile, url, admin_key_file), workload, gpus, gpu_memory, output)

@@ -10,12 +10,14 @@ from msgspec import Meta, Struct
 
 from stagepipe import schema
 from stagepipe.engine.engine import Engine
+from stagepipe.engine.profile import profile_of
 from stagepipe.engine.recent import Span
 from stagepipe.engine.status import Status, status_of
 from stagepipe.gateway import views
 from stagepipe.gateway.bodies import read_fields
 from stagepipe.gateway.replies import json_reply
 from stagepipe.gateway.route import Route
+from stagepipe.planner.profile import Profile
 from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.policies import MAX_REPLICAS
 
@@ -58,6 +60,7 @@ class Admin:
         return [
             Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
             Route("GET", "/admin/jobs", self.jobs, "Recent jobs, with their time on each worker", RecentJobList),
+            Route("GET", "/admin/profile", self.profile, "Measured stage times, for the planner", Profile),
             Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", Status, body=ScaleBody),
             Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", Status, body=DrainBody),
             Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", Status),
@@ -82,6 +85,9 @@ class Admin:
             for job, timeline in self._engine.live.recent.newest_first()
         ]
         return json_reply(RecentJobList(time.time(), jobs))
+
+    async def profile(self, request: web.Request) -> web.Response:
+        return json_reply(profile_of(self._engine))
 
     async def scale(self, request: web.Request) -> web.Response:
         body = await _body(request, ScaleBody)
