@@ -20,7 +20,9 @@ def profile_of(engine: Engine) -> Profile:
         only_if = model.facts[pool.name].only_if
         times = [Timing()] if only_if and not usual.get(only_if) else _times(pool.costs, passes_per_step)
         # Where every stage is kept off GPUs, as in the synthetic preset, the CPU stands in for them.
-        stages.append(StageProfile(name=pool.name, gpu=not off_gpus or all(is_kept_off_gpus), times=times))
+        gpu = not off_gpus or all(is_kept_off_gpus)
+        memory_gb = round(engine.metrics.peak_memory_bytes[pool.name] / 2**30, 3) or None
+        stages.append(StageProfile(name=pool.name, gpu=gpu, memory_gb=memory_gb, times=times))
     return Profile(
         version=FORMAT_VERSION,
         source=f"{plan.served_name}, measured by a server on {_hardware(plan)}",

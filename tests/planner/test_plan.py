@@ -101,7 +101,8 @@ def test_a_servers_profile_works_live_and_as_a_file(synthetic, tmp_path):
     (tmp_path / "saved.json").write_bytes(synthetic.get("/admin/profile").content)
     live = plan("--url", synthetic.url, "--gpus", 2, "-o", tmp_path / "out.yaml").stdout
     assert live.startswith(plan(tmp_path / "saved.json", "--gpus", 2).stdout)
-    assert "synthetic, measured by a server on a CPU" in live
+    assert "synthetic, measured by a server on a CPU" in live and "unknown" not in live
+    assert "alone needs" in plan("--url", synthetic.url, "--gpus", 3, "--gpu-memory", 0.001).stderr
     assert checked_pools(tmp_path / "out.yaml") == {"encoder_denoiser_decoder": cards(0, 1)}
     assert "heartbeat_s: 2" in (tmp_path / "out.yaml").read_text()
     encoder, denoiser, _ = (
