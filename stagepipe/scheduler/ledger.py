@@ -6,11 +6,11 @@ from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
 
 
 class Ledger:
-    def __init__(self, outbox: list[commands.Command]) -> None:
+    def __init__(self) -> None:
         self.workers: dict[str, Worker] = {}
         """One that has exited stays until nothing refers to its slots."""
         self.open_tasks = 0
-        self._outbox = outbox
+        self.outbox: list[commands.Command] = []
 
     def open(self, task: Task, slot_count: int) -> None:
         """Take a credit, hand the job's input over and reserve room for the output."""
@@ -44,7 +44,7 @@ class Ledger:
             low_memory=retries.needs_low_memory(job),
             warm_up=job.spec.warm_up,
         )
-        self._outbox.append(commands.Send(worker.id, assignment))
+        self.outbox.append(commands.Send(worker.id, assignment))
 
     def close(self, task: Task, keep_file: bool = False) -> None:
         """The worker has let go of the task: its credit returns."""
@@ -56,7 +56,7 @@ class Ledger:
         for output in filter(None, (task.input, task.output)):
             self._let_go(output, task)
         if task.output is None and not keep_file:
-            self._outbox.append(commands.DropOutputFile(task.attempt))
+            self.outbox.append(commands.DropOutputFile(task.attempt))
 
     def take_back(self, task: Task, mode: StopMode) -> None:
         task.leaving = mode
@@ -65,7 +65,7 @@ class Ledger:
     def stop(self, task: Task, mode: StopMode) -> None:
         task.worker.touch()
         if task.worker.state is WorkerState.READY:
-            self._outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
+            self.outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
 
     def keep_stream(self, job: Job, stream: Output) -> None:
         stream.holders.add(job)
@@ -98,4 +98,4 @@ class Ledger:
     def _forget_if_unused(self, worker: Worker) -> None:
         if worker.state is WorkerState.EXITED and not worker.outputs:
             del self.workers[worker.id]
-            self._outbox.append(commands.DropOutputSpace(worker.id))
+            self.outbox.append(commands.DropOutputSpace(worker.id))

@@ -73,7 +73,7 @@ def test_heeding_a_stale_attempt_is_found():
     class Credulous(Scheduler):
         def _on_report(self, worker, message):
             if isinstance(message, Progress) and (task := worker.tasks.get(message.attempt)) and not task.current:
-                self._on_task_report(task, message)
+                self._reports.handle(task, message)
             super()._on_report(worker, message)
 
     with pytest.raises(ViolationError, match="after the job's end"):

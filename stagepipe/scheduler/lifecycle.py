@@ -1,0 +1,146 @@
+"""How a job moves: into a queue, onto a worker, back after a setback, and to its end."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from stagepipe.protocol.jobs import Failure, JobState, state_after
+from stagepipe.scheduler import commands, deadlines, events, retries, slots
+from stagepipe.scheduler.costs import Shape
+from stagepipe.scheduler.ledger import Ledger
+from stagepipe.scheduler.ranking import Ranking
+from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
+from stagepipe.scheduler.timers import Timers
+
+
+class Lifecycle:
+    def __init__(self, pools: Sequence[Pool], policy: Policy, ledger: Ledger, timers: Timers, ranking: Ranking) -> None:
+        self.by_id: OrderedDict[str, Job] = OrderedDict()
+        self.now = 0.0
+        """The time of the event in hand."""
+        self._pools = pools
+        self._policy = policy
+        self._ledger = ledger
+        self._commands = ledger.outbox
+        self._timers = timers
+        self._ranking = ranking
+        self._numbers = itertools.count(1)
+
+    def submit(self, spec: events.Submit) -> None:
+        route = [pool for pool in self._pools if pool.name not in spec.skipped]
+        checkpoints = {pool.index for pool in route if pool.name in spec.checkpoints}
+        job = Job(spec, next(self._numbers), self.now, route, checkpoints, Shape.of(spec.request))
+        self.by_id[spec.job] = job
+        job.waiting_since = self.now
+        self._ranking.admit(job)
+        self.restart(job)
+
+    def enqueue(self, job: Job, pool: Pool) -> None:
+        job.queued_in = pool
+        if source := job.next_input:
+            source.reader = None
+            slots.set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
+        self.rerank(job)
+
+    def rerank(self, job: Job) -> None:
+        self._ranking.rank(job)
+        if deadlines.pressed_at(job) <= self.now:
+            job.is_pressed = True
+            self._ranking.rank(job)
+        if job.queued_in:
+            job.queued_in.queue.put(job, job.rank)
+            job.queued_in.has_news = True
+        for task in job.tasks:
+            task.worker.touch()
+        if job.next_input:
+            job.next_input.producer.touch()
+        self._timers.retime(job, self.now)
+
+    def revise_ranks(self) -> None:
+        if self._ranking.needs_revision(len(self.by_id)):
+            self._ranking.revise(self.by_id.values())
+            for job in self.by_id.values():
+                self.rerank(job)
+
+    def send_to_back(self, job: Job) -> None:
+        self._ranking.send_to_back(job, next(self._numbers))
+
+    def assign(self, job: Job, worker: Worker) -> Task:
+        self._dequeue(job)
+        if not worker.tasks:
+            worker.progress_at = self.now
+        may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
+        slot_count = 0 if worker.pool is job.route[-1] else self._policy.stream_window if may_stream else 1
+        self._ledger.open(task := Task(next(self._numbers), job, worker, self.now), slot_count)
+        self._timers.watch(worker)
+        return task
+
+    def retry(self, job: Job, cause: Failure, blame: bool = True) -> None:
+        job.setbacks[cause.code] += blame
+        if retries.may_retry(job, cause, self._policy):
+            job.usage.attempts += 1
+            self.restart(job)
+            self._commands.append(commands.JobRetried(job.id, cause))
+        else:
+            self.fail(job, cause)
+
+    def restart(self, job: Job) -> None:
+        """Queue the job at the furthest point that survives: a kept input, a checkpoint, or its request."""
+        self._withdraw(job)
+        start = max(job.checkpoints, default=job.route[0].index)
+        reader = job.pool_after(job.input.producer.pool) if job.input and not job.input.lost else None
+        if reader and reader.index >= start:
+            start = reader.index
+        else:
+            self._ledger.set_input(job, None)
+        for pool in job.route:
+            is_midway = pool.index == start == job.furthest[0] and start in job.checkpoints
+            self._ranking.set_done(job, pool, min(job.furthest[1], 0.99) if is_midway else float(pool.index < start))
+            if pool.index != start:
+                pool.paused.discard(job)
+        self.enqueue(job, self._pools[start])
+
+    def fail(self, job: Job, failure: Failure) -> None:
+        self.end(job, state_after(failure))
+        self._commands.append(commands.JobFailed(job.id, failure, job.usage))
+
+    def end(self, job: Job, state: JobState) -> None:
+        job.move_to(state)
+        del self.by_id[job.id]
+        self._withdraw(job)
+        self._ledger.set_input(job, None)
+        for pool in job.route:
+            self._ranking.set_done(job, pool, 1.0)
+            if job in pool.paused:
+                pool.paused.remove(job)
+                pool.has_news = True
+        self._timers.retime(job, self.now)
+        job.usage.inference_time_s = job.ran_s
+        job.usage.queue_wait_s = max(self.now - job.submitted_at - job.ran_s, 0.0)
+        self.drop_checkpoints(job)
+
+    def drop_checkpoints(self, job: Job) -> None:
+        """In every pool, because a worker may die between writing one and reporting it."""
+        self._commands.extend(commands.DropCheckpoint(job.id, pool.name) for pool in self._pools)
+
+    def note_leaving(self, task: Task, was_preempted: bool = False) -> None:
+        if task.started:
+            task.job.waiting_since = self.now
+            self._commands.append(commands.JobLeft(task.job.id, task.worker.pool.name, was_preempted))
+
+    def _dequeue(self, job: Job) -> None:
+        if job.queued_in:
+            job.queued_in.queue.discard(job)
+            job.queued_in.has_news = True
+            job.queued_in = None
+
+    def _withdraw(self, job: Job) -> None:
+        """Stop all that is being done for the job. From here on, reports about those attempts are stale."""
+        self._dequeue(job)
+        for task in reversed(job.tasks):
+            if task.blocked:  # The wait for the other end was no step, and it ends here.
+                task.worker.progress_at = self.now
+            self._ledger.stop(task, "abort")
+            self.note_leaving(task)
+        job.tasks.clear()
+        self._ledger.drop_streams(job)

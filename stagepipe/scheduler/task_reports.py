@@ -1,0 +1,149 @@
+"""What a worker's report about a current attempt means for the job."""
+
+from stagepipe.protocol import from_worker as reports
+from stagepipe.protocol.jobs import Failure, FileFacts, JobState
+from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.to_worker import Feed, Room
+from stagepipe.scheduler import commands, retries
+from stagepipe.scheduler.ledger import Ledger
+from stagepipe.scheduler.lifecycle import Lifecycle
+from stagepipe.scheduler.ranking import Ranking
+from stagepipe.scheduler.state import Job, Pool, Task
+from stagepipe.scheduler.timers import Timers
+
+
+class TaskReports:
+    def __init__(self, jobs: Lifecycle, ledger: Ledger, timers: Timers, ranking: Ranking) -> None:
+        self._jobs = jobs
+        self._ledger = ledger
+        self._commands = ledger.outbox
+        self._timers = timers
+        self._ranking = ranking
+
+    def handle(self, task: Task, message: reports.TaskReport) -> None:
+        job, pool = task.job, task.worker.pool
+        match message:
+            case reports.Progress():
+                self._mark_started(task)
+                self._on_progress(task, message)
+            case reports.Chunk():
+                self._mark_started(task)
+                self._on_parcel(task, message.parcel)
+            case reports.Preview() | reports.Fragment():
+                self._commands.append(commands.JobShowed(job.id, message))
+            case reports.Consumed():
+                self._on_consumed(task, message.count)
+            case reports.Finished():
+                self._on_finished(task, message)
+            case reports.Failed():
+                self._close(task)
+                self._on_failed(job, pool, message)
+            case reports.Released():
+                self._close(task, was_preempted=job in pool.paused)
+                if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
+                    self._jobs.enqueue(job, pool)
+                else:
+                    self._jobs.restart(job)
+
+    def _on_progress(self, task: Task, message: reports.Progress) -> None:
+        job, pool = task.job, task.worker.pool
+        if message.fraction > 0:
+            if (pool.index, message.fraction) > job.furthest:
+                job.furthest = (pool.index, message.fraction)
+                del job.setbacks[retries.CRASH]  # A job that gets further each time is not what kills workers.
+            self._ranking.set_done(job, pool, message.fraction)
+            self._ranking.rank(job)
+        if message.step and not job.spec.warm_up:
+            self._ranking.learn_step(task, message)
+            if next(iter(self._jobs.by_id.values())).running_since is None:
+                self._ranking.age(message.seconds, self._jobs.now)
+        self._commands.append(commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction))
+
+    def _mark_started(self, task: Task) -> None:
+        if task.started:
+            return
+        job, worker = task.job, task.worker
+        task.started, task.leaving = True, None  # A recall has come too late.
+        worker.pool.paused.discard(job)
+        worker.touch()
+        if job.state is JobState.WAITING:
+            job.move_to(JobState.RUNNING)
+        self._timers.retime(job, self._jobs.now)
+        self._commands.append(
+            commands.JobBegan(job.id, worker.pool.name, worker.id, self._jobs.now - job.waiting_since)
+        )
+
+    def _close(self, task: Task, keep_file: bool = False, was_preempted: bool = False) -> None:
+        if task.current:
+            self._jobs.note_leaving(task, was_preempted)
+        self._ledger.close(task, keep_file)
+
+    def _on_finished(self, task: Task, message: reports.Finished) -> None:
+        job, pool = task.job, task.worker.pool
+        self._mark_started(task)
+        job.usage.stage_durations[pool.name] = message.seconds
+        job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
+        pool.storage_failures = 0
+        pool.paused.discard(job)
+        self._ranking.set_done(job, pool, 1.0)
+        self._ranking.learn_task(task)
+        if isinstance(message.output, FileFacts):
+            self._close(task, keep_file=True)
+            self._jobs.end(job, JobState.COMPLETED)
+            self._commands.append(
+                commands.JobCompleted(job.id, task.attempt, message.output, message.warnings, job.usage)
+            )
+        else:
+            assert task.output
+            task.output.warnings = message.warnings
+            self._on_parcel(task, message.output, message.warnings)
+            self._close(task)
+            self._timers.retime(job, self._jobs.now)
+
+    def _on_parcel(self, task: Task, parcel: Parcel, warnings: tuple[str, ...] = ()) -> None:
+        job, output, pool = task.job, task.output, task.worker.pool
+        assert output
+        if parcel.index < output.produced:
+            return  # A repeat.
+        if parcel.index > output.produced:
+            self._jobs.retry(job, Failure("input_lost", f"a chunk from stage '{pool.name}' went missing", pool.name))
+            return
+        output.parcels.append(parcel)
+        output.produced += 1
+        output.complete = parcel.last
+        if output.reader:
+            self._wake(output.reader, Feed(output.reader.attempt, parcel, warnings))
+        if parcel.index == 0:
+            if not parcel.last:
+                self._ledger.keep_stream(job, output)
+            else:
+                self._ledger.set_input(job, output)
+                job.suspect = False
+                del job.setbacks["out_of_memory"]
+            following = job.pool_after(pool)
+            assert following
+            job.waiting_since = self._jobs.now
+            self._jobs.enqueue(job, following)
+
+    def _on_consumed(self, task: Task, count: int) -> None:
+        stream = task.input
+        if stream and stream in task.job.streams and count > stream.consumed:
+            self._mark_started(task)
+            del stream.parcels[: count - stream.consumed]
+            if stream.writer:
+                self._wake(stream.writer, Room(stream.writer.attempt, count))
+
+    def _wake(self, task: Task, message: Feed | Room) -> None:
+        if task.started:
+            task.worker.progress_at = self._jobs.now
+        self._commands.append(commands.Send(task.worker.id, message))
+
+    def _on_failed(self, job: Job, pool: Pool, message: reports.Failed) -> None:
+        if message.kind == "input_lost":
+            job.checkpoints.discard(pool.index)
+            if not job.streams:
+                self._ledger.set_input(job, None)
+        elif message.kind == "storage":
+            self._timers.back_off(pool, self._jobs.now)
+            self._jobs.send_to_back(job)  # A smaller result may fit where this one does not.
+        self._jobs.retry(job, Failure(message.kind, f"stage '{pool.name}' failed: {message.message}", pool.name))
