@@ -1,18 +1,18 @@
 """How many replicas each pool should have. Like the scheduler, it is told the time and returns what to do.
 
-A pool grows only while work waits for it, and shrinks only after a calm spell. Between the two nothing changes, so the
+A pool grows only when it is behind, and shrinks only after a calm spell. Between the two nothing changes, so the
 noise in the load cannot make it flap.
 """
 
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stagepipe.protocol.policies import Autoscale
 from stagepipe.scheduler.state import Pool
 
-_UTILISATION = 0.8
+_UTILISATION, _TOO_BUSY = 0.8, 0.95
 _LOADS_TO_CLEAR = 4
 """A backlog is to be cleared in this many loading times. Replicas for any sooner would come just to leave again."""
 _DONOR_MARGIN = 0.8
@@ -38,15 +38,19 @@ class Decision:
 @dataclass
 class _History:
     calm_since: float
-    arrived: list[tuple[float, float]] = field(default_factory=list)
+    arrived: list[tuple[float, float, int]]
+    """Times, with the seconds of work and the jobs that had arrived by each."""
 
     def rate(self, window_s: float) -> float:
         """Seconds of work that arrived in each second."""
-        now, total_s = self.arrived[-1]
-        return (total_s - self.arrived[self.index_at(now - window_s)][1]) / window_s
+        return (self.arrived[-1][1] - self.arrived[self.index_before(window_s)][1]) / window_s
 
-    def index_at(self, when: float) -> int:
-        return max(bisect.bisect(self.arrived, (when, math.inf)) - 1, 0)
+    def uncertainty(self, window_s: float) -> float:
+        """One and a half standard deviations of a count of random arrivals, as a share of it."""
+        return 1.5 / math.sqrt(max(self.arrived[-1][2] - self.arrived[self.index_before(window_s)][2], 4))
+
+    def index_before(self, window_s: float) -> int:
+        return max(bisect.bisect(self.arrived, (self.arrived[-1][0] - window_s, math.inf)) - 1, 0)
 
 
 @dataclass(eq=False)
@@ -59,11 +63,23 @@ class _Outlook:
     need: float
     """Replicas, for the load of late."""
     lasting_need: float
+    lasting_rate: float
     wanted: int = 0
 
     @property
+    def has_backlog(self) -> bool:
+        """One that would still be there when a new replica had loaded."""
+        return self.waiting_s >= (self.rule.target_wait_s + self.capacity.load_s) * self.replicas
+
+    @property
     def is_behind(self) -> bool:
-        return self.pool.jobs_ahead > 0 and self.waiting_s >= self.rule.target_wait_s * self.replicas
+        return self.pool.jobs_ahead > 0 and (self.has_backlog or self.lasting_rate > _TOO_BUSY * self.replicas)
+
+    @property
+    def why_behind(self) -> str:
+        if self.has_backlog:
+            return f"{self.pool.jobs_ahead} jobs are in it or on their way, with {self.waiting_s:.0f} s of work waiting"
+        return f"the load of the last {self.rule.scale_down_s:g} s would keep {self.lasting_rate:.1f} replicas busy"
 
     def pressure(self, replicas: int) -> float:
         return self.need / replicas if replicas else math.inf if self.pool.jobs_ahead else 0.0
@@ -77,7 +93,7 @@ class Autoscaler:
     def __init__(self, pools: Sequence[Pool], rules: Mapping[str, Autoscale], now: float) -> None:
         self._pools = pools
         self._rules = rules
-        self._history = {pool.name: _History(now, [(now, pool.arrived_s)]) for pool in pools}
+        self._history = {pool.name: _History(now, [(now, pool.arrived_s, pool.arrived_jobs)]) for pool in pools}
         self._longest_s = max(rule.scale_down_s for rule in rules.values())
 
     def hold(self, pool: str, now: float) -> None:
@@ -91,7 +107,8 @@ class Autoscaler:
         flow = min([1.0, *(outlook.rule.max / outlook.need for outlook in outlooks if outlook.need)])
         outlooks = [outlook for outlook in outlooks if outlook.pool.name in self._rules]
         for outlook in outlooks:
-            outlook.wanted = outlook.fit(min(outlook.need * flow, outlook.pool.jobs_ahead))
+            need = outlook.need if outlook.has_backlog else min(outlook.need, outlook.lasting_need)
+            outlook.wanted = outlook.fit(min(need * flow, outlook.pool.jobs_ahead))
             if outlook.is_behind and outlook.wanted >= outlook.replicas:
                 self.hold(outlook.pool.name, now)
         reasons = self._grow(outlooks, free, freeing)
@@ -109,22 +126,24 @@ class Autoscaler:
         window_s = max(
             *(known.load_s for known in capacities.values()), *(known.target_wait_s for known in self._rules.values())
         )
-        history.arrived.append((now, pool.arrived_s))
-        del history.arrived[: history.index_at(now - max(window_s, self._longest_s))]
+        history.arrived.append((now, pool.arrived_s, pool.arrived_jobs))
+        del history.arrived[: history.index_before(max(window_s, self._longest_s))]
         running = [
             task.job for worker in pool.workers for task in worker.tasks.values() if task.started and task.current
         ]
         waiting_s = max(pool.backlog_s - sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in running), 0)
         to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * max(c.load_s for c in capacities.values()))
+        rates = history.rate(window_s), history.rate(rule.scale_down_s)
         need, lasting_need = (
             max(rate / _UTILISATION, max(rate, len(running)) * bool(to_clear) + to_clear)
-            for rate in (history.rate(window_s), history.rate(rule.scale_down_s))
+            for rate in rates
         )
-        return _Outlook(pool, rule, capacity, capacity.replicas, waiting_s, need, lasting_need)
+        return _Outlook(pool, rule, capacity, capacity.replicas, waiting_s, need, lasting_need, rates[1])
 
     def _grow(self, outlooks: list[_Outlook], free: int, freeing: int) -> dict[_Outlook, str]:
         """One replica at a time, each to the pool that is pressed hardest."""
-        reasons, short = {}, []
+        reasons: dict[_Outlook, str] = {}
+        short = []
         behind = [outlook for outlook in outlooks if outlook.is_behind and outlook.replicas < outlook.wanted]
         while behind:
             worst = max(behind, key=lambda outlook: outlook.pressure(outlook.replicas))
@@ -133,9 +152,8 @@ class Autoscaler:
                 behind.remove(worst)
                 continue
             free = max(free - worst.capacity.needs_device, 0)
+            reasons.setdefault(worst, worst.why_behind)
             worst.replicas += 1
-            jobs, waiting_s = worst.pool.jobs_ahead, worst.waiting_s
-            reasons[worst] = f"{jobs} jobs are in it or on their way, with {waiting_s:.0f} s of work waiting"
             if worst.replicas == worst.wanted:
                 behind.remove(worst)
         if short and not freeing and (donor := _donor([o for o in outlooks if o not in reasons], short[0])):
@@ -144,13 +162,14 @@ class Autoscaler:
         return reasons
 
     def _shrink(self, outlook: _Outlook, flow: float, now: float) -> str | None:
-        calm_s = outlook.rule.scale_down_s
-        need = max(outlook.need, outlook.lasting_need) * flow
+        calm_s, history = outlook.rule.scale_down_s, self._history[outlook.pool.name]
+        # Without the margin, a lull that is only chance would take a replica that must soon come back.
+        need = max(outlook.need, outlook.lasting_need * (1 + history.uncertainty(calm_s))) * flow
         enough = outlook.fit(max(need, outlook.pool.busy.workers))
-        if enough >= outlook.replicas or now - self._history[outlook.pool.name].calm_since < calm_s:
+        if enough >= outlook.replicas or now - history.calm_since < calm_s:
             return None
         outlook.replicas = enough
-        return f"the load of the last {calm_s:g} s needs {need:.1f} replicas"
+        return f"the load of the last {calm_s:g} s needs at most {need:.1f} replicas"
 
 
 def _donor(outlooks: list[_Outlook], needy: _Outlook) -> _Outlook | None:

@@ -30,6 +30,7 @@ class Ranking:
         job.arrival_age, job.work, job.done = self._age, self._predict(job.shape), [1.0] * len(self._pools)
         for pool in job.route:
             self.set_done(job, pool, 0.0)
+            pool.arrived_jobs += 1
             pool.arrived_s += job.work[pool.index]
 
     def set_done(self, job: Job, pool: Pool, fraction: float) -> None:

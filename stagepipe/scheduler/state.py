@@ -71,8 +71,9 @@ class Pool:
     jobs_ahead: int = 0
     backlog_s: float = 0.0
     """The jobs that are in it or upstream of it, and the predicted time that it will spend on them."""
+    arrived_jobs: int = 0
     arrived_s: float = 0.0
-    """The same time, for all jobs ever submitted."""
+    """The same, for all jobs ever submitted."""
     busy: BusyMeter = field(default_factory=BusyMeter)
     storage_failures: int = 0
     backing_off: bool = False

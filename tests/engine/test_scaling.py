@@ -71,7 +71,7 @@ def test_the_autoscaler_wakes_a_pool_from_zero_grows_it_and_lets_it_go(tmp_path)
         wait_for(lambda: states(server) == [])
         assert server.metric("autoscalings_total", direction="up") == 2 and not server.metric("worker_restarts_total")
     assert "scaling from 1 to 2 replicas: 3 jobs are in it or on their way" in server.log
-    assert "to 0 replicas: the load of the last 1 s needs 0.0 replicas" in server.log
+    assert "to 0 replicas: the load of the last 1 s needs at most 0.0 replicas" in server.log
 
 
 def test_a_stage_that_cannot_be_saved_finishes_its_job_before_it_is_replaced(synthetic):
