@@ -9,10 +9,11 @@ from aiohttp.typedefs import Handler
 
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_keys
+from stagepipe.gateway import page
 from stagepipe.gateway.replies import HttpError
 
 # An image's URL is handed to browsers, which send no key. Its id cannot be guessed or listed.
-_NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/{id}/content")
+_NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/{id}/content", *page.ROUTES)
 
 
 class Access:

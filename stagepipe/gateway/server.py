@@ -21,6 +21,7 @@ from stagepipe.gateway.access import Access
 from stagepipe.gateway.admin import Admin
 from stagepipe.gateway.chat import Chat
 from stagepipe.gateway.images import Images
+from stagepipe.gateway.page import Page
 from stagepipe.gateway.service import Service
 from stagepipe.gateway.videos import Videos
 
@@ -40,7 +41,7 @@ def build_app(engine: Engine, access: Access) -> web.Application:
         return replies.json_reply(contract)
 
     app.add_routes([web.route(route.method, route.path, route.handler) for route in routes])
-    app.add_routes([web.get("/openapi.json", publish_contract)])
+    app.add_routes([web.get("/openapi.json", publish_contract), *Page().routes()])
     return app
 
 

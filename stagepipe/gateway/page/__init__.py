@@ -1,0 +1,52 @@
+"""The web page at `/`: the files in this folder, served as they are."""
+
+from pathlib import Path
+
+from aiohttp import web
+
+_INDEX_ROUTE, _ASSET_ROUTE = "/", "/page/{name}"
+ROUTES = (_INDEX_ROUTE, _ASSET_ROUTE)
+
+# Not from `mimetypes`, which reads the host's tables: a browser refuses a module of the wrong type.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src 'self' data:",
+    "media-src blob:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # The browser itself then refuses to parse a string as HTML.
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class Page:
+    """Files are read once, so that an upgrade on disk cannot put a newer page in front of this server."""
+
+    def __init__(self) -> None:
+        paths = (path for path in Path(__file__).parent.iterdir() if path.suffix in _MEDIA_TYPES)
+        self._assets = {path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix]) for path in paths}
+        self._index = self._assets.pop("index.html")
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get(_INDEX_ROUTE, self.index), web.get(_ASSET_ROUTE, self.asset)]
+
+    async def index(self, request: web.Request) -> web.Response:
+        return _reply(*self._index)
+
+    async def asset(self, request: web.Request) -> web.Response:
+        if (asset := self._assets.get(request.match_info["name"])) is None:
+            raise web.HTTPNotFound
+        return _reply(*asset)
+
+
+def _reply(body: bytes, media_type: str) -> web.Response:
+    return web.Response(body=body, content_type=media_type, charset="utf-8", headers=_HEADERS)
