@@ -183,8 +183,9 @@ def test_a_prompt_shows_a_preview_and_then_plays(demo, page):
 
 
 def test_html_stays_text_and_a_listed_job_can_be_watched_and_cancelled(synthetic, page):
-    page.expected_complaints = "400"
+    page.expected_complaints = "400|404"
     synthetic.steering.hold("denoiser", 7)
+    synthetic.generate("blocking")
     done = synthetic.submit(HTML, output_format="mp4")
     synthetic.finish(done)
     page.open(synthetic.url)
@@ -198,6 +199,9 @@ def test_html_stays_text_and_a_listed_job_can_be_watched_and_cancelled(synthetic
     page.find(f'.job[data-key="{done}"] .prompt').send_keys(Keys.ENTER)
     assert page.wait_until_playing()
     assert page.text("#viewer .prompt") == HTML
+
+    page.find(f'.job[data-key="{done}"] + .job .prompt').click()
+    page.wait_for_text("#viewer .placeholder", "was a blocking request")
 
     page.generate("x", size="<b id=planted>")
     page.wait_for_text("#generate form .error", "<b id=planted>")

@@ -35,6 +35,7 @@ export async function watch(id, onEnded) {
       return onEnded();
     } catch (error) {
       if (signal.aborted) return;
+      if (error.status === 404) return showText("This job was a blocking request, or has been removed.");
       setText(problem, error.isPassing ? `${error.message} Trying again…` : error.message);
       if (!error.isPassing) return showText("");
       await new Promise((resolve) => setTimeout(resolve, RECONNECT_MS));
