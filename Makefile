@@ -38,6 +38,7 @@ bench: $(READY)
 	$(BIN)/python scripts/bench_handoff.py
 	$(BIN)/python scripts/bench_store.py
 	$(BIN)/python scripts/bench_scaling.py
+	$(BIN)/python scripts/bench_scheduler.py
 	$(BIN)/python scripts/bench_planner.py
 
 chaos: $(READY)

@@ -8,6 +8,7 @@ import statistics
 import time
 
 import click
+
 from stagepipe.planner.placements import one_pool_each
 from stagepipe.planner.simulation import Simulation
 from stagepipe.planner.sources import load_profile

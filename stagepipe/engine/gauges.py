@@ -62,7 +62,7 @@ class Gauges(Collector):
         yield by_stage("credits_in_use", "Jobs that they hold.", (sum(len(w.jobs) for w in s.workers) for s in stages))
         yield by_stage("output_bytes", "Its outputs still in use.", [*(edge.bytes_in_use for edge in status.edges), 0])
         yield by_stage(
-            "peak_memory_bytes", "The last job's peak, on the device.", engine.metrics.peak_memory_bytes.values()
+            "peak_memory_bytes", "The highest of any job, on the device.", engine.metrics.peak_memory_bytes.values()
         )
         yield by_stage(
             "resident_memory_bytes",

@@ -50,7 +50,7 @@ class Metrics:
             case from_worker.Finished():
                 self._stage.labels(stage).observe(report.seconds)
                 self._transfer.labels(stage, "in").inc(report.receive_s)
-                self.peak_memory_bytes[stage] = report.peak_memory_mb * 2**20
+                self.peak_memory_bytes[stage] = max(self.peak_memory_bytes[stage], report.peak_memory_mb * 2**20)
                 if isinstance(report.output, Parcel):
                     self._transfer.labels(stage, "out").inc(report.send_s)
                     self._sent.labels(stage).inc(report.output.manifest.nbytes)

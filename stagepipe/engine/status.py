@@ -97,7 +97,7 @@ def health_of(engine: Engine) -> Health:
 
 
 def status_of(engine: Engine) -> Status:
-    orchestrator = engine.orchestrator
+    orchestrator, now = engine.orchestrator, asyncio.get_running_loop().time()
     stages = [
         StageStatus(
             name=pool.name,
@@ -105,14 +105,14 @@ def status_of(engine: Engine) -> Status:
             autoscale=pool.autoscale,
             queued=len(state.queue),
             paused=len(state.paused),
-            busy=round(state.busy.share(asyncio.get_running_loop().time()), 3),
+            busy=round(state.busy.share(now), 3),
             backlog_s=round(max(state.backlog_s, 0.0), 3),
             workers=[_worker(engine, one) for one in orchestrator.fleet.replicas.values() if one.pool is pool],
         )
         for pool, state in zip(engine.plan.pools, orchestrator.scheduler.pools, strict=True)
     ]
     edges = [_edge(engine, producer, consumer) for producer, consumer in pairwise(engine.plan.pools)]
-    slowest, cordoned = forecast.bottleneck(orchestrator.scheduler.pools), sorted(orchestrator.fleet.cordoned)
+    slowest, cordoned = forecast.bottleneck(orchestrator.scheduler.pools, now), sorted(orchestrator.fleet.cordoned)
     bottleneck = slowest.name if slowest else None
     return Status(_job_counts(engine), stages, edges, bottleneck, cordoned, orchestrator.control.dropped)
 

@@ -15,7 +15,7 @@ from stagepipe.engine.recent import Span
 from stagepipe.engine.status import Status, status_of
 from stagepipe.gateway import views
 from stagepipe.gateway.bodies import read_fields
-from stagepipe.gateway.replies import json_reply
+from stagepipe.gateway.replies import json_reply, without_paths
 from stagepipe.gateway.route import Route
 from stagepipe.planner.profile import Profile
 from stagepipe.protocol.admission import parse_fields
@@ -79,7 +79,7 @@ class Admin:
                 created_at=job.record.created_at,
                 ended_at=job.record.ended_at,
                 eta_s=self._engine.estimates.eta_s(job.record),
-                error=job.record.failure.message if job.record.failure else None,
+                error=without_paths(job.record.failure.message) if job.record.failure else None,
                 timeline=list(timeline.spans),
             )
             for job, timeline in self._engine.live.recent.newest_first()

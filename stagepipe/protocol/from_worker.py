@@ -123,6 +123,7 @@ class Released(Message, frozen=True):
     """The answer to Stop: the worker no longer touches this attempt's slots."""
 
     attempt: int
+    seconds: float = 0.0
 
 
 TaskReport = Progress | Chunk | Consumed | Preview | Fragment | Finished | Failed | Released

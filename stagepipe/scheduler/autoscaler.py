@@ -46,8 +46,8 @@ class _History:
         return (self.arrived[-1][1] - self.arrived[self.index_before(window_s)][1]) / window_s
 
     def uncertainty(self, window_s: float) -> float:
-        """One and a half standard deviations of a count of random arrivals, as a share of it."""
-        return 1.5 / math.sqrt(max(self.arrived[-1][2] - self.arrived[self.index_before(window_s)][2], 4))
+        """Two standard deviations of a count of random arrivals, as a share of it."""
+        return 2 / math.sqrt(max(self.arrived[-1][2] - self.arrived[self.index_before(window_s)][2], 4))
 
     def index_before(self, window_s: float) -> int:
         return max(bisect.bisect(self.arrived, (self.arrived[-1][0] - window_s, math.inf)) - 1, 0)
@@ -135,8 +135,7 @@ class Autoscaler:
         to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * max(c.load_s for c in capacities.values()))
         rates = history.rate(window_s), history.rate(rule.scale_down_s)
         need, lasting_need = (
-            max(rate / _UTILISATION, max(rate, len(running)) * bool(to_clear) + to_clear)
-            for rate in rates
+            max(rate / _UTILISATION, max(rate, len(running)) * bool(to_clear) + to_clear) for rate in rates
         )
         return _Outlook(pool, rule, capacity, capacity.replicas, waiting_s, need, lasting_need, rates[1])
 

@@ -1,6 +1,7 @@
 """What the cost model says about the jobs in hand."""
 
 import heapq
+import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -28,8 +29,7 @@ def departure_gap_s(pools: Sequence[Pool]) -> float:
     return max(pool.backlog_s / max(pool.jobs_ahead, 1) / max(len(pool.workers), 1) for pool in pools)
 
 
-def bottleneck(pools: Sequence[Pool]) -> Pool | None:
-    """Pressure travels upstream, so it is the last pool that jobs queue for, or else that has some fetched ahead."""
-    queued = [pool for pool in pools if pool.queue]
-    backed_up = (pool for pool in reversed(pools) if any(len(worker.tasks) > 1 for worker in pool.workers))
-    return queued[-1] if queued else next(backed_up, None)
+def bottleneck(pools: Sequence[Pool], now: float) -> Pool | None:
+    """The busiest of the pools that jobs wait for. Those before it have queues too, but stand idle for lack of room."""
+    waited_for = [pool for pool in pools if pool.queue or any(len(worker.tasks) > 1 for worker in pool.workers)]
+    return max(waited_for, key=lambda pool: pool.busy.share(now) if pool.workers else math.inf, default=None)

@@ -39,6 +39,8 @@ class TaskReports:
                 self._close(task)
                 self._on_failed(job, pool, message)
             case reports.Released():
+                if task.started:
+                    _add_duration(task, message.seconds)
                 self._close(task, was_preempted=job in pool.paused)
                 if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
                     self._jobs.enqueue(job, pool)
@@ -81,7 +83,7 @@ class TaskReports:
     def _on_finished(self, task: Task, message: reports.Finished) -> None:
         job, pool = task.job, task.worker.pool
         self._mark_started(task)
-        job.usage.stage_durations[pool.name] = message.seconds
+        _add_duration(task, message.seconds)
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
         pool.paused.discard(job)
@@ -147,3 +149,8 @@ class TaskReports:
             self._timers.back_off(pool, self._jobs.now)
             self._jobs.send_to_back(job)  # A smaller result may fit where this one does not.
         self._jobs.retry(job, Failure(message.kind, f"stage '{pool.name}' failed: {message.message}", pool.name))
+
+
+def _add_duration(task: Task, seconds: float) -> None:
+    durations, pool = task.job.usage.stage_durations, task.worker.pool.name
+    durations[pool] = durations.get(pool, 0.0) + seconds

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from stagepipe.media.pictures import encode_picture
 from stagepipe.payload.flat import Flat, flatten
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol import files
@@ -20,7 +19,6 @@ from stagepipe.protocol.from_worker import (
     Finished,
     Fragment,
     FromWorker,
-    Preview,
     Progress,
     Released,
 )
@@ -33,6 +31,7 @@ from stagepipe.worker.board import Board, StoppedError, Task
 from stagepipe.worker.chain import Chain, Position, Stepped
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.output_file import OutputFile
+from stagepipe.worker.previews import Previews
 from stagepipe.worker.threads import run_or_exit
 
 logger = logging.getLogger(__name__)
@@ -94,7 +93,7 @@ class Runner:
             memory.reset_peak(self._device)
             self._compute(run)
         except StoppedError:
-            outcome = Released(assign.attempt)
+            outcome = Released(assign.attempt, time.monotonic() - now)
         except Exception as error:
             if failures.breaks_the_device(error):
                 raise
@@ -119,16 +118,15 @@ class Runner:
         return job
 
     def _compute(self, run: _Run) -> None:
-        jobs = self._chain.views_of(run.job)
+        jobs, previews = self._chain.views_of(run.job), Previews(self._chain, run.task.assign.attempt, self._send)
         for start in self._inputs(run):
             if start.step or start.link:
                 logger.info("resuming after step %d", start.step, extra={"job": run.job.id})
                 run.has_checkpoint = run.has_just_resumed = True
             for stepped in self._chain.run(jobs, start):
                 self._report(run, stepped)
-                if run.task.watched and (picture := self._chain.preview(jobs, stepped)) is not None:
-                    png = encode_picture(picture.cpu().numpy(), "png")
-                    self._send(Preview(run.task.assign.attempt, png, picture.shape[1], picture.shape[0]))
+                if run.task.watched:
+                    previews.offer(jobs, stepped)
                 if stepped.output is not None and stepped.link == len(jobs) - 1:
                     self._emit(run, stepped.output)
                 stop = run.task.stop  # Read once: a pause that came after the decision to save would lose steps.

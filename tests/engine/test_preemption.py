@@ -43,6 +43,7 @@ def test_a_short_job_passes_five_long_ones_and_their_bytes_do_not_change(server)
     assert [span["stage"] for span in timeline] == ["encoder", "denoiser", "denoiser", "decoder"]
     moments = [moment for span in timeline for moment in (span["start"], span["end"])]
     assert moments == sorted(moments)
+    assert server.job(long[0])["stage_durations"]["denoiser"] > 100 * 0.002  # Both stays count.
     server.assert_at_rest()
 
 

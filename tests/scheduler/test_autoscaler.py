@@ -5,13 +5,13 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
+
 from stagepipe.planner.advice import advise
 from stagepipe.planner.placements import one_pool_each
 from stagepipe.planner.simulation import Simulation
 from stagepipe.planner.sizing import replicas_for
 from stagepipe.planner.sources import parse_profile
 from stagepipe.planner.workload import JobShape, Workload
-
 from stagepipe.protocol.policies import Autoscale
 from stagepipe.scheduler.autoscaler import Autoscaler, Capacity
 

@@ -159,10 +159,20 @@ def test_the_forecast_comes_true():
     world.run_for(1)
     pools, now = world.scheduler.pools, world.now
     expected = forecast.finish_times(world.scheduler.jobs.values(), pools)
-    assert forecast.bottleneck(pools).name == "denoiser"
+    assert forecast.bottleneck(pools, world.now).name == "denoiser"
     assert forecast.departure_gap_s(pools) == pytest.approx(250 * STEP_S / 6 / 2, rel=0.1)
     ends = ended_at(world)
     actual = {f"job{number}": ends[f"job{number}"] - now for number in range(6)}
     actual["job1"], actual["job2"] = sorted((actual["job1"], actual["job2"]))  # Equal jobs may swap places.
     assert expected == pytest.approx(actual, abs=2 * STEP_S)
-    assert forecast.bottleneck(pools) is None
+    assert forecast.bottleneck(pools, world.now) is None
+
+
+@pytest.mark.parametrize("slow", ["encoder", "denoiser", "decoder"])
+def test_the_bottleneck_is_the_slow_pool_whatever_queues_behind_it(slow):
+    stages = [Stage(name, 1.0 if name == slow else 0.4, replicas=2) for name in ("encoder", "denoiser", "decoder")]
+    world = start(*stages, jobs=100)
+    world.run_for(15)
+    for _ in range(50):
+        world.run_for(0.13)
+        assert forecast.bottleneck(world.scheduler.pools, world.now).name == slow

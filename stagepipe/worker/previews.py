@@ -1,0 +1,33 @@
+"""Decides after which steps a listener gets a preview, so that watching a job hardly slows it."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from stagepipe.media.pictures import encode_picture
+from stagepipe.protocol.from_worker import Preview
+from stagepipe.stages.base import Job
+from stagepipe.worker.chain import Chain, Stepped
+
+_COST_SHARE = 0.1
+_AT_LEAST = 4
+"""One in each quarter of the steps, whatever it costs."""
+
+
+class Previews:
+    """For one task."""
+
+    def __init__(self, chain: Chain, attempt: int, send: Callable[[Preview], None]) -> None:
+        self._chain = chain
+        self._attempt = attempt
+        self._send = send
+        self._due_at = 0.0
+        self._quarter = 0
+
+    def offer(self, jobs: Sequence[Job], stepped: Stepped) -> None:
+        began, quarter = time.monotonic(), _AT_LEAST * stepped.step // stepped.steps
+        if began < self._due_at and quarter == self._quarter:
+            return
+        if (picture := self._chain.preview(jobs, stepped)) is not None:
+            png = encode_picture(picture.cpu().numpy(), "png")
+            self._send(Preview(self._attempt, png, picture.shape[1], picture.shape[0]))
+            self._due_at, self._quarter = began + (time.monotonic() - began) / _COST_SHARE, quarter
