@@ -229,6 +229,16 @@ def drain(url: str, admin_key_file: Path | None, worker: str, cordon: bool) -> N
 @main.command()
 @_server_flags
 @click.argument("device")
+def cordon(url: str, admin_key_file: Path | None, device: str) -> None:
+    """Start no new worker on DEVICE (cuda:N or a UUID) until `uncordon`."""
+    from stagepipe.cli import remote, status
+
+    status.show(remote.call(url, admin_key_file, "devices", device, "cordon", body={}))
+
+
+@main.command()
+@_server_flags
+@click.argument("device")
 def uncordon(url: str, admin_key_file: Path | None, device: str) -> None:
     """Let new workers use DEVICE (cuda:N or a UUID) again."""
     from stagepipe.cli import remote, status

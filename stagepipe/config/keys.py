@@ -36,10 +36,16 @@ class StageConfig(Struct, frozen=True, kw_only=True):
     devices: Text | Annotated[list[Text], Meta(min_length=1)] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     dtype: DtypeName = "auto"
+    max_batch: Annotated[int, Meta(ge=1, le=64)] = 1
     input: InputConfig = InputConfig()
     routing: Routing = "least_loaded"
     autoscale: Autoscale | None = None
     options: dict[str, Any] = {}
+
+    @property
+    def credits(self) -> int:
+        """`input.credits` counts a whole batch as one."""
+        return self.input.credits + self.max_batch - 1
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
@@ -61,6 +67,10 @@ class Scheduling(Struct, frozen=True, kw_only=True):
     order: Order = "shortest_first"
     ageing: Annotated[float, Meta(ge=0.001, le=1000)] = 0.25
     max_paused_jobs: Annotated[int, Meta(ge=0, le=10_000)] = 16
+
+
+class Cache(Struct, frozen=True, kw_only=True):
+    max_bytes: Annotated[int, Meta(ge=0, le=2**50)] = 256 * 2**20
 
 
 class Retention(Struct, frozen=True, kw_only=True):
@@ -92,6 +102,7 @@ class Config(Struct, frozen=True, kw_only=True):
     lora: LoraConfig = LoraConfig()
     access: Access = Access()
     scheduling: Scheduling = Scheduling()
+    cache: Cache = Cache()
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
     retention: Retention = Retention()

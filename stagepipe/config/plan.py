@@ -99,7 +99,7 @@ def _compile(config: Config, document: Document) -> Plan:
     pools = []
     for index, stage in enumerate(stages):
         consumer = stages[index + 1] if index + 1 < len(stages) else None
-        handed_off = consumer.input.credits * len(placement[index + 1]) if consumer else 0
+        handed_off = consumer.credits * len(placement[index + 1]) if consumer else 0
         settings = PoolSettings(
             name=stage.name,
             uses=(stage.uses,) if isinstance(stage.uses, str) else tuple(stage.uses),
@@ -107,6 +107,7 @@ def _compile(config: Config, document: Document) -> Plan:
             device=placement[index][0],
             dtype=stage.dtype,
             threads=stage.threads or devices.default_threads(),
+            max_batch=stage.max_batch,
             model=model,
             revision=config.revision,
             numerics=config.numerics,
@@ -116,9 +117,9 @@ def _compile(config: Config, document: Document) -> Plan:
             next=consumer.name if consumer else None,
             output_connectors=_connectors(consumer, index + 1, placement) if consumer else (),
             max_output_bytes=consumer.input.max_bytes if consumer else None,
-            output_slots=_max_waiting_outputs(stage.input.credits) + handed_off,
+            output_slots=_max_waiting_outputs(stage.credits) + handed_off,
         )
-        pools.append(Pool(settings, tuple(placement[index]), stage.input.credits, stage.routing, stage.autoscale))
+        pools.append(Pool(settings, tuple(placement[index]), stage.credits, stage.routing, stage.autoscale))
     loras = LoraCatalogue(config.lora, document.locate)
     is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
     public_name = Path(str(model)).name if is_own_folder else config.model  # Clients are not told the server's paths.

@@ -27,6 +27,7 @@ class Folders:
         self.database = self.state / "jobs.sqlite3"
         self.results = self.state / "results"
         self.checkpoints = self.state / "checkpoints"
+        self.cache = self.state / "cache"
         # A folder for each run, because a killed run's workers may write for a moment longer.
         self.work = self.state / "unfinished" / f"run-{secrets.token_hex(4)}"
         self._lock: int | None = None
@@ -51,9 +52,9 @@ class Folders:
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         _remove_sockets(Path(os.fsdecode(os.read(self._lock, 4096)).strip()))
         os.pwrite(self._lock, os.fsencode(self.run).ljust(256), 0)
-        for leftover in self.work.parent.glob("run-*"):
+        for leftover in (self.cache, *self.work.parent.glob("run-*")):
             shutil.rmtree(leftover, ignore_errors=True)
-        for folder in (self.results, self.checkpoints, self.work):
+        for folder in (self.results, self.checkpoints, self.cache, self.work):
             folder.mkdir(parents=True, exist_ok=True)
 
 

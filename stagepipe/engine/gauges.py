@@ -36,6 +36,7 @@ class Gauges(Collector):
             ("jobs_queued", "Jobs that no worker has begun.", status.jobs.queued),
             ("jobs_queued_limit", "limits.max_queued_jobs.", engine.plan.config.limits.max_queued_jobs),
             ("jobs_running", "Jobs that have begun and not ended.", status.jobs.running),
+            ("cache_bytes", "Bytes in the prompt cache.", engine.orchestrator.scheduler.cache.nbytes),
         ):
             yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
         yield by_stage("queue_depth", "Jobs in the stage's queue.", (stage.queued for stage in stages))
@@ -46,6 +47,7 @@ class Gauges(Collector):
         )
         yield by_stage("busy_ratio", "Share of recent time spent on jobs.", (stage.busy for stage in stages))
         yield by_stage("busy_seconds_total", "Worker time spent on jobs.", (pool.busy.seconds(now) for pool in pools))
+        yield by_stage("cache_hits_total", "Jobs that skipped the stage.", (pool.cache_hits for pool in pools))
         yield by_stage("replicas_wanted", "Replicas asked for.", (stage.replicas for stage in health.stages))
         yield by_stage("replicas_ready", "Replicas that take work.", (stage.ready for stage in health.stages))
         yield by_stage(

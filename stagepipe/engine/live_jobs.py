@@ -110,6 +110,8 @@ class LiveJobs:
                 deadline=deadline,
                 checkpoints=frozenset(pool for owner, pool in job.checkpoints if owner == part),
                 skipped=model.admission.skipped_pools(request),
+                cache={} if warm_up else model.cache_uses(request),
+                may_skip_first=model.may_skip_first_pool(request),
                 image_file=str(job.path_of(record.file_name("image"))) if record.image_bytes else None,
                 live=live and index == 0,
                 warm_up=warm_up,

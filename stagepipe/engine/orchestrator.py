@@ -46,7 +46,10 @@ class Orchestrator:
     ) -> None:
         config = plan.config
         self.scheduler = Scheduler(
-            [PoolSpec(pool.name, pool.credits, pool.max_waiting_outputs, pool.routing) for pool in plan.pools],
+            [
+                PoolSpec(pool.name, pool.credits, pool.max_waiting_outputs, pool.routing, pool.settings.max_batch)
+                for pool in plan.pools
+            ],
             Policy(
                 heartbeat_limit_s=config.timeouts.heartbeat_s,
                 max_queue_s=config.limits.max_queue_s,
@@ -55,6 +58,7 @@ class Orchestrator:
                 order=config.scheduling.order,
                 ageing=config.scheduling.ageing,
                 max_paused=config.scheduling.max_paused_jobs,
+                cache_bytes=config.cache.max_bytes,
             ),
         )
         guarded = vitals.guard(self._on_message)
@@ -127,6 +131,10 @@ class Orchestrator:
                 for kind in get_args(files.FileKind):
                     with contextlib.suppress(OSError):
                         files.output_file(self._folders.work, attempt, kind).unlink()
+            case commands.DropCacheEntry(key):
+                for name in (key, f"{key}.partial"):
+                    with contextlib.suppress(OSError):
+                        (self._folders.cache / name).unlink()
             case commands.Stuck(reason):
                 self._vitals.fail(f"no progress is possible: {reason}")
             case _:
@@ -210,6 +218,7 @@ class Orchestrator:
             pool=settings,
             descriptor_socket=self._folders.descriptor_socket,
             work_folder=str(self._folders.work),
+            cache_folder=str(self._folders.cache),
             checkpoint_folder=str(self._folders.checkpoints),
             checkpoint_interval_s=config.recovery.checkpoint_interval_s if config.recovery.checkpoints else None,
             heartbeat_s=config.timeouts.heartbeat_s / _HEARTBEATS_PER_LIMIT,

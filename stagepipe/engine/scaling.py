@@ -47,7 +47,7 @@ class Scaling:
         self._changing = asyncio.Lock()
 
     async def restore(self) -> None:
-        """Before the start, which needs a worker in every pool. `settle` then removes those that are not wanted."""
+        """The start needs a worker in every pool, and fails if any does. So `settle` adds those beyond the config's."""
         if stored := await self._store.setting(_SETTING):
             wishes = msgspec.json.decode(stored, type=_Wishes)
             configured = {pool.name: len(pool.devices) for pool in self._plan.pools}
@@ -57,11 +57,12 @@ class Scaling:
                 await self._save(self._wishes)  # Or changing the config back would revive the old count.
         self._apply_cordons()
         for pool in self._plan.pools:
-            self._resize(pool, max(self._wanted(pool), 1))
+            self._resize(pool, min(max(self._wanted(pool), 1), len(pool.devices)))
 
     def settle(self) -> None:
         for pool in self._plan.pools:
-            self._resize(pool, self._wanted(pool))
+            if (wanted := self._wanted(pool)) != len(pool.devices):
+                self._carry_out(pool, wanted, "as it was last scaled, or as its autoscale limits ask")
 
     async def scale(self, name: str, replicas: int) -> None:
         pools = {pool.name: pool for pool in self._plan.pools}
@@ -95,13 +96,15 @@ class Scaling:
             await self._set_cordon(replica.device, True)
         self._orchestrator.drain(replica)
 
-    async def uncordon(self, name: str) -> None:
+    async def cordon(self, name: str, is_cordoned: bool = True) -> None:
         try:
             device = resolve_device(name, self._plan.cards)
         except ValueError as error:
             raise RequestError(str(error), param="device", code="device_not_found") from None
-        if device in self._fleet.cordoned:
-            await self._set_cordon(device, False)
+        if device == "cpu":
+            raise RequestError("device: only a GPU can be cordoned", param="device")
+        if (device in self._fleet.cordoned) != is_cordoned:
+            await self._set_cordon(device, is_cordoned)
             self._fleet.reconcile()
 
     async def _set_cordon(self, device: str, is_cordoned: bool) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stagepipe.config.plan import Plan
 from stagepipe.protocol.admission import minimal_request
+from stagepipe.protocol.caching import CacheUse, uses_of
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import PoolFacts
 
@@ -28,6 +29,7 @@ class ServedModel:
         pools = [pool.settings for pool in plan.pools]
         settings = [[p.name, p.uses, p.options, p.dtype, p.threads, p.device == "cpu"] for p in pools]
         self.fingerprint = _digest([self.weights, config.numerics, settings])
+        self._cache_rules = {name: pool.cache for name, pool in facts.items() if pool.cache and config.cache.max_bytes}
         self._step_s = config.timeouts.step_s
         shares = [pool.time_share for pool in self.facts.values()]
         starts = itertools.accumulate(shares, initial=0.0)
@@ -40,6 +42,15 @@ class ServedModel:
         """Out of 100, which only a finished job reaches."""
         start, width = self._spans[pool]
         return min(int(100 * (start + width * fraction)), 99)
+
+    def cache_uses(self, request: ResolvedRequest) -> dict[str, tuple[CacheUse, ...]]:
+        return uses_of(self._cache_rules, self.fingerprint, request)
+
+    def may_skip_first_pool(self, request: ResolvedRequest) -> bool:
+        """Only there: what a later pool makes also depends on its input."""
+        first = next(name for name in self.facts if name not in self.admission.skipped_pools(request))
+        rules = self._cache_rules.get(first)
+        return rules is not None and rules.is_whole_output and not (rules.unless and getattr(request, rules.unless))
 
     def step_limit_s(self, request: ResolvedRequest) -> float:
         """Attention is quadratic in a clip's size, so the limit is too, above the default size."""

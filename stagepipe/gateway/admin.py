@@ -63,6 +63,7 @@ class Admin:
             Route("GET", "/admin/profile", self.profile, "Measured stage times, for the planner", Profile),
             Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", Status, body=ScaleBody),
             Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", Status, body=DrainBody),
+            Route("POST", "/admin/devices/{device}/cordon", self.cordon, "Start no worker on a card", Status),
             Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", Status),
         ]
 
@@ -97,8 +98,11 @@ class Admin:
         body = await _body(request, DrainBody)
         return await self._change(self._engine.scaling.drain, request.match_info["id"], body.cordon)
 
+    async def cordon(self, request: web.Request) -> web.Response:
+        return await self._change(self._engine.scaling.cordon, request.match_info["device"], True)
+
     async def uncordon(self, request: web.Request) -> web.Response:
-        return await self._change(self._engine.scaling.uncordon, request.match_info["device"])
+        return await self._change(self._engine.scaling.cordon, request.match_info["device"], False)
 
     async def _change(
         self, change: Callable[P, Coroutine[Any, Any, None]], *args: P.args, **kwargs: P.kwargs

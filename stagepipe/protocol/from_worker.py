@@ -111,6 +111,8 @@ class Finished(Message, frozen=True, kw_only=True):
     receive_s: float = 0.0
     peak_memory_mb: float = 0.0
     warnings: tuple[str, ...] = ()
+    cached: dict[str, int] = {}
+    """The bytes of each cache entry that it found or saved."""
 
 
 class Failed(Message, frozen=True):

@@ -122,6 +122,15 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     def wants_trajectory(self) -> bool:
         return self.return_trajectory_latents or self.return_trajectory_decoded or self.return_trajectory_log_probs
 
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance_scale is not None and self.guidance_scale > 1
+
+    @property
+    def batch_key(self) -> tuple[object, ...]:
+        """Jobs can share a step only if this is equal."""
+        return self.width, self.height, self.num_frames, self.has_image, self.loras
+
     def for_output(self, index: int) -> "ResolvedRequest":
         return structs.replace(self, seed=self.seed + index, n=1)
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stagepipe.protocol.caching import CacheRules
 from stagepipe.protocol.request import Limits, Settings
 
 Task = Literal["text-to-video", "image-to-video", "text-to-image", "image-to-image"]
@@ -52,6 +53,7 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     slot_bytes: int
     streams: bool
     can_pause: bool
+    cache: CacheRules | None
     only_if: str | None
     """A request field. Jobs in which it is false skip the pool."""
     offers: dict[str, tuple[str, ...]]

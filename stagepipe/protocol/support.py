@@ -59,7 +59,7 @@ def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
     reasons = [
         (("width", "height"), "size was given", (asked.size or "auto").strip() != "auto"),
         (("seconds",), "num_frames was given", asked.num_frames is not None),
-        (("negative_prompt", "guidance_scale_2"), "guidance_scale is not above 1", (job.guidance_scale or 0) <= 1),
+        (("negative_prompt", "guidance_scale_2"), "guidance_scale is not above 1", not job.is_guided),
         (("frame_interpolation_model_path",), off, is_off),
         (("frame_interpolation_exp",), off, is_off and job.frame_interpolation_exp > 1),
         (("fps",), "the output is an image", job.modality == "image"),

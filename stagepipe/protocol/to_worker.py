@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.request import Limits, ResolvedRequest
 
@@ -21,6 +22,7 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
     device: str
     dtype: DtypeName
     threads: int
+    max_batch: int
     model: str | None
     revision: str | None
     numerics: Numerics
@@ -42,6 +44,7 @@ class Setup(Message, frozen=True, kw_only=True):
     pool: PoolSettings
     descriptor_socket: str
     work_folder: str
+    cache_folder: str
     checkpoint_folder: str
     checkpoint_interval_s: float | None
     heartbeat_s: float
@@ -86,6 +89,9 @@ class Assign(Message, frozen=True, kw_only=True):
     is_first: bool
     next: str | None
     """The pool that the output goes to. With none, this worker writes the file."""
+    cache: tuple[CacheUse, ...] = ()
+    cached_inputs: tuple[CacheUse, ...] = ()
+    """The job has skipped the first pool, whose output these entries make up."""
     image_file: str | None = None
     live: bool = False
     """Someone may listen, so report the clip's fragments."""

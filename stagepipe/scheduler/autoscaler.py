@@ -15,6 +15,8 @@ from stagepipe.scheduler.state import Pool
 _UTILISATION, _TOO_BUSY = 0.8, 0.95
 _LOADS_TO_CLEAR = 4
 """A backlog is to be cleared in this many loading times. Replicas for any sooner would come just to leave again."""
+_RECENT_JOBS, _LASTING_JOBS = 3, 30
+"""The least lengths of the two windows, in jobs: a shorter one would hold too few arrivals to tell load from chance."""
 _DONOR_MARGIN = 0.8
 
 
@@ -38,16 +40,24 @@ class Decision:
 @dataclass
 class _History:
     calm_since: float
+    idle_since: float
     arrived: list[tuple[float, float, int]]
     """Times, with the seconds of work and the jobs that had arrived by each."""
 
     def rate(self, window_s: float) -> float:
         """Seconds of work that arrived in each second."""
-        return (self.arrived[-1][1] - self.arrived[self.index_before(window_s)][1]) / window_s
+        return max(self.arrived[-1][1] - self.arrived[self.index_before(window_s)][1], 0) / window_s
+
+    def jobs(self, window_s: float) -> int:
+        return self.arrived[-1][2] - self.arrived[self.index_before(window_s)][2]
+
+    @property
+    def job_s(self) -> float:
+        return max(self.arrived[-1][1] - self.arrived[0][1], 0) / max(self.jobs(math.inf), 1)
 
     def uncertainty(self, window_s: float) -> float:
         """Two standard deviations of a count of random arrivals, as a share of it."""
-        return 2 / math.sqrt(max(self.arrived[-1][2] - self.arrived[self.index_before(window_s)][2], 4))
+        return 2 / math.sqrt(max(self.jobs(window_s), 4))
 
     def index_before(self, window_s: float) -> int:
         return max(bisect.bisect(self.arrived, (self.arrived[-1][0] - window_s, math.inf)) - 1, 0)
@@ -60,6 +70,9 @@ class _Outlook:
     capacity: Capacity
     replicas: int
     waiting_s: float
+    patience_s: float
+    """Work that may wait for each replica. Less would be gone when a new one had loaded, or is only a job's turn."""
+    lasting_s: float
     need: float
     """Replicas, for the load of late."""
     lasting_need: float
@@ -68,8 +81,7 @@ class _Outlook:
 
     @property
     def has_backlog(self) -> bool:
-        """One that would still be there when a new replica had loaded."""
-        return self.waiting_s >= (self.rule.target_wait_s + self.capacity.load_s) * self.replicas
+        return self.waiting_s >= self.patience_s * self.replicas
 
     @property
     def is_behind(self) -> bool:
@@ -79,7 +91,7 @@ class _Outlook:
     def why_behind(self) -> str:
         if self.has_backlog:
             return f"{self.pool.jobs_ahead} jobs are in it or on their way, with {self.waiting_s:.0f} s of work waiting"
-        return f"the load of the last {self.rule.scale_down_s:g} s would keep {self.lasting_rate:.1f} replicas busy"
+        return f"the load of the last {self.lasting_s:.0f} s would keep {self.lasting_rate:.1f} replicas busy"
 
     def pressure(self, replicas: int) -> float:
         return self.need / replicas if replicas else math.inf if self.pool.jobs_ahead else 0.0
@@ -93,8 +105,7 @@ class Autoscaler:
     def __init__(self, pools: Sequence[Pool], rules: Mapping[str, Autoscale], now: float) -> None:
         self._pools = pools
         self._rules = rules
-        self._history = {pool.name: _History(now, [(now, pool.arrived_s, pool.arrived_jobs)]) for pool in pools}
-        self._longest_s = max(rule.scale_down_s for rule in rules.values())
+        self._history = {pool.name: _History(now, now, [(now, pool.arrived_s, pool.arrived_jobs)]) for pool in pools}
 
     def hold(self, pool: str, now: float) -> None:
         """Its size has been set, so its calm spell starts again."""
@@ -102,7 +113,12 @@ class Autoscaler:
 
     def decide(self, now: float, capacities: Mapping[str, Capacity], free: int = 0, freeing: int = 0) -> list[Decision]:
         """`free` devices have no worker, and `freeing` ones only a worker that is leaving."""
-        outlooks = [self._look(pool, capacities, now) for pool in self._pools]
+        for pool in self._pools:
+            history = self._history[pool.name]
+            if pool.jobs_ahead or pool.arrived_jobs != history.arrived[-1][2]:
+                history.idle_since = now
+            history.arrived.append((now, pool.arrived_s, pool.arrived_jobs))
+        outlooks = [self._look(pool, capacities) for pool in self._pools]
         # No pool gets its work faster than the slowest can pass it on.
         flow = min([1.0, *(outlook.rule.max / outlook.need for outlook in outlooks if outlook.need)])
         outlooks = [outlook for outlook in outlooks if outlook.pool.name in self._rules]
@@ -119,25 +135,28 @@ class Autoscaler:
             self.hold(outlook.pool.name, now)
         return [Decision(outlook.pool.name, outlook.replicas, reason) for outlook, reason in reasons.items()]
 
-    def _look(self, pool: Pool, capacities: Mapping[str, Capacity], now: float) -> _Outlook:
+    def _look(self, pool: Pool, capacities: Mapping[str, Capacity]) -> _Outlook:
         capacity, history = capacities[pool.name], self._history[pool.name]
         rule = self._rules.get(pool.name) or Autoscale(min=capacity.replicas, max=capacity.replicas)
-        # One window for all pools, or a burst would seem larger in those that load quickly.
-        window_s = max(
-            *(known.load_s for known in capacities.values()), *(known.target_wait_s for known in self._rules.values())
-        )
-        history.arrived.append((now, pool.arrived_s, pool.arrived_jobs))
-        del history.arrived[: history.index_before(max(window_s, self._longest_s))]
-        running = [
-            task.job for worker in pool.workers for task in worker.tasks.values() if task.started and task.current
-        ]
-        waiting_s = max(pool.backlog_s - sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in running), 0)
-        to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * max(c.load_s for c in capacities.values()))
-        rates = history.rate(window_s), history.rate(rule.scale_down_s)
+        # The slowest pool sets the windows of all, or a burst would seem larger in those that are quick.
+        load_s = max(known.load_s for known in capacities.values())
+        job_s = max(known.job_s for known in self._history.values())
+        recent_s = max(load_s, _RECENT_JOBS * job_s, *(known.target_wait_s for known in self._rules.values()))
+        lasting_s = max(rule.scale_down_s, _LASTING_JOBS * job_s)
+        del history.arrived[: history.index_before(max(recent_s, lasting_s))]
+
+        tasks = [task for worker in pool.workers for task in worker.tasks.values() if task.started and task.current]
+        running_s = sum(task.job.work[pool.index] * (1 - task.job.done[pool.index]) for task in tasks)
+        waiting_s = max(pool.backlog_s - running_s, 0)
+        to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * load_s, _RECENT_JOBS * job_s)
+        rates = history.rate(recent_s), history.rate(lasting_s)
         need, lasting_need = (
-            max(rate / _UTILISATION, max(rate, len(running)) * bool(to_clear) + to_clear) for rate in rates
+            max(rate / _UTILISATION, max(rate, len(tasks)) * bool(to_clear) + to_clear) for rate in rates
         )
-        return _Outlook(pool, rule, capacity, capacity.replicas, waiting_s, need, lasting_need, rates[1])
+        patience_s = rule.target_wait_s + max(capacity.load_s, history.job_s)
+        return _Outlook(
+            pool, rule, capacity, capacity.replicas, waiting_s, patience_s, lasting_s, need, lasting_need, rates[1]
+        )
 
     def _grow(self, outlooks: list[_Outlook], free: int, freeing: int) -> dict[_Outlook, str]:
         """One replica at a time, each to the pool that is pressed hardest."""
@@ -161,14 +180,16 @@ class Autoscaler:
         return reasons
 
     def _shrink(self, outlook: _Outlook, flow: float, now: float) -> str | None:
-        calm_s, history = outlook.rule.scale_down_s, self._history[outlook.pool.name]
+        calm_s, history = outlook.lasting_s, self._history[outlook.pool.name]
         # Without the margin, a lull that is only chance would take a replica that must soon come back.
         need = max(outlook.need, outlook.lasting_need * (1 + history.uncertainty(calm_s))) * flow
+        if now - history.idle_since >= outlook.rule.scale_down_s:
+            calm_s, need = outlook.rule.scale_down_s, 0.0
         enough = outlook.fit(max(need, outlook.pool.busy.workers))
         if enough >= outlook.replicas or now - history.calm_since < calm_s:
             return None
         outlook.replicas = enough
-        return f"the load of the last {calm_s:g} s needs at most {need:.1f} replicas"
+        return f"the load of the last {calm_s:.0f} s needs at most {need:.1f} replicas"
 
 
 def _donor(outlooks: list[_Outlook], needy: _Outlook) -> _Outlook | None:

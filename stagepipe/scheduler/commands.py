@@ -40,6 +40,10 @@ class DropCheckpoint(Struct, frozen=True):
     pool: str
 
 
+class DropCacheEntry(Struct, frozen=True):
+    key: str
+
+
 class JobBegan(Struct, frozen=True):
     """A worker has begun to compute it. One JobLeft follows, at the latest just before the end."""
 
@@ -98,4 +102,4 @@ class Stuck(Struct, frozen=True):
 
 
 JobNews = JobBegan | JobLeft | JobProgressed | JobShowed | JobRetried | JobCompleted | JobFailed
-Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | JobNews | Stuck
+Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | DropCacheEntry | JobNews | Stuck

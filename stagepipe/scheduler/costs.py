@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, request: ResolvedRequest) -> "Shape":
-        branches = 2 if (request.guidance_scale or 0) > 1 else 1
+        branches = 2 if request.is_guided else 1
         return cls(request.width * request.height * request.num_frames, request.num_inference_steps * branches)
 
 

@@ -59,11 +59,18 @@ class Dispatcher:
 
     def _make_way(self, worker: Worker, newcomer: Job | None = None) -> None:
         """A worker runs its tasks in turn, so each one that a later one beats is taken back."""
-        best = newcomer.rank if newcomer else None
-        for task in reversed([task for task in worker.tasks.values() if task.is_staying]):
-            if best is None or not best < task.job.bar:
-                best = min(best or task.job.rank, task.job.rank)
-            elif not task.started:
+        staying = [task for task in worker.tasks.values() if task.is_staying]
+        best, beaten = newcomer, []
+        for task in reversed(staying):
+            if best and best.rank < task.job.bar:
+                beaten.append(task)
+            elif best is None or task.job.rank < best.rank:
+                best = task.job
+        if best and (room := self.pool.spec.max_batch - (len(staying) - len(beaten) + (newcomer is not None))) > 0:
+            alike = [task for task in beaten if task.job.spec.request.batch_key == best.spec.request.batch_key]
+            beaten = [task for task in beaten if task not in alike[-room:]]  # Those can run beside it.
+        for task in beaten:
+            if not task.started:
                 self._ledger.take_back(task, "recall")
             elif worker.can_pause and len(self.pool.paused) < self._max_paused:
                 self.pool.paused.add(task.job)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.from_worker import WorkReport
 from stagepipe.protocol.jobs import Failure
 from stagepipe.protocol.request import ResolvedRequest
@@ -17,6 +18,10 @@ class Submit(Struct, frozen=True, kw_only=True):
     """The pools for which an earlier run left a checkpoint."""
     skipped: frozenset[str] = frozenset()
     """Pools that have nothing to do for this job."""
+    cache: dict[str, tuple[CacheUse, ...]] = {}
+    """By pool."""
+    may_skip_first: bool = False
+    """The first pool's entries are all that it would make."""
     image_file: str | None = None
     live: bool = False
     warm_up: bool = False

@@ -1,16 +1,23 @@
 """Who holds what. Every credit and slot is taken and returned here, and the workers are told."""
 
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.to_worker import Assign, Stop, StopMode
 from stagepipe.scheduler import commands, retries, slots
+from stagepipe.scheduler.cache import CacheIndex
 from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, cache_bytes: int) -> None:
         self.workers: dict[str, Worker] = {}
         """One that has exited stays until nothing refers to its slots."""
         self.open_tasks = 0
         self.outbox: list[commands.Command] = []
+        self.cache = CacheIndex(cache_bytes, lambda key: self.outbox.append(commands.DropCacheEntry(key)))
 
     def open(self, task: Task, slot_count: int) -> None:
         """Take a credit, hand the job's input over and reserve room for the output."""
@@ -36,6 +43,8 @@ class Ledger:
             slots=task.output.slots if task.output else (),
             is_first=worker.pool is job.route[0],
             next=following.name if following else None,
+            cache=tuple(self._use(task, use) for use in job.spec.cache.get(worker.pool.name, ())),
+            cached_inputs=job.cached_input if worker.pool is job.route[0] else (),
             image_file=job.spec.image_file,
             live=job.spec.live,
             watched=job.watched,
@@ -51,12 +60,30 @@ class Ledger:
         del task.worker.tasks[task.attempt]
         task.worker.touch()
         self.open_tasks -= 1
+        while task.to_cache:
+            self.cache.finish(task.to_cache.pop(), None)
         if task.current:
             task.job.tasks.remove(task)
         for output in filter(None, (task.input, task.output)):
             self._let_go(output, task)
         if task.output is None and not keep_file:
             self.outbox.append(commands.DropOutputFile(task.attempt))
+
+    def settle_cache(self, task: Task, sizes: Mapping[str, int]) -> None:
+        """`sizes` has the entries that a finished task found or saved."""
+        for use in task.job.spec.cache.get(task.worker.pool.name, ()):
+            if use.key in task.to_cache:
+                task.to_cache.remove(use.key)
+                self.cache.finish(use.key, sizes.get(use.key))
+            elif use.key in task.expected_in_cache and use.key not in sizes:
+                self.cache.report_lost(use.key)
+
+    def set_cached_input(self, job: Job, uses: tuple[CacheUse, ...]) -> None:
+        for use in uses:
+            self.cache.hold(use.key)
+        for use in job.cached_input:
+            self.cache.release(use.key)
+        job.cached_input = uses
 
     def take_back(self, task: Task, mode: StopMode) -> None:
         task.leaving = mode
@@ -90,6 +117,14 @@ class Ledger:
             self.close(task)
         worker.move_to(WorkerState.EXITED)
         self._forget_if_unused(worker)
+
+    def _use(self, task: Task, use: CacheUse) -> CacheUse:
+        if self.cache.query(use.key):
+            task.expected_in_cache.append(use.key)
+        elif self.cache.allocate(use.key, use.max_bytes):
+            task.to_cache.append(use.key)
+            return replace(use, save=True)
+        return use
 
     def _let_go(self, output: Output, holder: Job | Task) -> None:
         slots.let_go(output, holder)

@@ -32,11 +32,18 @@ class Lifecycle:
         job = Job(spec, next(self._numbers), self.now, route, checkpoints, Shape.of(spec.request))
         self.by_id[spec.job] = job
         job.waiting_since = self.now
+        uses = spec.cache.get(route[0].name, ()) if spec.may_skip_first and len(route) > 1 else ()
+        if uses and route[0].index not in checkpoints and all(self._ledger.cache.query(use.key) for use in uses):
+            self._ledger.set_cached_input(job, uses)
+            skipped = route.pop(0)
+            skipped.cache_hits += 1
+            job.usage.stage_durations[skipped.name] = 0.0
         self._ranking.admit(job)
         self.restart(job)
 
     def enqueue(self, job: Job, pool: Pool) -> None:
         job.queued_in = pool
+        self._ranking.set_waiting(job, True)
         if source := job.next_input:
             source.reader = None
             slots.set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
@@ -75,6 +82,12 @@ class Lifecycle:
         self._timers.watch(worker)
         return task
 
+    def lose_cached_input(self, job: Job) -> None:
+        for use in job.cached_input:
+            self._ledger.cache.report_lost(use.key)
+        self._ledger.set_cached_input(job, ())
+        job.route = [pool for pool in self._pools if pool.name not in job.spec.skipped]
+
     def retry(self, job: Job, cause: Failure, blame: bool = True) -> None:
         job.setbacks[cause.code] += blame
         if retries.may_retry(job, cause, self._policy):
@@ -109,8 +122,9 @@ class Lifecycle:
         del self.by_id[job.id]
         self._withdraw(job)
         self._ledger.set_input(job, None)
+        self._ledger.set_cached_input(job, ())
+        self._ranking.dismiss(job)
         for pool in job.route:
-            self._ranking.set_done(job, pool, 1.0)
             if job in pool.paused:
                 pool.paused.remove(job)
                 pool.has_news = True

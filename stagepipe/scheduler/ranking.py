@@ -1,13 +1,14 @@
 """Which job goes first, and how much work each pool has ahead of it.
 
 A rank holds no time of day, so a waiting job keeps its place in a heap. Ageing comes from a clock that adds to the rank
-of later arrivals. It runs only while the oldest job is being passed over: waiting in turn earns nothing.
+of later arrivals. It runs only while the oldest waiting job is passed over: waiting in turn earns nothing.
 """
 
 from collections.abc import Collection, Sequence
 
 from stagepipe.protocol.from_worker import Progress
 from stagepipe.scheduler.costs import CostModel, Shape
+from stagepipe.scheduler.heap import KeyedHeap
 from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
 
 _WORTHWHILE_SHARE, _WORTHWHILE_S = 0.25, 0.02
@@ -21,6 +22,7 @@ class Ranking:
         self._policy = policy
         self._work: dict[Shape, tuple[float, ...]] = {}
         """Fixed until `revise`, so that equal jobs stay in the order of their arrival."""
+        self._waiting: KeyedHeap[Job, float] = KeyedHeap()
         self._age = 0.0
         self._aged_at = 0.0
         self._is_outdated = False
@@ -32,6 +34,19 @@ class Ranking:
             self.set_done(job, pool, 0.0)
             pool.arrived_jobs += 1
             pool.arrived_s += job.work[pool.index]
+
+    def dismiss(self, job: Job) -> None:
+        """Work that will never be done was no load."""
+        for pool in job.route:
+            pool.arrived_s -= job.work[pool.index] * (1 - job.done[pool.index])
+            self.set_done(job, pool, 1.0)
+        self._waiting.discard(job)
+
+    def set_waiting(self, job: Job, is_waiting: bool) -> None:
+        if is_waiting:
+            self._waiting.put(job, job.order)
+        else:
+            self._waiting.discard(job)
 
     def set_done(self, job: Job, pool: Pool, fraction: float) -> None:
         before, job.done[pool.index] = job.done[pool.index], fraction
@@ -52,10 +67,13 @@ class Ranking:
     def send_to_back(self, job: Job, order: int) -> None:
         job.order, job.arrival_age = order, self._age
 
-    def age(self, step_s: float, now: float) -> None:
-        """A step was taken while the oldest job waited. Steps that ran side by side count once."""
-        self._age += self._policy.ageing * min(step_s, now - self._aged_at)
-        self._aged_at = now
+    def age(self, task: Task, step_s: float, now: float) -> None:
+        """The task has taken a step. Steps that ran side by side count once."""
+        if (first := self._waiting.first()) and (oldest := first[0]).order < task.job.order:
+            waits_in = oldest.queued_in or (oldest.tasks[-1].worker.pool if oldest.tasks else task.worker.pool)
+            if waits_in.index <= task.worker.pool.index:
+                self._age += self._policy.ageing * min(step_s, now - self._aged_at)
+                self._aged_at = now
 
     def learn_step(self, task: Task, step: Progress) -> None:
         self._measurements += 1

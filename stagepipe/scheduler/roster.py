@@ -63,7 +63,7 @@ class Roster:
         usual, waiting = worker.pool.spec.max_waiting_outputs, worker.waiting_outputs
         if len(waiting) < usual:
             return _ANY_JOB
-        if len(waiting) >= usual + self._max_paused:
+        if len(worker.outputs) >= usual + worker.most_handed_off + self._max_paused or not self._max_paused:
             return _NO_JOB
         return sorted(output.job.bar for output in waiting)[usual - 1]
 

@@ -20,10 +20,11 @@ class Scheduler:
         self.pools = [Pool(index, spec) for index, spec in enumerate(pools)]
         self.policy = policy
         self._by_name = {pool.name: pool for pool in self.pools}
-        self._ledger, self._timers, ranking = Ledger(), Timers(policy), Ranking(self.pools, policy)
+        self._ledger, self._timers, ranking = Ledger(policy.cache_bytes), Timers(policy), Ranking(self.pools, policy)
         self._jobs = Lifecycle(self.pools, policy, self._ledger, self._timers, ranking)
         self._reports = TaskReports(self._jobs, self._ledger, self._timers, ranking)
         self.workers, self.jobs, self._commands = self._ledger.workers, self._jobs.by_id, self._ledger.outbox
+        self.cache = self._ledger.cache
         # The last pool first, because a hand-off makes room in the pool before it.
         self._dispatchers = [Dispatcher(pool, policy, self._ledger, self._jobs.assign) for pool in reversed(self.pools)]
         self._draining: list[Worker] = []

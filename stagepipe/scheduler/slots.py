@@ -23,11 +23,13 @@ def reserve(task: Task, count: int) -> Output:
 
 
 def set_waiting(output: Output, is_waiting: bool) -> None:
+    worker = output.producer
     if is_waiting:
-        output.producer.waiting_outputs[output] = None
+        worker.waiting_outputs[output] = None
     else:
-        output.producer.waiting_outputs.pop(output, None)
-    output.producer.touch()
+        worker.waiting_outputs.pop(output, None)
+        worker.most_handed_off = max(worker.most_handed_off, len(worker.outputs) - len(worker.waiting_outputs))
+    worker.touch()
 
 
 def let_go(output: Output, holder: Job | Task) -> None:
@@ -38,7 +40,7 @@ def let_go(output: Output, holder: Job | Task) -> None:
         output.reader = None
     if not output.holders:
         del output.producer.outputs[output]
-        if output in output.producer.waiting_outputs:
+        if output.producer.waiting_outputs:
             set_waiting(output, False)
         for slot in output.slots:
             heapq.heappush(output.producer.free_slots, slot)

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.jobs import JOB_TRANSITIONS, JobState, Usage
 from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.policies import Order, Routing
@@ -27,6 +28,7 @@ class PoolSpec:
     max_waiting_outputs: int
     """Outputs of one worker that may be reserved or written before a consumer takes them."""
     routing: Routing = "least_loaded"
+    max_batch: int = 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Policy:
     order: Order = "shortest_first"
     ageing: float = 0.25
     max_paused: int = 16
+    cache_bytes: int = 0
     stream_window: int = 2
     """Chunks of one stream that may lie unread."""
 
@@ -74,6 +77,8 @@ class Pool:
     arrived_jobs: int = 0
     arrived_s: float = 0.0
     """The same, for all jobs ever submitted."""
+    cache_hits: int = 0
+    """Jobs that have skipped it."""
     busy: BusyMeter = field(default_factory=BusyMeter)
     storage_failures: int = 0
     backing_off: bool = False
@@ -97,6 +102,8 @@ class Worker:
     """Those that no consumer's credit pays for."""
     free_slots: list[int] = field(default_factory=list)
     slot_count: int = 0
+    most_handed_off: int = 0
+    """Outputs that consumers have held at once. As many can come back, when those are drained or make way."""
     costs: CostModel = field(default_factory=CostModel)
     """Of its own steps alone. It is kept only under routing by cost."""
     is_busy: bool = False
@@ -106,9 +113,7 @@ class Worker:
 
     @property
     def is_needed(self) -> bool:
-        """Its process holds work, or an output that would die with it."""
-        parcels = (parcel for output in self.outputs for parcel in output.parcels)
-        return bool(self.tasks) or not all(parcel.outlives_producer for parcel in parcels)
+        return bool(self.tasks) or any(output.needs_producer for output in self.outputs)
 
     def touch(self) -> None:
         """Call it when anything has changed that decides which jobs the worker can take."""
@@ -141,6 +146,15 @@ class Output:
         return self.produced - len(self.parcels)
 
     @property
+    def needs_producer(self) -> bool:
+        """It would die with its producer, and is neither copied out, nor saved, nor just the first pool's to redo."""
+        if all(parcel.outlives_producer for parcel in self.parcels):
+            return False
+        job, pool = self.job, self.producer.pool
+        is_saved = any(index > pool.index for index in job.checkpoints)
+        return self in job.streams or not (is_saved or pool is job.route[0] or (self.reader and self.reader.started))
+
+    @property
     def lost(self) -> bool:
         gone = self.producer.state is not WorkerState.READY
         return gone and not all(parcel.outlives_producer for parcel in self.parcels)
@@ -164,6 +178,9 @@ class Task:
     once_s: float = 0.0
     """Measured so far, in steps that are not the request's own."""
     is_resumed: bool = False
+    to_cache: list[str] = field(default_factory=list)
+    """Keys that have room set aside until the task is over."""
+    expected_in_cache: list[str] = field(default_factory=list)
 
     @property
     def current(self) -> bool:
@@ -212,6 +229,8 @@ class Job:
     state: JobState = JobState.WAITING
     input: Output | None = None
     """The last whole output. It is kept until the next whole output or the file exists."""
+    cached_input: tuple[CacheUse, ...] = ()
+    """The entries that stand for the first pool's output. While there are any, that pool is not on the route."""
     streams: list[Output] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     """More than one only while pools are joined by a stream."""

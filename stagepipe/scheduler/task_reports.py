@@ -57,8 +57,7 @@ class TaskReports:
             self._ranking.rank(job)
         if message.step and not job.spec.warm_up:
             self._ranking.learn_step(task, message)
-            if next(iter(self._jobs.by_id.values())).running_since is None:
-                self._ranking.age(message.seconds, self._jobs.now)
+            self._ranking.age(task, message.seconds, self._jobs.now)
         self._commands.append(commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction))
 
     def _mark_started(self, task: Task) -> None:
@@ -68,6 +67,8 @@ class TaskReports:
         task.started, task.leaving = True, None  # A recall has come too late.
         worker.pool.paused.discard(job)
         worker.touch()
+        if not job.queued_in:
+            self._ranking.set_waiting(job, False)
         if job.state is JobState.WAITING:
             job.move_to(JobState.RUNNING)
         self._timers.retime(job, self._jobs.now)
@@ -89,6 +90,7 @@ class TaskReports:
         pool.paused.discard(job)
         self._ranking.set_done(job, pool, 1.0)
         self._ranking.learn_task(task)
+        self._ledger.settle_cache(task, message.cached)
         if isinstance(message.output, FileFacts):
             self._close(task, keep_file=True)
             self._jobs.end(job, JobState.COMPLETED)
@@ -143,6 +145,8 @@ class TaskReports:
     def _on_failed(self, job: Job, pool: Pool, message: reports.Failed) -> None:
         if message.kind == "input_lost":
             job.checkpoints.discard(pool.index)
+            if job.cached_input and pool is job.route[0]:
+                self._jobs.lose_cached_input(job)
             if not job.streams:
                 self._ledger.set_input(job, None)
         elif message.kind == "storage":

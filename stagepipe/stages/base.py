@@ -1,8 +1,9 @@
 """What a stage is."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from msgspec import Struct
@@ -11,10 +12,13 @@ from PIL import Image
 from stagepipe.media import uploads
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.payload.types import OmniPayload
+from stagepipe.protocol.caching import CacheRules
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.protocol.to_worker import DtypeName, Numerics
 from stagepipe.stages.model_files import ModelFiles
+
+T = TypeVar("T")
 
 
 class NoOptions(Struct, frozen=True):
@@ -50,6 +54,13 @@ class Job:
     image_file: Path | None = None
     trajectory: Trajectory | None = None
     """Set if the request asks for any part of its trajectory."""
+    cache: "Callable[[Job, str, Callable[[], Any]], Any] | None" = None
+    """Set by the runtime, for `cached`."""
+
+    def cached(self, name: str, make: Callable[[], T]) -> T:
+        """The payload value that `cache_rules` lists under this name: an earlier job's on any replica, or made now."""
+        value: T = self.cache(self, name, make) if self.cache else make()
+        return value
 
     def reference_image(self) -> Image.Image | None:
         """Upright RGB, cropped around its centre to the job's aspect ratio, but not resized."""
@@ -92,6 +103,9 @@ class Stage:
     def output_size(self) -> SizeRule:
         return SizeRule(fixed=2**20, per_pixel_and_frame=3)
 
+    def cache_rules(self) -> CacheRules | None:
+        return None
+
     def components(self) -> tuple[str, ...]:
         """The folders of the checkpoint to download before `load`."""
         return ()
@@ -128,3 +142,10 @@ class Stage:
     def step(self, job: Job, state: Any, index: int) -> OmniPayload | None:
         """Advance `state` in place. The last step returns the output."""
         return self.run(job, state)
+
+    def batch(self, steps: Sequence[tuple[Job, Any, int]]) -> None:
+        """With `max_batch`, do the heavy part of these jobs' next steps at once, for `step` to find in their scratch.
+
+        Each is a job, its state and the step's index. The jobs have one shape and the same adapters. Change no state:
+        if this raises, or leaves a job out, `step` does all the work.
+        """

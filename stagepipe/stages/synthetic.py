@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
@@ -67,9 +68,15 @@ class SyntheticDenoiser(_SyntheticStage):
         return SyntheticState(self._carrying(_hash(_read_digest(payload.embed.prompt), job.request.seed)))
 
     def step(self, job: Job, state: SyntheticState, index: int) -> OmniPayload | None:
-        self._work(job)
+        if not job.scratch.pop("has_slept", False):
+            self._work(job)
         _write_digest(state.latent, _hash(_read_digest(state.latent), index))
         return OmniPayload(latent=state.latent) if index == self.count_steps(job) - 1 else None
+
+    def batch(self, steps: Sequence[tuple[Job, SyntheticState, int]]) -> None:
+        self._work(steps[0][0])
+        for job, _, _ in steps:
+            job.scratch["has_slept"] = True
 
 
 class SyntheticDecoder(_SyntheticStage):

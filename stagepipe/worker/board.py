@@ -48,8 +48,12 @@ class Board:
             self._waiting.append(task)
             self._changed.notify()
 
-    def take_back(self, task: Task) -> bool:
-        """True if the task had not begun, and now never will."""
+    def waiting(self) -> list[Task]:
+        with self._changed:
+            return list(self._waiting)
+
+    def take(self, task: Task) -> bool:
+        """True if the task was still waiting. It is now the caller's, to begin or to give back."""
         with self._changed:
             if waiting := task in self._waiting:
                 self._waiting.remove(task)

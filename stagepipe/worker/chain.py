@@ -12,6 +12,7 @@ from stagepipe import schema
 from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import Flat, flatten, map_tensors, unflatten
 from stagepipe.payload.types import OmniPayload, PayloadMeta
+from stagepipe.protocol.caching import CacheRules
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import PoolSettings
@@ -50,6 +51,16 @@ class Stepped:
     """The link has nothing more to do for this job."""
 
 
+@dataclass(frozen=True)
+class Upcoming:
+    """A step that is about to be taken, by a stage that can batch."""
+
+    link: int
+    job: Job
+    state: Any
+    index: int
+
+
 def build_links(pool: PoolSettings) -> list[Link]:
     """Construct a pool's stages, without weights. Raises FieldError for a bad `uses` or `options`."""
     sys.path.extend(path for path in pool.import_paths if path not in sys.path)
@@ -61,6 +72,8 @@ def build_links(pool: PoolSettings) -> list[Link]:
     for cls in classes:
         own = {key: value for key, value in pool.options.items() if key in cls.Options.__struct_encode_fields__}
         options.append(schema.parse(cls.Options, own, ("options",)))
+    if pool.max_batch > 1 and not any(map(_can_batch, classes)):
+        raise schema.FieldError(("max_batch",), f"{' + '.join(pool.uses)} cannot batch jobs; leave it out")
     model, device = ModelFiles(pool.model, pool.revision), torch.device(pool.device)
     return [
         Link(name, cls(StageContext(model, device, pool.dtype, pool.numerics, own_options)), pool)
@@ -77,6 +90,7 @@ def describe(links: Sequence[Link]) -> PoolFacts:
         slot_bytes=pool.max_output_bytes or output_size.largest(pool.limits),
         streams=any(stage.streams for stage in stages),
         can_pause=any(map(Chain(links).can_save, range(len(links)))),
+        cache=_cache_rules(stages),
         only_if=stages[0].only_if if len({stage.only_if for stage in stages}) == 1 else None,
         offers={field: values for stage in stages for field, values in stage.offers().items()},
         time_share=sum(stage.time_share for stage in stages),
@@ -126,6 +140,16 @@ class Chain:
 
     def run(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped]:
         """Take one input through the links from `start` on, pausing after every step."""
+        return (stepped for stepped in self.run_in_batch(jobs, start) if isinstance(stepped, Stepped))
+
+    def batch(self, upcoming: Sequence[Upcoming]) -> None:
+        for at in dict.fromkeys(step.link for step in upcoming):
+            _enter(self.links[at])
+            with torch.inference_mode():
+                self.links[at].stage.batch([(step.job, step.state, step.index) for step in upcoming if step.link == at])
+
+    def run_in_batch(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped | Upcoming]:
+        """As `run`, but also pausing before every step that can be shared with other jobs."""
         at, job = start.link, jobs[start.link]
         link = self.links[at]
         stage = link.stage
@@ -136,7 +160,10 @@ class Chain:
         with torch.inference_mode():
             state, is_last_input = self._begin(at, job, start)
         steps = stage.count_steps(job)
+        is_batched = link.pool.max_batch > 1 and _can_batch(type(stage)) and not self.follows_a_stream(at + 1)
         for index in range(start.step, steps):
+            if is_batched:
+                yield Upcoming(at, job, state, index)
             _enter(link)
             last = is_last_input and index == steps - 1
             with torch.inference_mode():
@@ -146,11 +173,11 @@ class Chain:
                 job.scratch.clear()
             yield Stepped(at, index + 1, steps, state, output, last)
             if output is not None and at + 1 < len(self.links):
-                yield from self.run(jobs, Position(at + 1, 0, output))
+                yield from self.run_in_batch(jobs, Position(at + 1, 0, output))
 
-    def _pass_by(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped]:
+    def _pass_by(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped | Upcoming]:
         if start.link + 1 < len(self.links):
-            yield from self.run(jobs, replace(start, link=start.link + 1))
+            yield from self.run_in_batch(jobs, replace(start, link=start.link + 1))
         else:
             yield Stepped(start.link, 1, 1, None, start.values, start.values["meta.last_chunk"])
 
@@ -204,6 +231,17 @@ class Chain:
     def _after(self, link: Link) -> str:
         following = self.links.index(link) + 1
         return self.links[following].name if following < len(self.links) else link.pool.next or "the output file"
+
+
+def _can_batch(stage: type[Stage]) -> bool:
+    return stage.batch is not Stage.batch
+
+
+def _cache_rules(stages: Sequence[Stage]) -> CacheRules | None:
+    rules = [its_rules for stage in stages if (its_rules := stage.cache_rules())]
+    if len(stages) == 1 or not rules:
+        return next(iter(rules), None)
+    return CacheRules(entries={name: entry for its_rules in rules for name, entry in its_rules.entries.items()})
 
 
 def _enter(link: Link) -> None:

@@ -30,7 +30,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     manifest: Manifest
 
 
-def write(path: Path, partial: Path, header: Header, body: torch.Tensor) -> None:
+def write(path: Path, partial: Path, header: Header, body: torch.Tensor, sync: bool = True) -> None:
     """A reader sees the old checkpoint or the new one, never a part."""
     encoded, data = msgspec.msgpack.encode(header), body.numpy().data
     try:
@@ -38,8 +38,9 @@ def write(path: Path, partial: Path, header: Header, body: torch.Tensor) -> None
             file.write(_PREFIX.pack(_MAGIC, _VERSION, len(encoded), zlib.crc32(data, zlib.crc32(encoded))))
             file.write(encoded)
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from stagepipe.protocol import files
 from stagepipe.protocol.from_worker import Checkpointed
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
-from stagepipe.worker import checkpoint_file
+from stagepipe.worker import checkpoint_file, device
 from stagepipe.worker.chain import Position
 
 logger = logging.getLogger(__name__)
@@ -40,24 +40,22 @@ class Checkpoints:
     def enabled(self) -> bool:
         return self._interval_s is not None
 
-    def is_due(self, unsaved_s: float) -> bool:
+    def is_due(self, unsaved_s: float, jobs: int = 1) -> bool:
         """An interval of 0 means every step, whatever that costs."""
         if not self._interval_s:
             return self.enabled
         is_idle = self._writing is None or self._writing.done()
-        return is_idle and unsaved_s >= max(self._interval_s, self._cost_s / _COST_SHARE)
+        return is_idle and unsaved_s >= max(self._interval_s, jobs * self._cost_s / _COST_SHARE)
 
     def save(self, job: Job, position: Position, pool: str | None = None) -> None:
         """Copy the values now and write them later. At most one write is ever outstanding."""
         self.flush()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # The rest of the step is not the checkpoint's cost.
         began = time.perf_counter()
         manifest, pieces = packing.lay_out(position.values)
         if self._buffer.numel() < manifest.nbytes:
-            self._buffer = torch.zeros(manifest.nbytes, dtype=torch.uint8)
+            self._buffer = device.host_buffer(manifest.nbytes, pinned=any(piece.is_cuda for _, piece in pieces))
         body = self._buffer[: manifest.nbytes]
-        packing.copy_pieces(pieces, body)
+        copied = device.start_copy(pieces, body)
         header = checkpoint_file.Header(
             fingerprint=self._fingerprint,
             job=job.id,
@@ -66,7 +64,8 @@ class Checkpoints:
             warnings=tuple(job.warnings),
             manifest=manifest,
         )
-        self._writing = self._writer.submit(self._write, pool or self._pool, header, body, time.perf_counter() - began)
+        copy_s = time.perf_counter() - began
+        self._writing = self._writer.submit(self._write, pool or self._pool, header, body, copied, copy_s)
 
     def flush(self) -> bool:
         """False if the write that was outstanding has failed."""
@@ -88,7 +87,10 @@ class Checkpoints:
             path.unlink(missing_ok=True)
             return None
 
-    def _write(self, pool: str, header: checkpoint_file.Header, body: torch.Tensor, copy_s: float) -> bool:
+    def _write(
+        self, pool: str, header: checkpoint_file.Header, body: torch.Tensor, copied: device.Wait, copy_s: float
+    ) -> bool:
+        copied()
         began = time.thread_time()
         try:
             checkpoint_file.write(files.checkpoint_file(self._folder, header.job, pool), self._partial, header, body)

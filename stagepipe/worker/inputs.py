@@ -7,14 +7,16 @@ import msgspec
 import torch
 
 from stagepipe.errors import PayloadError
-from stagepipe.payload.flat import map_tensors
+from stagepipe.payload.flat import Flat, map_tensors
 from stagepipe.protocol.from_worker import TrialResult
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.to_worker import PoolSettings, Trial
 from stagepipe.transport.connectors import Connectors
 from stagepipe.worker.board import Task
+from stagepipe.worker.cache import KeyedConnector
 from stagepipe.worker.chain import Position
 from stagepipe.worker.checkpoints import Checkpoints
+from stagepipe.worker.device import upload
 from stagepipe.worker.failures import InputLostError
 
 _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
@@ -23,10 +25,13 @@ _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
 class Inputs:
     """Whatever reads from a connector runs on `thread`."""
 
-    def __init__(self, pool: PoolSettings, connectors: Connectors, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, pool: PoolSettings, connectors: Connectors, cache: KeyedConnector, checkpoints: Checkpoints
+    ) -> None:
         self.thread = ThreadPoolExecutor(1, "prefetch")
         self._device = torch.device(pool.device)
         self._connectors = connectors
+        self._cache = cache
         self._checkpoints = checkpoints
 
     def prefetch_all(self, task: Task) -> None:
@@ -57,9 +62,20 @@ class Inputs:
             return position
         if assign.inputs:
             return self._receive(task, assign.inputs[0], 0)
+        if assign.cached_inputs:
+            return self._from_cache(task)
         if not assign.is_first:
             raise InputLostError("its checkpoint is gone")
         return Position(0, 0, {"request_id": assign.job})
+
+    def _from_cache(self, task: Task) -> Position:
+        values: Flat = {"request_id": task.assign.job}
+        for use in task.assign.cached_inputs:
+            if (entry := self._cache.load(use.key)) is None:
+                raise InputLostError("its input is no longer in the cache")
+            values |= entry[0]
+            task.warnings.extend(entry[1])
+        return Position(0, 0, map_tensors(values, lambda tensor: upload(tensor, self._device, copy=False)))
 
     def _receive(self, task: Task, parcel: Parcel, expected_index: int) -> Position:
         began = time.monotonic()
@@ -71,6 +87,6 @@ class Inputs:
             raise InputLostError(f"cannot read the output of {parcel.producer}: {error}") from None
         # A stream's slot is reused at once, while a stage may keep a chunk for as long as it likes.
         is_chunk = parcel.index > 0 or not parcel.last
-        values = map_tensors(values, lambda tensor: tensor.to(self._device, copy=is_chunk))
+        values = map_tensors(values, lambda tensor: upload(tensor, self._device, copy=is_chunk))
         task.receive_s += time.monotonic() - began
         return Position(0, 0, values)

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from stagepipe.errors import PayloadError, StorageError
 from stagepipe.media.fragments import LiveCopy
-from stagepipe.media.writers import ClipWriter, Frames, open_writer
+from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol import files
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.stages.base import Job
+from stagepipe.worker import device
 
 _CHUNKS_AHEAD = 2
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
@@ -48,7 +49,7 @@ class OutputFile:
             self._writes.popleft().result()
         if frames.numel():
             fps = output.get("media.fps") or self._request.fps
-            self._writes.append(self._thread.submit(self._write, frames.cpu().numpy(), fps))
+            self._writes.append(self._thread.submit(self._write, *device.start_download(frames), fps))
 
     def finish(self) -> FileFacts:
         while self._writes:
@@ -66,7 +67,9 @@ class OutputFile:
         if self._writer:
             self._writer.discard()
 
-    def _write(self, frames: Frames, fps: int) -> None:
+    def _write(self, on_host: torch.Tensor, copied: device.Wait, fps: int) -> None:
+        copied()
+        frames = on_host.numpy()
         with _storage_errors():
             if self._writer is None:
                 self._writer = open_writer(

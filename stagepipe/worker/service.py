@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import torch
@@ -15,10 +16,12 @@ from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, Phase, 
 from stagepipe.transport.connectors import Connectors
 from stagepipe.transport.control import ControlClient
 from stagepipe.worker.board import Board, Task
+from stagepipe.worker.cache import KeyedConnector
 from stagepipe.worker.chain import Chain, build_links, describe
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.inputs import Inputs
 from stagepipe.worker.runner import Runner
+from stagepipe.worker.task_run import Tools
 from stagepipe.worker.threads import run_or_exit
 
 M = TypeVar("M", bound=to_worker.Message)
@@ -53,11 +56,12 @@ def _serve(worker: str, control: ControlClient) -> NoReturn:
     board = Board()
     connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket)
     checkpoints = Checkpoints(worker, setup, load.fingerprint, control.send)
-    listener = _Listener(control, chain, board, connectors, Inputs(pool, connectors, checkpoints))
+    cache = KeyedConnector(Path(setup.cache_folder))
+    listener = _Listener(control, chain, board, connectors, Inputs(pool, connectors, cache, checkpoints))
     control.send(Loaded(connectors.send_trials(pool.output_connectors), published))
     listen = (control.send, listener.listen, setup.heartbeat_s)
     threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
-    Runner(setup, chain, board, connectors, checkpoints, control.send).run_forever()
+    Runner(Tools(setup, device, chain, connectors, cache, checkpoints, control.send), board).run_forever()
 
 
 def _await(control: ControlClient, kind: type[M]) -> M:
@@ -123,7 +127,7 @@ class _Listener:
                 self._inputs.prefetch(task, message.parcel)
         elif isinstance(message, to_worker.Room):
             task.consumed = max(task.consumed, message.consumed)
-        elif self._board.take_back(task):
+        elif self._board.take(task):
             task.stop = "abort"  # So that no further chunk is fetched for it.
             self._after_prefetches(lambda: self._give_back(task))
         elif message.mode == "hand_over":

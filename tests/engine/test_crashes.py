@@ -1,11 +1,14 @@
 """SIGKILL of each process, with a job in every state at that moment, on the demo model."""
 
+import itertools
+
 import pytest
 
 from tests.support.server import is_gone, wait_for
 
 STEPS = 8
 FIELDS = {"num_inference_steps": STEPS, "num_frames": 9, "output_format": "mp4"}
+PROMPT, SPACES = "a red circle moving left", itertools.count(1)
 STATES = [
     "completed",
     "decoding",
@@ -25,7 +28,8 @@ def put_a_job_in_every_state(server):
     steering.hold("decoder", STATES.index("decoding"), step=1)
     steering.hold("denoiser", STATES.index("denoising"), step=5)
     steering.hold("encoder", STATES.index("encoding"))
-    jobs = {state: server.submit(seed=seed, **FIELDS) for seed, state in enumerate(STATES)}
+    # The model ignores spaces at a prompt's end, but they keep it from being found in the cache.
+    jobs = {state: server.submit(PROMPT + " " * next(SPACES), seed=seed, **FIELDS) for seed, state in enumerate(STATES)}
     server.finish(jobs["completed"])
     steering.wait_until_at("decoder", jobs["decoding"], 1)
     steering.wait_until_at("denoiser", jobs["denoising"], 5)

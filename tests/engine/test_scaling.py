@@ -93,6 +93,7 @@ def test_a_stage_that_cannot_be_saved_finishes_its_job_before_it_is_replaced(syn
         (("scale", "denoizer", 2), "did you mean 'denoiser'?"),
         (("scale", "denoiser", 5000), "replicas: expected an integer"),
         (("drain", "no/such"), "there is no worker 'no/such'"),
+        (("cordon", "cpu"), "only a GPU can be cordoned"),
         (("uncordon", "cuda:99"), "does not name one visible GPU"),
     ],
 )
@@ -116,6 +117,8 @@ class TestPlacementOnGpus:
             await engine.open()
             engine.orchestrator.has_started = True
             engine.orchestrator.fleet.reconcile()
+            engine.at_start = len(engine.orchestrator.fleet.seats_of("denoiser"))
+            engine.scaling.settle()
             return engine
 
         engines = []
@@ -133,7 +136,9 @@ class TestPlacementOnGpus:
     async def test_new_replicas_take_free_cards_until_the_config_says_otherwise(self, launch):
         engine = await launch()
         await engine.scaling.scale("denoiser", 3)
-        assert self.cards(engine) == self.cards(await launch()) == ["cuda:0", "cuda:3", "cuda:4"]
+        cards, engine = self.cards(engine), await launch()
+        assert cards == self.cards(engine) == ["cuda:0", "cuda:3", "cuda:4"]
+        assert engine.at_start == 1  # A count that does not fit must not prevent every later start.
         assert len(self.cards(await launch(**{"stages.denoiser.replicas": 2}))) == 2
         assert len(self.cards(await launch())) == 1
 
@@ -155,6 +160,6 @@ class TestPlacementOnGpus:
         assert self.cards(engine) == ["cuda:3"]
         engine = await launch()
         assert self.cards(engine) == ["cuda:3"]
-        await engine.scaling.uncordon("GPU-0")
+        await engine.scaling.cordon("GPU-0", False)
         await engine.scaling.drain("denoiser-0", cordon=False)
         assert self.cards(engine) == ["cuda:0"]

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.to_worker import Assign, Feed
 from stagepipe.scheduler import commands, events
-from tests.scheduler.scenario import Order, undisturbed_outputs
+from tests.scheduler.scenario import ENTRY_BYTES, Order, undisturbed_outputs
 
 
 class ViolationError(AssertionError):
@@ -166,6 +166,8 @@ class Audit:
             booked = scheduler.workers[name].tasks
             if booked.keys() != held.keys():
                 require(False, "credits not conserved: {} holds {}, booked {}", name, list(held), list(booked))
+        in_use = len(self.world.cache) * ENTRY_BYTES
+        require(in_use <= scheduler.cache.nbytes <= scheduler.policy.cache_bytes, "the cache is over its budget")
         for pool in scheduler.pools:
             require(len(pool.paused) <= scheduler.policy.max_paused, "too many jobs are paused in {}", pool.name)
             ahead = [job for job in scheduler.jobs.values() if job.done[pool.index] < 1]
@@ -191,6 +193,7 @@ class Audit:
             "paused jobs": [job.id for pool in scheduler.pools for job in pool.paused],
             "busy pools": [pool.name for pool in scheduler.pools if pool.busy.workers],
             "jobs that never left a worker": self._running,
+            "held cache entries": [key for key, entry in scheduler.cache._entries.items() if entry.holders],
             "timers": [] if scheduler.next_deadline is None else [scheduler.next_deadline],
             "dead workers": scheduler.workers.keys() - alive,
             "arenas": self._arenas.keys() - alive,

@@ -9,7 +9,7 @@ from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import Manifest, Parcel
 from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop
-from tests.scheduler.scenario import HEARTBEAT_S, Stage, first_digest, mix
+from tests.scheduler.scenario import HEARTBEAT_S, Stage, first_digest, mix, undisturbed_outputs
 
 MANIFEST = Manifest({}, nbytes=1000)
 _FILE = FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=1)
@@ -150,6 +150,9 @@ class ModelWorker:
             return saved
         if assign.inputs:
             return self._read(task, assign.inputs[0], 0)
+        if assign.cached_inputs and self.world.is_cached(assign.cached_inputs[0].key):
+            self.world.counts["cache hit"] += 1
+            return Position(undisturbed_outputs(self.world.stages, self.world.orders[assign.job])[0][0])
         return None if self.pool else Position(first_digest(assign.job))
 
     def _read(self, task, parcel, expected):
@@ -176,7 +179,9 @@ class ModelWorker:
             attempt = task.assign.attempt
             try:
                 yield from self._compute(task)
-                outcome = reports.Finished(attempt=attempt, output=task.output)
+                self.world.cache.update(use.key for use in task.assign.cache if use.save)
+                cached = {use.key: use.max_bytes for use in task.assign.cache if self.world.is_cached(use.key)}
+                outcome = reports.Finished(attempt=attempt, output=task.output, cached=cached)
             except EndedError as ended:
                 kind = ended.args[0]
                 outcome = reports.Failed(attempt, kind, "simulated") if kind else reports.Released(attempt)

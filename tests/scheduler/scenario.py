@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from stagepipe.scheduler.state import Policy
 
 HEARTBEAT_S = 1.5
+ENTRY_BYTES = 100_000
 POLICY = Policy(heartbeat_limit_s=5.0, max_queue_s=1e6, max_run_s=None, max_crashes=3)
 
 
@@ -23,6 +24,8 @@ class Stage:
     connector: str = "shm"
     checkpoints: float = 0.0
     """The chance that a checkpoint is due after a step."""
+    max_batch: int = 1
+    """Only the scheduler is told. The model of a worker runs one task at a time."""
     routing: str = "least_loaded"
 
     @property
@@ -61,6 +64,8 @@ class Order:
     steps: int | None = None
     """In the stages that can pause, in place of their own."""
     affinity_key: str | None = None
+    prompt: str | None = None
+    """Names the cache entry that holds the first stage's output."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,7 @@ _RATES = {
     "out_of_memory": 0.03,
     "storage": 0.25,
     "corrupt checkpoint": 0.3,
+    "lost cache entry": 0.3,
 }
 _INCIDENTS = {"crash_any": 4, "freeze_any": 3, "cancel_any": 3, "drain_any": 3, "restart": 1, "shut_down": 1}
 _FLAWS = ("crash", "crash", "hang", "stage_error", "out_of_memory", "needs_low_memory")
@@ -130,6 +136,7 @@ def draw(rng):
             flaw=flaw if rng.random() < flaw_rate else None,
             steps=rng.choice((None, 1, 8)),
             affinity_key=rng.choice((None, "a", "b")),
+            prompt=rng.choice((None, "x", "x", "x", "y", "z")) if stages[0].streams_from is None else None,
         )
         script.append((at, "submit", order))
     for incident, most in _INCIDENTS.items():
@@ -142,6 +149,7 @@ def draw(rng):
         max_crashes=rng.randint(1, 3),
         order=rng.choice(("shortest_first", "shortest_first", "fifo")),
         max_paused=rng.choice((0, 1, 16)),
+        cache_bytes=rng.choice((0, ENTRY_BYTES, 2 * ENTRY_BYTES)),
         stream_window=rng.choice((1, 2, 2, 3)),
     )
     rates = {fault: rate for fault, rate in _RATES.items() if rng.random() < 0.4}

@@ -91,6 +91,15 @@ def test_after_a_tenfold_jump_it_settles_on_the_planners_counts_without_oscillat
     assert len(cluster.scheduler.jobs) < 40
 
 
+@pytest.mark.parametrize("per_minute", [1, 3])
+def test_long_jobs_that_arrive_at_random_do_not_make_it_flap(per_minute):
+    cluster, shapes, hours = Cluster(cards=64), (JobShape(steps=25),), 3
+    cluster.simulation.play(Workload(jobs=70 * hours * per_minute, rate=per_minute / 60, shapes=shapes))
+    cluster.simulation.run(3600 * hours)
+    assert cluster.turns("denoiser", since=0) <= hours, cluster.history
+    assert cluster.counts == pytest.approx(replicas_for(PROFILE, per_minute / 60, shapes), abs=2)
+
+
 def test_with_too_few_cards_it_moves_them_until_it_has_the_planners_split():
     cluster = Cluster(cards=13, replicas={"encoder": 10, "denoiser": 2})
     cluster.serve(1.2, 900)

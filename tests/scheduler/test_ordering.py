@@ -6,7 +6,7 @@ import pytest
 
 from stagepipe.protocol.from_worker import Finished
 from stagepipe.protocol.to_worker import Assign, Stop
-from stagepipe.scheduler import commands, forecast
+from stagepipe.scheduler import commands, events, forecast
 from tests.scheduler.scenario import Order, Stage
 from tests.scheduler.test_policy import DECODER, ENCODER, all_complete, messages, outcomes, said, start
 
@@ -60,6 +60,36 @@ def test_a_long_job_ends_under_a_flood_of_short_ones(replicas):
     assert 2 * length_s < ended_at(world)["long0"] < (1.25 / world.scheduler.policy.ageing + 2) * length_s
 
 
+def test_a_job_ages_also_while_an_older_one_runs():
+    world = pipeline(replicas=2)
+    world.submit(Order("oldest", steps=4000, priority=-1))
+    for number in range(500):
+        world.after(number * 0.4, world.submit, Order(f"short{number}", steps=2))
+    world.after(1, world.submit, Order("long", steps=40))
+    assert ended_at(world)["long"] < 7 * 40 * STEP_S
+
+
+def test_inputs_that_a_scale_down_gave_back_do_not_block_an_urgent_job():
+    world = pipeline(replicas=16)
+    world.respawns = False
+    submit_long(world, 40)
+    world.run_for(2)
+    for number in range(14):
+        world.tell(events.Drain(f"denoiser-{number}"))
+    world.run_for(2)
+    world.submit(Order("urgent", steps=4, priority=-1))
+    assert ended_at(world)["urgent"] < 4 + 7 * STEP_S
+
+
+def test_an_encoder_whose_outputs_would_die_with_it_is_drained_without_waiting_for_them():
+    world = start(replace(ENCODER, connector="cuda_ipc"), DENOISER, DECODER)
+    submit_long(world)
+    world.run_for(1)
+    world.tell(events.Drain("encoder-0"))
+    assert all_complete(world) and no_step_was_repeated(world)
+    assert said(world, commands.Drained)[0][0] == 1
+
+
 def test_fifo_lets_only_priority_pass():
     world = pipeline(policy={"order": "fifo"})
     submit_long(world, 2)
@@ -87,6 +117,16 @@ def test_urgent_jobs_displace_as_many_workers_as_they_need_all_at_once(credits):
     ends = ended_at(world)
     assert max(ends[f"urgent{number}"] for number in range(3)) < 1.1 + 102 * STEP_S
     assert world.counts["preempted"] == 3 and no_step_was_repeated(world)
+
+
+@pytest.mark.parametrize(("running", "is_full"), [(2, False), (3, True)])
+def test_a_job_that_can_join_the_batch_displaces_nothing(running, is_full):
+    world = pipeline(credits=4, max_batch=3)
+    submit_long(world, running)
+    world.run_for(1)
+    world.submit(Order("urgent", steps=2, priority=-1))
+    world.run_for(0.1)
+    assert bool(messages(world, Stop)) == is_full
 
 
 def test_an_urgent_job_is_next_at_a_stage_that_cannot_pause():

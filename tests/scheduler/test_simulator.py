@@ -21,7 +21,12 @@ def sweep(scheduler_class=Scheduler):
 def test_seeds_pass_and_meet_every_kind_of_fault():
     faults = {"death", "freeze", "kill", "report from a fenced worker", "front restart", "suspend", "poison crash"}
     faults |= {"poison hang", "lost", "late", "repeated", "corrupt checkpoint", "resumed from a checkpoint"}
-    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "hand_over")} | {"drained", "preempted"}
+    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "hand_over")} | {
+        "drained",
+        "preempted",
+        "cache hit",
+        "lost cache entry",
+    }
     faults |= {f"retry: {code}" for code in ("worker_crashed", "out_of_memory", "input_lost", "storage")}
     ends = ("completed", "cancelled", "deadline_exceeded", "queue_timeout", "run_timeout", "stage_error")
     faults |= {f"end: {code}" for code in (*ends, "out_of_memory", "worker_crashed")}

@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 
 from stagepipe.protocol import from_worker as reports
+from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.jobs import CANCELLED
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.to_worker import Assign, Stop
@@ -14,17 +15,23 @@ from stagepipe.scheduler.scheduler import Scheduler
 from stagepipe.scheduler.state import PoolSpec
 from tests.scheduler.audit import Audit, require
 from tests.scheduler.model_worker import ModelWorker
-from tests.scheduler.scenario import HEARTBEAT_S
+from tests.scheduler.scenario import ENTRY_BYTES, HEARTBEAT_S
 
 _HORIZON_S = 3000.0
 _SHUTDOWN_S = 3.0
 
 
-def submit_event(order, checkpoints=frozenset()):
+def submit_event(order, checkpoints=frozenset(), first_pool=None):
     shape = {"width": 2, "height": 2, "num_frames": 1, "fps": 1, "num_inference_steps": order.steps or 1}
     request = ResolvedRequest(prompt="", seed=0, priority=order.priority, affinity_key=order.affinity_key, **shape)
     return events.Submit(
-        job=order.id, request=request, step_limit_s=order.step_limit_s, deadline=order.deadline, checkpoints=checkpoints
+        job=order.id,
+        request=request,
+        step_limit_s=order.step_limit_s,
+        deadline=order.deadline,
+        checkpoints=checkpoints,
+        cache={first_pool: (CacheUse("output", order.prompt, ENTRY_BYTES),)} if order.prompt else {},
+        may_skip_first=True,
     )
 
 
@@ -135,6 +142,8 @@ class World:
                 self.files.pop(attempt, None)
             case commands.DropCheckpoint(job, pool):
                 self.checkpoints.pop((job, pool), None)
+            case commands.DropCacheEntry(key):
+                self.cache.discard(key)
             case commands.JobRetried(_, cause):
                 self.counts[f"retry: {cause.code}"] += 1
             case commands.JobCompleted(job, attempt):
@@ -146,9 +155,13 @@ class World:
                 self.ends[job] = command
 
     def _start_front(self):
-        specs = [PoolSpec(stage.name, stage.credits, stage.max_waiting_outputs, stage.routing) for stage in self.stages]
+        specs = [
+            PoolSpec(stage.name, stage.credits, stage.max_waiting_outputs, stage.routing, stage.max_batch)
+            for stage in self.stages
+        ]
         self.scheduler = self._scheduler_class(specs, self.scenario.policy)
         self.audit = Audit(self)
+        self.cache = set()
         self.files = {}  # attempt -> digest
         self.assigned = defaultdict(list)
         self.checkpoints = {key: saved for key, saved in self.checkpoints.items() if key[0] not in self.ends}
@@ -166,7 +179,8 @@ class World:
 
     def submit(self, order):
         self.orders[order.id] = order
-        self.tell(submit_event(order, frozenset(pool for job, pool in self.checkpoints if job == order.id)))
+        checkpoints = frozenset(pool for job, pool in self.checkpoints if job == order.id)
+        self.tell(submit_event(order, checkpoints, self.stages[0].name))
 
     def cancel(self, job):
         self.tell(events.Cancel(job, CANCELLED))
@@ -258,6 +272,11 @@ class World:
         """Busy ones are likelier."""
         names = [name for name, w in self.workers.items() if w.alive for _ in range(4 if w.held else 1)]
         return self.rng.choice(names) if names else None
+
+    def is_cached(self, key):
+        if key in self.cache and self.strikes("lost cache entry"):
+            self.cache.remove(key)
+        return key in self.cache
 
     def load_checkpoint(self, job, pool):
         if (job, pool) in self.checkpoints:

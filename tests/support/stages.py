@@ -71,10 +71,19 @@ def _steerable(base, pool):
 
 
 SyntheticEncoder = _steerable(synthetic.SyntheticEncoder, "encoder")
-SyntheticDenoiser = _steerable(synthetic.SyntheticDenoiser, "denoiser")
 SyntheticDecoder = _steerable(synthetic.SyntheticDecoder, "decoder")
 WanEncoder = _steerable(encoder.WanEncoder, "encoder")
 WanDenoiser = _steerable(denoiser.WanDenoiser, "denoiser")
+
+
+class SyntheticDenoiser(_steerable(synthetic.SyntheticDenoiser, "denoiser")):
+    def batch(self, steps):
+        jobs = [job for job, _, _ in steps]
+        if not jobs[0].warm_up:
+            with (_folder() / "batches").open("a") as log:
+                log.write(" ".join(job.id for job in jobs) + "\n")
+            _act(_folder() / f"fault.batch.{jobs[0].request.seed}.{steps[0][2]}")
+        super().batch(steps)
 
 
 class WanDecoder(_steerable(decoder.WanDecoder, "decoder")):

@@ -4,11 +4,12 @@ import torch
 
 from stagepipe.errors import StartupError
 from stagepipe.payload.types import Embed, OmniPayload
+from stagepipe.protocol.caching import CacheEntry, CacheRules
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.components import Component, component_class
 from stagepipe.stages.wan import internals
-from stagepipe.stages.wan.family import TEXT_TOKENS, read_family, uses_guidance
+from stagepipe.stages.wan.family import TEXT_TOKENS, read_family
 from stagepipe.stages.wan.image_encoder import ImageEncoder
 
 
@@ -23,6 +24,14 @@ class WanEncoder(Stage):
 
     def output_size(self) -> SizeRule:
         return self._family.payload_size(latents=0, conditions=True)
+
+    def cache_rules(self) -> CacheRules:
+        most = TEXT_TOKENS * self._family.text_width * torch.float32.itemsize
+        entries = {
+            "embed.prompt": CacheEntry(depends_on=("prompt",), max_bytes=most),
+            "embed.negative_prompt": CacheEntry(depends_on=("negative_prompt",), max_bytes=most, only_if="is_guided"),
+        }
+        return CacheRules(entries=entries, is_whole_output=True, unless="has_image")
 
     def components(self) -> tuple[str, ...]:
         return "tokenizer", "text_encoder", *(self._images.components() if self._images else ())
@@ -44,13 +53,16 @@ class WanEncoder(Stage):
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
         request = job.request
-        prompt = self._encode(job, "prompt", request.prompt)
-        negative = self._encode(job, "negative_prompt", request.negative_prompt) if uses_guidance(request) else None
+        prompt = self._embedding(job, "prompt")
+        negative = self._embedding(job, "negative_prompt") if request.is_guided else None
         payload = OmniPayload(embed=Embed(prompt=prompt, negative_prompt=negative))
         if self._images and (image := job.reference_image()):
             payload.embed.image = self._images.embedding(image)
             payload.image_latent = self._images.latent(image, request)
         return payload
+
+    def _embedding(self, job: Job, field: str) -> torch.Tensor:
+        return job.cached(f"embed.{field}", lambda: self._encode(job, field, getattr(job.request, field)))
 
     def _encode(self, job: Job, field: str, text: str) -> torch.Tensor:
         text = internals.clean_prompt(text)

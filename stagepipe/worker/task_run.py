@@ -1,0 +1,238 @@
+"""One task, from its first input to its report."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from stagepipe.payload.flat import Flat, flatten
+from stagepipe.payload.trajectory import Trajectory
+from stagepipe.protocol import files, from_worker
+from stagepipe.protocol.from_worker import Failed, Finished, Progress, Released
+from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.to_worker import Setup
+from stagepipe.stages.base import Job
+from stagepipe.transport.connectors import Connectors
+from stagepipe.worker import failures, memory
+from stagepipe.worker.board import Board, StoppedError, Task
+from stagepipe.worker.cache import JobCache, KeyedConnector
+from stagepipe.worker.chain import Chain, Position, Stepped, Upcoming
+from stagepipe.worker.checkpoints import Checkpoints
+from stagepipe.worker.device import Stopwatch
+from stagepipe.worker.output_file import OutputFile
+from stagepipe.worker.previews import Previews
+from stagepipe.worker.threads import run_or_exit
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Tools:
+    """What all of a worker's tasks use."""
+
+    setup: Setup
+    device: torch.device
+    chain: Chain
+    connectors: Connectors
+    cache: KeyedConnector
+    checkpoints: Checkpoints
+    send: Callable[[from_worker.FromWorker], None]
+    file_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "output"))
+    steps_run: int = 0
+
+
+class TaskRun:
+    def __init__(self, task: Task, tools: Tools, board: Board) -> None:
+        self.task = task
+        self.ran_out_of_memory = False
+        self._tools, self._chain, self._send, self._board = tools, tools.chain, tools.send, board
+        self._attempt = task.assign.attempt
+        self._cache = JobCache(tools.cache, task.assign.cache, tools.device)
+        self._job = self._make_job()
+        self._file = self._make_file() if task.assign.next is None else None
+        self._began = self._saved_at = time.monotonic()
+        self._stopwatch = Stopwatch(tools.device)
+        self._unreported_s = self._send_s = self._fraction = 0.0
+        self._batch_size = 1
+        self._has_checkpoint = self._has_just_resumed = self._is_streaming = False
+        self._last_parcel: Parcel | None = None
+
+    def steps(self) -> Iterator[Upcoming]:
+        """Does the whole task, stopping before each step that may be shared with others."""
+        outcome: Failed | Released | None = None
+        try:
+            yield from self._compute()
+        except StoppedError:
+            outcome = Released(self._attempt, time.monotonic() - self._began)
+        except Exception as error:
+            if failures.breaks_the_device(error):
+                raise
+            outcome = self._failed(error)
+            self.ran_out_of_memory = outcome.kind == "out_of_memory"
+        if self.task.stop == "pause":
+            self._tools.checkpoints.flush()
+        if self.task.inputs:
+            wait(self.task.inputs)  # A prefetch must not read a slot after it has been given back.
+        peak_mb = memory.peak_mb(self._tools.device)
+        if self._file:
+            self._tools.file_thread.submit(run_or_exit, self._send, self._conclude, outcome, peak_mb)
+        else:
+            self._conclude(outcome, peak_mb)
+
+    def join_round(self, share_s: float, batch_size: int) -> None:
+        """A step costs its share of the batch's time, and nothing of the time spent on other tasks."""
+        self._stopwatch.restart()
+        self._unreported_s, self._batch_size = share_s, batch_size
+
+    def _make_job(self) -> Job:
+        assign = self.task.assign
+        job = Job(assign.job, assign.request, self.task.warnings, assign.low_memory, assign.warm_up, cache=self._cache)
+        job.image_file = Path(assign.image_file) if assign.image_file else None
+        if job.request.wants_trajectory:
+            folder = files.checkpoint_file(Path(self._tools.setup.checkpoint_folder), job.id, files.TRAJECTORY)
+            job.trajectory = Trajectory(folder)
+        return job
+
+    def _make_file(self) -> OutputFile:
+        def on_fragment(end: int) -> None:
+            self._send(from_worker.Fragment(self._attempt, end))
+
+        folder, thread = Path(self._tools.setup.work_folder), self._tools.file_thread
+        return OutputFile(folder, self._attempt, self._job, thread, on_fragment if self.task.assign.live else None)
+
+    def _compute(self) -> Iterator[Upcoming]:
+        task, jobs = self.task, self._chain.views_of(self._job)
+        previews = Previews(self._chain, self._attempt, self._send)
+        for start in self._inputs():
+            if start.step or start.link:
+                logger.info("resuming after step %d", start.step, extra={"job": self._job.id})
+                self._has_checkpoint = self._has_just_resumed = True
+            for stepped in self._chain.run_in_batch(jobs, start):
+                if isinstance(stepped, Upcoming):
+                    if not self._is_streaming:
+                        yield stepped
+                    if task.stop == "abort":
+                        raise StoppedError
+                    continue
+                self._report(stepped)
+                if task.watched:
+                    previews.offer(jobs, stepped)
+                if stepped.output is not None and stepped.link == len(jobs) - 1:
+                    self._emit(stepped.output)
+                stop = task.stop  # Read once: a pause that came after the decision to save would lose steps.
+                is_leaving = stop == "pause" or task.hand_over
+                is_saved = stop != "abort" and self._save_if_due(stepped, is_leaving)
+                if stepped.last and stepped.link == len(jobs) - 1:
+                    continue
+                # With the disk full, the job is better finished here.
+                if stop or (is_leaving and is_saved and self._tools.checkpoints.flush()):
+                    raise StoppedError
+
+    def _inputs(self) -> Iterator[Position]:
+        steps = self._chain.links[0].stage.count_steps(self._job)
+        self._send(Progress(attempt=self._attempt, step=0, steps=steps, fraction=0.0, steps_run=self._tools.steps_run))
+        while True:
+            if not self.task.inputs or self.task.stop:
+                self._wait(lambda: self.task.inputs)
+            start = self.task.inputs.popleft().result()
+            index, last = start.values.get("meta.chunk_index", 0), start.values.get("meta.last_chunk", True)
+            if index or not last:
+                self._is_streaming = True
+                self._send(from_worker.Consumed(self._attempt, index + 1))
+            yield start
+            if last:
+                return
+
+    def _wait(self, condition: Callable[[], object]) -> None:
+        """For another worker, which is no part of a step's time."""
+        self._unreported_s += self._stopwatch.lap_s()
+        self._board.wait(self.task, condition)
+        self._stopwatch.restart()
+
+    def _report(self, stepped: Stepped) -> None:
+        if not self._is_streaming:
+            self._fraction = self._chain.fraction_done(stepped) or self._fraction
+        self._tools.steps_run += not self._job.warm_up
+        progress = Progress(
+            attempt=self._attempt,
+            step=stepped.step,
+            steps=stepped.steps,
+            fraction=self._fraction,
+            steps_run=self._tools.steps_run,
+            seconds=self._unreported_s + self._stopwatch.lap_s(),
+            repeats=self._chain.links[stepped.link].stage.State is not None,
+            resumed=self._has_just_resumed,
+        )
+        self._send(progress)
+        self._unreported_s, self._has_just_resumed = 0.0, False
+
+    def _emit(self, output: Flat) -> None:
+        if self._file:
+            self._file.put(output)
+            return
+        task, slots, connectors = self.task, self.task.assign.slots, self._tools.connectors
+        index, last = output["meta.chunk_index"], output["meta.last_chunk"]
+        if index >= len(slots):
+            self._wait(lambda: index - task.consumed < len(slots))
+        # Trials are held only with the next pool. A job that skips it takes the connector that always works.
+        connector = connectors.output if task.assign.next == self._tools.setup.pool.next else connectors["shm"]
+        began = time.monotonic()
+        parcel = connector.send(slots[index % len(slots)], output, index, last)
+        self._send_s += time.monotonic() - began
+        if last:
+            self._last_parcel = parcel
+        else:
+            self._send(from_worker.Chunk(self._attempt, parcel))
+
+    def _save_if_due(self, stepped: Stepped, is_leaving: bool) -> bool:
+        checkpoints, job = self._tools.checkpoints, self._job
+        is_wanted = checkpoints.enabled or self.task.hand_over
+        if self._is_streaming or job.warm_up or not (is_wanted and self._chain.can_save(stepped.link)):
+            return False
+        is_due = is_leaving or checkpoints.is_due(time.monotonic() - self._saved_at, self._batch_size)
+        if stepped.output is None:
+            if is_due:
+                checkpoints.save(job, Position(stepped.link, stepped.step, flatten(stepped.state)))
+                self._saved_at, self._has_checkpoint = time.monotonic(), True
+            return is_due
+        if stepped.link + 1 < len(self._chain.links):
+            checkpoints.save(job, Position(stepped.link + 1, 0, stepped.output))
+            return True
+        if self._last_parcel and (is_due or self._has_checkpoint or not self._last_parcel.outlives_producer):
+            checkpoints.save(job, Position(0, 0, stepped.output), self.task.assign.next)
+        return False
+
+    def _conclude(self, outcome: Finished | Failed | Released | None, peak_mb: float) -> None:
+        """For the last pool this runs on the file's thread, so that the next job need not wait for the encoder."""
+        if outcome is None:
+            try:
+                output = self._file.finish() if self._file else self._last_parcel
+                assert output is not None
+                outcome = Finished(
+                    attempt=self._attempt,
+                    output=output,
+                    seconds=time.monotonic() - self._began,
+                    send_s=self._send_s,
+                    receive_s=self.task.receive_s,
+                    peak_memory_mb=peak_mb,
+                    warnings=tuple(dict.fromkeys(self._job.warnings)),
+                    cached=self._cache.sizes,
+                )
+            except Exception as error:  # noqa: BLE001 - a bad file fails its job alone
+                outcome = self._failed(error)
+        if self._file and not isinstance(outcome, Finished):
+            self._file.discard()
+        if self._job.trajectory and not isinstance(outcome, Finished):
+            # It may have been written after the job's end.
+            self._send(from_worker.Checkpointed(self._job.id, files.TRAJECTORY))
+        self._send(outcome)
+        self._board.remove(self.task)
+
+    def _failed(self, error: Exception) -> Failed:
+        kind, message = failures.kind_of(error), failures.explain(error)
+        logger.warning(message, exc_info=error if kind == "stage_error" else None, extra={"job": self._job.id})
+        return Failed(self._attempt, kind, message)
