@@ -28,7 +28,7 @@ class _Formatter(logging.Formatter):
 
 def _printable(text: str) -> str:
     """Escape line breaks and terminal codes, so that a user's text cannot pose as a log line."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def configure(level: str, log_format: str, **tags: str) -> None:

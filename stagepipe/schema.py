@@ -65,6 +65,13 @@ def _describe_type(cls: type) -> types.Type:
     return types.type_info(cls)
 
 
+@cache
+def _fields_of(cls: type) -> tuple[dict[str, types.Field], list[str]]:
+    kind = _describe_type(cls)
+    assert isinstance(kind, types.StructType)
+    return {field.encode_name: field for field in kind.fields}, [f.encode_name for f in kind.fields if f.required]
+
+
 def _read(kind: types.Type, value: object, path: KeyPath, unknown: list[str] | None) -> Any:
     result = _try(kind, value, path, unknown)
     if result is _MISMATCH:
@@ -77,8 +84,10 @@ def _try(kind: types.Type, value: object, path: KeyPath, unknown: list[str] | No
         case types.Metadata():
             return _try(kind.type, value, path, unknown)
         case types.UnionType():
-            results = (_try(member, value, path, unknown) for member in kind.types)
-            return next((result for result in results if result is not _MISMATCH), _MISMATCH)
+            for member in kind.types:
+                if (result := _try(member, value, path, unknown)) is not _MISMATCH:
+                    return result
+            return _MISMATCH
         case types.StructType() if isinstance(value, Mapping):
             return _read_struct(kind, value, path, unknown)
         case types.ListType() if isinstance(value, list | tuple) and len(value) >= (kind.min_length or 0):
@@ -105,7 +114,7 @@ def _try(kind: types.Type, value: object, path: KeyPath, unknown: list[str] | No
 def _read_struct(
     kind: types.StructType, data: Mapping[Any, object], path: KeyPath, unknown: list[str] | None
 ) -> dict[str, Any]:
-    fields = {field.encode_name: field for field in kind.fields}
+    fields, required = _fields_of(kind.cls)
     values = {}
     for key, value in data.items():
         if key not in fields:
@@ -114,9 +123,9 @@ def _read_struct(
             unknown.append(dotted((*path, str(key))))
         elif value is not None:
             values[key] = _read(fields[key].type, value, (*path, key), unknown)
-    for name, field in fields.items():
-        if field.required and name not in values:
-            raise FieldError((*path, name), f"is required, as {_expected(field.type)}")
+    for name in required:
+        if name not in values:
+            raise FieldError((*path, name), f"is required, as {_expected(fields[name].type)}")
     return values
 
 
@@ -140,7 +149,8 @@ def _text(kind: types.StrType, value: str, path: KeyPath) -> Any:
         value.encode()
     except UnicodeEncodeError:
         raise FieldError(path, "is not valid Unicode text") from None
-    if len(value) < (kind.min_length or 0) or (kind.pattern and not re.search(kind.pattern, value)):
+    is_too_long = kind.max_length is not None and len(value) > kind.max_length
+    if is_too_long or len(value) < (kind.min_length or 0) or (kind.pattern and not re.search(kind.pattern, value)):
         return _MISMATCH
     return value
 

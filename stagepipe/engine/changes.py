@@ -19,8 +19,11 @@ class Changes:
         await self._event.wait()
 
     async def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        if timeout_s is None:
+            while not condition():
+                await self.wait_for_next()
+            return True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not condition():
-                    await self.wait_for_next()
+                await self.wait_until(condition)
         return bool(condition())

@@ -29,12 +29,14 @@ class JobHandle:
     watchers: int = 0
     has_had_listener: bool = False
     changes: Changes = field(default_factory=Changes)
+    end: Changes = field(default_factory=Changes)
+    """Notified only at the end, so that a caller who just waits is not woken by every step."""
 
     def path_of(self, name: str) -> Path:
         return self.files.get(name) or self.results / name
 
     async def wait(self, timeout_s: float | None = None) -> bool:
-        return await self.changes.wait_until(lambda: self.record.state.ended, timeout_s)
+        return await self.end.wait_until(lambda: self.record.state.ended, timeout_s)
 
     async def result(self) -> Result:
         await self.wait()

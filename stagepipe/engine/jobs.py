@@ -71,6 +71,13 @@ class Jobs:
     @contextlib.asynccontextmanager
     async def blocking(self, submission: Submission) -> AsyncIterator[JobHandle]:
         """A job that lasts as long as its caller waits for it. It is retried like any other, but not stored."""
+        if submission.request.image is None:  # Then accepting it never waits, and so cannot be cut short.
+            job = await self._accept(submission, durable=False)
+            try:
+                yield job
+            finally:
+                self._let_go(job)
+            return
         accepting = self._vitals.carry_through(self._accept(submission, durable=False))
         try:
             yield await asyncio.shield(accepting)
@@ -130,8 +137,11 @@ class Jobs:
 
     def _release(self, accepting: asyncio.Task[LiveJob]) -> None:
         if not accepting.cancelled() and not accepting.exception():
-            self.abandon(job := accepting.result())
-            job.delete_files()
+            self._let_go(accepting.result())
+
+    def _let_go(self, job: LiveJob) -> None:
+        self.abandon(job)
+        job.delete_files()
 
     async def _accept_once(self, submission: Submission, idempotency: Idempotency) -> JobHandle:
         try:

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import get_args
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -47,9 +47,10 @@ class LiveJob(JobHandle):
     progress: Counter[int] = field(default_factory=Counter)
     written: dict[int, FileFacts] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
+    is_live: bool = False
     ending: bool = False
 
-    @property
+    @cached_property
     def parts(self) -> list[str]:
         return [self.record.part(index) for index in range(self.record.request.n)]
 
@@ -94,7 +95,7 @@ class LiveJobs:
         self.changes.notify()
 
     def schedule(self, job: LiveJob, model: ServedModel, live: bool = True, warm_up: bool = False) -> None:
-        record, request, job.model = job.record, job.record.request, model
+        record, request, job.model, job.is_live = job.record, job.record.request, model, live
         if not warm_up:
             self.recent.note(job, job.timeline)
         deadline = None
@@ -177,13 +178,13 @@ class LiveJobs:
     def _on_progress(self, job: LiveJob, index: int, news: commands.JobProgressed) -> None:
         record = job.record
         assert job.model
-        self.waiting -= record.state is JobState.WAITING
-        record.state = JobState.RUNNING
+        if record.state is JobState.WAITING:
+            self.waiting -= 1
+            record.state = JobState.RUNNING
+            logger.info("started", extra={"job": record.id, "stage": news.pool})
         job.progress[index] = max(job.progress[index], job.model.progress(news.pool, news.fraction))
         record.progress = job.progress.total() // record.request.n
         job.latest = ProgressEvent(record.id, news.pool, news.step, news.steps, record.progress)
-        if news.step == 0:
-            logger.info("started", extra={"job": news.job, "stage": news.pool})
 
     def _on_live_output(self, job: LiveJob, output: Preview | Fragment) -> None:
         if isinstance(output, Preview):
@@ -199,7 +200,12 @@ class LiveJobs:
 
     def _on_output(self, job: LiveJob, index: int, news: commands.JobCompleted) -> None:
         record = job.record
-        for kind in get_args(files.FileKind):
+        kinds: dict[files.FileKind, bool] = {
+            "output": True,
+            "stream": job.is_live and not index,
+            "trajectory": record.request.wants_trajectory,
+        }
+        for kind in [kind for kind, is_written in kinds.items() if is_written]:
             job.files[record.file_name(kind, index)] = files.output_file(self._folders.work, news.attempt, kind)
         job.written[index] = news.file
         record.warnings = list(dict.fromkeys([*record.warnings, *news.warnings]))
@@ -239,6 +245,7 @@ class LiveJobs:
         job.record = record
         if record.id != WARM_UP:
             self.metrics.on_end(record)
+        job.end.notify()
         job.changes.notify()
         for part, pool in job.checkpoints:
             self._drop_checkpoint(part, pool)
@@ -249,9 +256,9 @@ class LiveJobs:
             logger.info("completed in %.2f s", record.usage.inference_time_s, extra={"job": record.id})
 
     def _drop_checkpoint(self, part: str, pool: str) -> None:
-        path = files.checkpoint_file(self._folders.checkpoints, part, pool)
+        path = f"{self._folders.checkpoints}/{files.checkpoint_name(part, pool)}"  # Mostly absent, so kept cheap.
         with contextlib.suppress(OSError):
-            shutil.rmtree(path) if pool == files.TRAJECTORY else path.unlink()
+            shutil.rmtree(path) if pool == files.TRAJECTORY else os.unlink(path)  # noqa: PTH108
 
 
 def _with_files_that_exist(record: JobRecord, job: JobHandle) -> JobRecord:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
@@ -23,6 +24,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.peak_memory_bytes = dict.fromkeys(stages, 0.0)
         ProcessCollector(PREFIX, registry=self.registry)
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))  # That is slower than the count itself.
         by_stage = {"stage": stages}
         outcomes = [state.value for state in JobState if state.ended]
         self._jobs = self._counter("jobs", "Jobs that have ended.", outcome=outcomes)
@@ -42,27 +44,27 @@ class Metrics:
     def on_report(self, stage: str, report: from_worker.WorkReport) -> None:
         match report:
             case from_worker.Progress() if report.step:
-                self._step.labels(stage).observe(report.seconds)
+                self._series(self._step, stage).observe(report.seconds)
                 if report.resumed:
-                    self._resumes.labels(stage).inc()
+                    self._series(self._resumes, stage).inc()
             case from_worker.Chunk():
-                self._sent.labels(stage).inc(report.parcel.manifest.nbytes)
+                self._series(self._sent, stage).inc(report.parcel.manifest.nbytes)
             case from_worker.Finished():
-                self._stage.labels(stage).observe(report.seconds)
-                self._transfer.labels(stage, "in").inc(report.receive_s)
+                self._series(self._stage, stage).observe(report.seconds)
+                self._series(self._transfer, stage, "in").inc(report.receive_s)
                 self.peak_memory_bytes[stage] = max(self.peak_memory_bytes[stage], report.peak_memory_mb * 2**20)
                 if isinstance(report.output, Parcel):
-                    self._transfer.labels(stage, "out").inc(report.send_s)
-                    self._sent.labels(stage).inc(report.output.manifest.nbytes)
+                    self._series(self._transfer, stage, "out").inc(report.send_s)
+                    self._series(self._sent, stage).inc(report.output.manifest.nbytes)
 
     def on_news(self, news: commands.JobNews | commands.DropCheckpoint) -> None:
         match news:
             case commands.JobBegan():
-                self._wait.labels(news.pool).observe(news.waited_s)
+                self._series(self._wait, news.pool).observe(news.waited_s)
             case commands.JobLeft(was_preempted=True):
-                self._preemptions.labels(news.pool).inc()
+                self._series(self._preemptions, news.pool).inc()
             case commands.JobRetried(_, cause):
-                self._retries.labels(cause.stage, cause.code).inc()
+                self._series(self._retries, cause.stage, cause.code).inc()
 
     def on_end(self, record: JobRecord) -> None:
         self._jobs.labels(record.state.value).inc()

@@ -62,7 +62,10 @@ class Orchestrator:
             ),
         )
         guarded = vitals.guard(self._on_message)
-        self.control = ControlServer(folders.control_address, lambda worker, message: bool(guarded(worker, message)))
+        self._handle_events = vitals.guard(self._handle_all)
+        self.control = ControlServer(
+            folders.control_address, lambda worker, message: bool(guarded(worker, message)), self._handle_events
+        )
         self.fleet = Fleet(plan, folders, logs, vitals, self._on_exit)
         self.trials = Trials(self.control.send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why)))
         self.changes = Changes()
@@ -81,13 +84,12 @@ class Orchestrator:
         self._events: deque[events.Event] = deque()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._published: dict[str, Any] = {}
-        self._closing = False
+        self._is_handling = self._closing = False
 
     def handle(self, event: events.Event) -> None:
         """An event that a command gives rise to waits until the commands before it are carried out."""
         self._events.append(event)
-        if len(self._events) == 1:
-            self._vitals.guard(self._handle_all)()
+        self._handle_events()
 
     def drain(self, replica: Replica) -> None:
         replica.is_retiring = True
@@ -107,12 +109,16 @@ class Orchestrator:
         self._descriptors.close()
 
     def _handle_all(self) -> None:
+        if self._is_handling or not self._events:
+            return
+        self._is_handling = True
         try:
             while self._events:
-                for command in self.scheduler.handle(self._events[0], self._loop.time()):
+                event = self._events.popleft()
+                for command in self.scheduler.handle(event, self._loop.time(), more=bool(self._events)):
                     self._carry_out(command)
-                self._events.popleft()
         finally:
+            self._is_handling = False
             self._events.clear()
         self._set_timer()
         self.changes.notify()
@@ -121,6 +127,8 @@ class Orchestrator:
         match command:
             case commands.Send(worker, message):
                 self.control.send(worker, message)
+            case commands.JobProgressed():
+                self._on_job_news(command)
             case commands.Kill(worker, reason):
                 self.fleet.kill(self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"))
             case commands.Drained(worker):
@@ -167,10 +175,13 @@ class Orchestrator:
         self.handle(events.Tick())
 
     def _on_message(self, worker: str, message: from_worker.FromWorker) -> bool:
+        """Reports are only queued here. Work is given out once, after all that have come."""
+        if isinstance(message, from_worker.Reports):
+            return sum(self._on_message(worker, report) for report in message.items) > 0
         replica = self.fleet.replicas.get(worker)
         if isinstance(message, from_worker.Checkpointed) and self._is_genuine(message):
             # The file is there whatever has become of the worker since.
-            self.handle(events.Report(worker, message))
+            self._events.append(events.Report(worker, message))
         elif replica is None or replica.phase == "stopping":
             return False
         elif isinstance(message, from_worker.WorkReport):
@@ -178,7 +189,7 @@ class Orchestrator:
                 replica.seat.forgive()
             if self.has_started:
                 self.metrics.on_report(replica.pool.name, message)
-            self.handle(events.Report(worker, message))
+            self._events.append(events.Report(worker, message))
         else:
             self._on_lifecycle_message(replica, message)
             self.changes.notify()

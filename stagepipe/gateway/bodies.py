@@ -62,8 +62,8 @@ def parse_json(text: str | bytes | bytearray, name: str) -> Any:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON: {error}", param=param, code="invalid_body") from None
-    level = [value]
-    for _ in range(_MAX_JSON_DEPTH):
+    level = [value] if raw.count(b"[") + raw.count(b"{") >= _MAX_JSON_DEPTH else []
+    for _ in range(_MAX_JSON_DEPTH if level else 0):
         containers = [
             item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]

@@ -103,10 +103,9 @@ def require_model(name: str, plan: Plan) -> None:
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    neutral = _Unsupported()
-    asked = parse_fields(_Unsupported, {name: fields.pop(name, None) for name in neutral.__struct_fields__})
-    for name in neutral.__struct_fields__:
-        if (value := getattr(asked, name)) not in (getattr(neutral, name), "auto"):
+    given = {name: fields.pop(name) for name in _Unsupported.__struct_fields__ if name in fields}
+    for name in given:
+        if (value := getattr(parse_fields(_Unsupported, given), name)) not in (getattr(_Unsupported(), name), "auto"):
             message = f"{name}: {schema.show(value)} is not supported by this model; leave the field out"
             raise RequestError(message, param=name, code="unsupported_parameter")
     for name in _WITHOUT_EFFECT:

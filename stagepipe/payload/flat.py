@@ -15,20 +15,24 @@ from stagepipe.errors import PayloadError
 Flat = dict[str, Any]
 T = TypeVar("T", bound=msgspec.Struct)
 
+_PLAIN = (torch.Tensor, bool, int, float, str)
+
 
 def flatten(struct: msgspec.Struct, prefix: str = "") -> Flat:
     """Fields that hold their default of None are left out."""
     flat: Flat = {}
     for name, field in _fields(type(struct)).items():
-        key, value = prefix + name, getattr(struct, name)
-        if _is_struct(field.type) and isinstance(value, field.type):
+        value = getattr(struct, name)
+        if value is None and field.default is None:
+            continue
+        key = prefix + name
+        if isinstance(value, msgspec.Struct) and _is_struct(field.type) and isinstance(value, field.type):
             flat |= flatten(value, f"{key}.")
-        elif typing.get_origin(field.type) is dict and isinstance(value, dict):
-            key_type, value_type = typing.get_args(field.type)
+        elif isinstance(value, dict) and (parts := _dict_parts(field.type)):
             for entry, item in value.items():
-                _check(entry, key_type, f"a key of {key}")
-                flat[f"{key}.{entry}"] = _check(item, value_type, f"{key}.{entry}")
-        elif value is not None or field.default is not None:
+                _check(entry, parts[0], f"a key of {key}")
+                flat[f"{key}.{entry}"] = _check(item, parts[1], f"{key}.{entry}")
+        else:
             flat[key] = _check(value, field.type, key)
     return flat
 
@@ -47,19 +51,20 @@ def unflatten(flat: Mapping[str, Any], cls: type[T], prefix: str = "") -> T:
             values[name] = _check(value, fields[name].type, prefix + key)
     for name, group in groups.items():
         values[name] = _unflatten_group(group, fields[name].type, f"{prefix}{name}.")
-    for name, field in fields.items():
-        if field.required and name not in values:
-            values[name] = _empty(field.type, prefix + name)
+    for name in _required(cls):
+        if name not in values:
+            values[name] = _empty(fields[name].type, prefix + name)
     return cls(**values)
 
 
 def map_tensors(flat: Mapping[str, Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> Flat:
-    def visit(value: object) -> object:
-        if isinstance(value, list | tuple):
-            return type(value)(map(visit, value))
-        return convert(value) if isinstance(value, torch.Tensor) else value
+    return {key: _map(value, convert) for key, value in flat.items()}
 
-    return {key: visit(value) for key, value in flat.items()}
+
+def _map(value: object, convert: Callable[[torch.Tensor], torch.Tensor]) -> object:
+    if isinstance(value, (list, tuple)):
+        return type(value)(_map(item, convert) for item in value)
+    return convert(value) if isinstance(value, torch.Tensor) else value
 
 
 def _unflatten_group(group: Flat, annotation: Any, prefix: str) -> Any:
@@ -88,6 +93,23 @@ def _fields(cls: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
     return {field.name: field for field in msgspec.structs.fields(cls)}
 
 
+@cache
+def _required(cls: type[msgspec.Struct]) -> list[str]:
+    return [name for name, field in _fields(cls).items() if field.required]
+
+
+@cache
+def _dict_parts(annotation: Any) -> tuple[Any, ...]:
+    return typing.get_args(annotation) if typing.get_origin(annotation) is dict else ()
+
+
+@cache
+def _plain_types(annotation: Any) -> tuple[type, ...]:
+    """Those whose instances match with no further look."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    return tuple(member for member in (typing.get_args(annotation) if is_union else [annotation]) if member in _PLAIN)
+
+
 def _is_struct(annotation: object) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, msgspec.Struct)
 
@@ -98,7 +120,7 @@ def _check(value: object, annotation: Any, key: str) -> object:
             f"{key}: a payload holds dense tensors, 64-bit numbers, text, booleans, and lists and tuples of those; "
             f"got {type(value).__name__}"
         )
-    if not _matches(value, annotation):
+    if type(value) not in _plain_types(annotation) and not _matches(value, annotation):
         expected = annotation.__name__ if isinstance(annotation, type) else annotation
         raise PayloadError(f"{key}: expected {expected}, got {type(value).__name__}")
     return value

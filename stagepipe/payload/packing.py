@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from stagepipe.errors import PayloadError
@@ -27,12 +26,12 @@ def lay_out(flat: Mapping[str, Any]) -> tuple[Manifest, Pieces]:
 
 def copy_pieces(pieces: Pieces, buffer: torch.Tensor) -> None:
     """Copy into a host buffer."""
+    host = buffer.numpy()
     for offset, piece in pieces:
-        target = buffer[offset : offset + piece.numel()]
         if piece.is_cpu:
-            np.copyto(target.numpy(), piece.numpy())  # A plain memcpy, which torch's copy is not.
+            host[offset : offset + piece.numel()] = piece.numpy()  # A plain memcpy, which torch's copy is not.
         else:
-            target.copy_(piece)
+            buffer[offset : offset + piece.numel()].copy_(piece)
 
 
 def views(manifest: Manifest, buffer: torch.Tensor) -> Flat:
@@ -74,6 +73,8 @@ def _end_of(pieces: Pieces) -> int:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    dense = tensor.contiguous()
     # A dimension of size 1 counts as contiguous with any stride, which view(dtype) refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

@@ -50,11 +50,11 @@ class Admission:
         self.rules = rules
         self.limits = limits
         self._find_loras = find_loras
-        self._layers = [rules.defaults, rules.checkpoint_defaults, defaults]
+        self._layered = _merge([rules.defaults, rules.checkpoint_defaults, defaults])
         self._pools = pools
         self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
         try:
-            self.defaults = self._shape(_merge(self._layers), [])
+            self.defaults = self._shape(dict(self._layered), [])
             support.drop_neutral_sampling_fields(self.defaults, rules)
             self._check_edges(minimal_request(rules))
             usual = self.defaults | {"prompt": "", "seed": 0, "has_image": "text-to-video" not in rules.tasks}
@@ -75,7 +75,7 @@ class Admission:
         """The request as it will run, and a warning for each thing that was rounded or ignored."""
         self._check_text(request)
         warnings: list[str] = []
-        values: dict[str, Any] = _merge([*self._layers, request]) | {"has_image": image_size is not None}
+        values: dict[str, Any] = _merge([request], self._layered) | {"has_image": image_size is not None}
         support.drop_neutral_sampling_fields(values, self.rules)
         _choose_format(values, request)
         if image_size and not (_size_of(request) or request.width or request.height):
@@ -166,9 +166,9 @@ class Admission:
                 raise RequestError(message, param="size", code="payload_too_large")
 
 
-def _merge(layers: Sequence[Settings]) -> dict[str, Any]:
+def _merge(layers: Sequence[Settings], below: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Later layers win. A length in seconds also beats an earlier layer's frame count."""
-    values: dict[str, Any] = {}
+    values = dict(below or {})
     for layer in layers:
         given = {name: value for name, value in msgspec.structs.asdict(layer).items() if value is not None}
         if size := _size_of(layer):

@@ -18,5 +18,9 @@ def partial_checkpoint(work_folder: Path, worker: str) -> Path:
     return work_folder / f"{worker}.partial"
 
 
+def checkpoint_name(job: str, pool: str) -> str:
+    return f"{job}.{pool}"
+
+
 def checkpoint_file(checkpoint_folder: Path, job: str, pool: str) -> Path:
-    return checkpoint_folder / f"{job}.{pool}"
+    return checkpoint_folder / checkpoint_name(job, pool)

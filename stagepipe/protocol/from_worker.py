@@ -130,4 +130,10 @@ class Released(Message, frozen=True):
 
 TaskReport = Progress | Chunk | Consumed | Preview | Fragment | Finished | Failed | Released
 WorkReport = TaskReport | Heartbeat | Checkpointed
-FromWorker = Hello | Phase | Described | Loaded | TrialResult | Fatal | WorkReport
+
+
+class Reports(Message, frozen=True):
+    items: list[WorkReport]
+
+
+FromWorker = Reports | Hello | Phase | Described | Loaded | TrialResult | Fatal | WorkReport

@@ -18,7 +18,7 @@ class JobState(StrEnum):
 
     @property
     def ended(self) -> bool:
-        return not JOB_TRANSITIONS[self]
+        return self is not JobState.WAITING and self is not JobState.RUNNING
 
 
 JOB_TRANSITIONS: dict[JobState, set[JobState]] = {

@@ -46,7 +46,7 @@ def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str
             raise _unsupported("enable_frame_interpolation", "this server's config has no interpolator stage")
         if (model := job.frame_interpolation_model_path) is not None:
             _choose("frame_interpolation_model_path", model, offers.get("frame_interpolation_model_path", ()))
-    for name in Settings.__struct_fields__:
+    for name in Settings.__struct_fields__ if job.wants_trajectory else ():
         if name.startswith("return_trajectory") and getattr(job, name) and rules.trajectory_step is None:
             raise _unsupported(name, "this model cannot record its trajectory")
     if job.return_trajectory_log_probs and job.sampler not in rules.stochastic_samplers:

@@ -6,16 +6,24 @@ from stagepipe.protocol.jobs import Failure
 from stagepipe.scheduler.state import Job, Policy, Worker
 
 _DEADLINE_FACTOR, _DEADLINE_MARGIN_S = 2, 1.0
+_REASONS = {
+    "deadline_exceeded": "its deadline_s passed",
+    "queue_timeout": "it waited longer than limits.max_queue_s",
+    "run_timeout": "it ran longer than limits.max_run_s",
+}
 
 
-def worker_deadline(worker: Worker, policy: Policy) -> tuple[float, str]:
-    """The time at which a worker that holds work is given up on, and why."""
-    tasks = worker.tasks.values()
-    silent_at = min(task.heard_at for task in tasks) + policy.heartbeat_limit_s
-    step_limit_s = max(task.job.spec.step_limit_s for task in tasks)
-    if silent_at <= worker.progress_at + step_limit_s:
-        return silent_at, f"sent no heartbeat for {policy.heartbeat_limit_s:g} s (timeouts.heartbeat_s)"
-    return worker.progress_at + step_limit_s, f"finished no step in {step_limit_s:g} s (timeouts.step_s)"
+def worker_deadline(worker: Worker, policy: Policy) -> tuple[float, str, float]:
+    """The time at which a worker that holds work is given up on, with the limit that says so and its length."""
+    heard_at, step_limit_s = math.inf, 0.0
+    for task in worker.tasks.values():
+        heard_at, step_limit_s = min(heard_at, task.heard_at), max(step_limit_s, task.job.spec.step_limit_s)
+    silent = (heard_at + policy.heartbeat_limit_s, "heartbeat_s", policy.heartbeat_limit_s)
+    return min(silent, (worker.progress_at + step_limit_s, "step_s", step_limit_s))
+
+
+def why_hung(key: str, limit_s: float) -> str:
+    return f"{'finished no step in' if key == 'step_s' else 'sent no heartbeat for'} {limit_s:g} s (timeouts.{key})"
 
 
 def update_run_clock(job: Job, now: float) -> None:
@@ -25,21 +33,20 @@ def update_run_clock(job: Job, now: float) -> None:
     job.running_since = now if any(task.started for task in job.tasks) else None
 
 
-def job_deadline(job: Job, policy: Policy) -> tuple[float, Failure] | None:
-    stage = job.queued_in.name if job.queued_in else job.tasks[-1].worker.pool.name if job.tasks else None
-    limits = []
-    if job.spec.deadline is not None:
-        limits.append((job.spec.deadline, "deadline_exceeded", "its deadline_s passed"))
+def job_deadline(job: Job, policy: Policy) -> tuple[float, str]:
+    """When the job fails if it goes on as it is now, and with which code."""
+    if job.spec.warm_up:
+        return math.inf, ""
     if job.running_since is None:
-        when = job.submitted_at + job.ran_s + policy.max_queue_s
-        limits.append((when, "queue_timeout", "it waited longer than limits.max_queue_s"))
-    elif policy.max_run_s is not None:
-        when = job.running_since + policy.max_run_s - job.ran_s
-        limits.append((when, "run_timeout", "it ran longer than limits.max_run_s"))
-    if not limits or job.spec.warm_up:
-        return None
-    when, code, reason = min(limits)
-    return when, Failure(code, f"the job was stopped at stage '{stage}' because {reason}", stage)
+        limit = job.submitted_at + job.ran_s + policy.max_queue_s, "queue_timeout"
+    else:
+        limit = job.running_since + (policy.max_run_s or math.inf) - job.ran_s, "run_timeout"
+    return limit if job.spec.deadline is None else min(limit, (job.spec.deadline, "deadline_exceeded"))
+
+
+def failure_of(job: Job, code: str) -> Failure:
+    stage = job.queued_in.name if job.queued_in else job.tasks[-1].worker.pool.name if job.tasks else None
+    return Failure(code, f"the job was stopped at stage '{stage}' because {_REASONS[code]}", stage)
 
 
 def pressed_at(job: Job) -> float:

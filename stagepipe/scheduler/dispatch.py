@@ -59,6 +59,8 @@ class Dispatcher:
 
     def _make_way(self, worker: Worker, newcomer: Job | None = None) -> None:
         """A worker runs its tasks in turn, so each one that a later one beats is taken back."""
+        if not worker.tasks:
+            return
         staying = [task for task in worker.tasks.values() if task.is_staying]
         best, beaten = newcomer, []
         for task in reversed(staying):
@@ -66,7 +68,11 @@ class Dispatcher:
                 beaten.append(task)
             elif best is None or task.job.rank < best.rank:
                 best = task.job
-        if best and (room := self.pool.spec.max_batch - (len(staying) - len(beaten) + (newcomer is not None))) > 0:
+        if (
+            beaten
+            and best
+            and (room := self.pool.spec.max_batch - (len(staying) - len(beaten) + (newcomer is not None))) > 0
+        ):
             alike = [task for task in beaten if task.job.spec.request.batch_key == best.spec.request.batch_key]
             beaten = [task for task in beaten if task not in alike[-room:]]  # Those can run beside it.
         for task in beaten:

@@ -35,6 +35,9 @@ class KeyedHeap(Generic[Item, Rank]):
         if self._live.pop(item, None):
             self._compact()
 
+    def rank_of(self, item: Item) -> Rank | None:
+        return entry[0] if (entry := self._live.get(item)) else None
+
     def first(self) -> tuple[Item, Rank] | None:
         while self._heap:
             rank, _, item = entry = self._heap[0]

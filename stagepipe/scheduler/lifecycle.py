@@ -59,8 +59,8 @@ class Lifecycle:
             job.queued_in.has_news = True
         for task in job.tasks:
             task.worker.touch()
-        if job.next_input:
-            job.next_input.producer.touch()
+        if source := job.next_input:
+            source.producer.touch()
         self._timers.retime(job, self.now)
 
     def revise_ranks(self) -> None:

@@ -4,6 +4,7 @@ A rank holds no time of day, so a waiting job keeps its place in a heap. Ageing 
 of later arrivals. It runs only while the oldest waiting job is passed over: waiting in turn earns nothing.
 """
 
+import operator
 from collections.abc import Collection, Sequence
 
 from stagepipe.protocol.from_worker import Progress
@@ -55,7 +56,7 @@ class Ranking:
         pool.backlog_s = pool.backlog_s + change_s if pool.jobs_ahead else 0.0
 
     def rank(self, job: Job) -> None:
-        remaining_s = job.remaining_s = sum(work * (1 - done) for work, done in zip(job.work, job.done, strict=True))
+        remaining_s = job.remaining_s = sum(job.work) - sum(map(operator.mul, job.work, job.done))
         if job.is_pressed and job.spec.deadline is not None:
             score = job.spec.deadline
         else:

@@ -3,7 +3,7 @@
 import math
 
 from stagepipe.scheduler.heap import KeyedHeap
-from stagepipe.scheduler.state import Job, Pool, Rank, Task, Worker
+from stagepipe.scheduler.state import Job, Pool, Rank, Worker
 
 _ANY_JOB: Rank = (math.inf,)
 _NO_JOB: Rank = (-math.inf,)
@@ -42,21 +42,27 @@ class Roster:
 
     def refresh(self, worker: Worker) -> None:
         is_listed, has_credit = worker in self._pool.workers, _has_credit(worker)
-        staying = [task for task in worker.tasks.values() if task.is_staying]
-        is_clearing = is_listed and not has_credit and len(staying) < len(worker.tasks)
+        staying = [task for task in worker.tasks.values() if task.leaving is None and task.current]
+        is_leaving = is_listed and len(staying) < len(worker.tasks)
+        is_clearing = is_leaving and not has_credit
         room_bar = self._room_bar(worker) if is_listed and not is_clearing else _NO_JOB
         is_open = has_credit and room_bar is _ANY_JOB
+        ahead = [task for task in staying if task.is_prefetch] if len(worker.tasks) > 1 else []
         if is_open:
             self.open.put(worker, (len(staying), len(worker.tasks), worker.assigned_last))
         else:
             self.open.discard(worker)
         _list(self.idle, worker, is_open and not staying)
         _list(self.clearing, worker, is_clearing)
-        _list(self.recalling, worker, is_listed and any(task.leaving == "recall" for task in worker.tasks.values()))
-        _list(self.backed_up, worker, is_listed and any(task.can_move for task in staying))
-        _bar(self.to_start, worker, _NO_JOB if is_open and not staying else min(room_bar, _start_bar(worker, staying)))
-        credit_bar = _ANY_JOB if has_credit else max((t.job.bar for t in staying if t.is_prefetch), default=_NO_JOB)
-        _bar(self.to_queue, worker, _NO_JOB if is_open else min(room_bar, credit_bar))
+        _list(self.recalling, worker, is_leaving and any(task.leaving == "recall" for task in worker.tasks.values()))
+        _list(self.backed_up, worker, is_listed and bool(ahead) and not all(task.is_pinned for task in ahead))
+        start_bar = credit_bar = _NO_JOB
+        if (staying or not is_open) and (worker.can_pause or len(ahead) == len(staying)):
+            start_bar = min([room_bar, *[task.job.bar for task in staying]])
+        if not is_open:
+            credit_bar = room_bar if has_credit else min(room_bar, max([_NO_JOB, *[task.job.bar for task in ahead]]))
+        _bar(self.to_start, worker, start_bar)
+        _bar(self.to_queue, worker, credit_bar)
 
     def _room_bar(self, worker: Worker) -> Rank:
         """Outputs that wait for a consumer do not count against a job that would pass them, up to a bound."""
@@ -69,14 +75,8 @@ class Roster:
 
 
 def _has_credit(worker: Worker) -> bool:
-    tasks = worker.tasks.values()
-    return len(tasks) < worker.pool.spec.credits and not any(task.job.suspect for task in tasks)
-
-
-def _start_bar(worker: Worker, staying: list[Task]) -> Rank:
-    if not worker.can_pause and any(not task.is_prefetch for task in staying):
-        return _NO_JOB
-    return min((task.job.bar for task in staying), default=_ANY_JOB)
+    tasks = worker.tasks
+    return not tasks or (len(tasks) < worker.pool.spec.credits and not any(t.job.suspect for t in tasks.values()))
 
 
 def _reversed(rank: Rank) -> Rank:

@@ -38,7 +38,8 @@ class Scheduler:
     def is_working(self) -> bool:
         return self._ledger.open_tasks > 0
 
-    def handle(self, event: events.Event, now: float) -> list[commands.Command]:
+    def handle(self, event: events.Event, now: float, more: bool = False) -> list[commands.Command]:
+        """With `more`, another event follows at once, so giving out work can wait for it."""
         self._jobs.now = now
         self._commands.clear()
         match event:
@@ -68,7 +69,7 @@ class Scheduler:
                 self._on_tick()
             case events.Suspend():
                 self._on_suspend()
-        if not self._suspended:
+        if not (self._suspended or more):
             self._dispatch()
         for drained in [worker for worker in self._draining if not worker.is_needed]:
             self._draining.remove(drained)
@@ -86,6 +87,7 @@ class Scheduler:
     def _on_report(self, worker: Worker, message: reports.WorkReport) -> None:
         if worker.state is not WorkerState.READY or isinstance(message, reports.Checkpointed):
             return
+        held = len(worker.tasks)
         if isinstance(message, reports.Heartbeat):
             for attempt in worker.tasks.keys() & message.attempts:
                 worker.tasks[attempt].heard_at = self._jobs.now
@@ -101,7 +103,8 @@ class Scheduler:
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
                 self._ledger.close(task)
             self._update_busy(worker)
-        self._timers.watch(worker)
+        if len(worker.tasks) != held:  # Otherwise its deadline has only moved later, which its timer will find.
+            self._timers.watch(worker)
 
     def _update_busy(self, worker: Worker) -> None:
         is_busy = worker.state is WorkerState.READY and any(task.started for task in worker.tasks.values())
@@ -168,17 +171,18 @@ class Scheduler:
                 due.backing_off = False
             elif isinstance(due, Worker):
                 self._check_on(due)
-            elif (deadline := deadlines.job_deadline(due, self.policy)) and deadline[0] <= self._jobs.now:
-                self._jobs.fail(due, deadline[1])
+            elif (deadline := deadlines.job_deadline(due, self.policy))[0] <= self._jobs.now:
+                self._jobs.fail(due, deadlines.failure_of(due, deadline[1]))
             else:
                 self._jobs.rerank(due)
 
     def _check_on(self, worker: Worker) -> None:
         if any(task.blocked for task in worker.tasks.values()):
             worker.progress_at = self._jobs.now
-        when, reason = deadlines.worker_deadline(worker, self.policy)
+        when, key, limit_s = deadlines.worker_deadline(worker, self.policy)
         if when > self._jobs.now:
             self._timers.watch(worker)
         else:
+            reason = deadlines.why_hung(key, limit_s)
             self._commands.append(commands.Kill(worker.id, reason))
             self._fence(worker, reason)

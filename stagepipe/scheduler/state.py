@@ -250,7 +250,10 @@ class Job:
         return self.spec.job
 
     def pool_after(self, pool: Pool) -> Pool | None:
-        return next((later for later in self.route if later.index > pool.index), None)
+        for later in self.route:
+            if later.index > pool.index:
+                return later
+        return None
 
     @property
     def next_input(self) -> Output | None:

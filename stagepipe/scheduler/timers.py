@@ -1,5 +1,6 @@
 """At most one deadline for each job, worker and pool."""
 
+import math
 from collections.abc import Iterator
 
 from stagepipe.scheduler import deadlines, retries
@@ -31,10 +32,12 @@ class Timers:
     def retime(self, job: Job, now: float) -> None:
         """Call it whenever the job may have begun or ceased to run."""
         deadlines.update_run_clock(job, now)
-        if not job.state.ended and (deadline := deadlines.job_deadline(job, self._policy)):
-            self._heap.put(job, min(deadline[0], deadlines.pressed_at(job)))
-        else:
+        if job.state.ended:
             self._heap.discard(job)
+        else:  # A timer that is too early only has the job looked at again.
+            when = min(deadlines.job_deadline(job, self._policy)[0], deadlines.pressed_at(job))
+            if when < (self._heap.rank_of(job) or math.inf):
+                self._heap.put(job, when)
 
     def back_off(self, pool: Pool, now: float) -> None:
         pool.storage_failures += 1

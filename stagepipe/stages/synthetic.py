@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
-import numpy as np
 import torch
 from msgspec import Meta, Struct
 
@@ -87,9 +86,11 @@ class SyntheticDecoder(_SyntheticStage):
         self._work(job)
         request = job.request
         colours = hashlib.shake_256(_read_digest(payload.latent)).digest(request.num_frames * 12)
-        quadrants = np.frombuffer(colours, np.uint8).reshape(request.num_frames, 2, 2, 3)
-        frames = quadrants.repeat(request.height // 2, axis=1).repeat(request.width // 2, axis=2)
-        return OmniPayload(media=Media(frames=torch.from_numpy(frames)), cache={"ballast": self._ballast})
+        quadrants = torch.frombuffer(bytearray(colours), dtype=torch.uint8).view(-1, 2, 1, 2, 1, 3)
+        # With torch, not NumPy, which would keep the heartbeat's thread waiting.
+        frames = quadrants.expand(-1, 2, request.height // 2, 2, request.width // 2, 3)
+        frames = frames.reshape(-1, request.height, request.width, 3)
+        return OmniPayload(media=Media(frames=frames), cache={"ballast": self._ballast})
 
     @cached_property
     def _ballast(self) -> torch.Tensor:

@@ -21,7 +21,7 @@ _TRIAL_BYTES = 251
 
 
 class Connector(ABC):
-    """One thread sends and one receives."""
+    """One thread sends. Only one at a time receives anything that is not mapped yet."""
 
     name: ClassVar[ConnectorName]
 

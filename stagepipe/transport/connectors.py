@@ -19,7 +19,8 @@ _TRIAL_ERRORS = (OSError, RuntimeError, MemoryError)
 
 class Connectors:
     def __init__(self, owner: str, device: torch.device, slot_bytes: int, slots: int, descriptor_socket: str) -> None:
-        self._all: dict[ConnectorName, Connector] = {"shm": ShmConnector(owner, slot_bytes, slots, descriptor_socket)}
+        self._shm = ShmConnector(owner, slot_bytes, slots, descriptor_socket)
+        self._all: dict[ConnectorName, Connector] = {"shm": self._shm}
         if device.type == "cuda":
             try:
                 self._all["cuda_ipc"] = CudaIpcConnector(owner, slot_bytes, CudaDriver(device))
@@ -31,6 +32,9 @@ class Connectors:
         if name not in self._all:
             raise OSError(f"{name} is not available on this worker's device")
         return self._all[name]
+
+    def is_mapped(self, parcel: Parcel) -> bool:
+        return parcel.connector == "shm" and self._shm.is_mapped(parcel)
 
     def send_trials(self, candidates: Sequence[ConnectorName]) -> tuple[Parcel, ...]:
         """Until the trials have been judged, output goes through the last candidate, which is the safest."""

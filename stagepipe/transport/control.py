@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = 16 * 2**20
 _BATCH = 256
 _SENDER_SUFFIX = b"/sender"
+_NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # Arithmetic on the enums is slow.
 
 
 def _socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
@@ -30,10 +31,13 @@ def _socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[by
 class ControlServer:
     """The front process's end. `on_message` returns False for a message that it had no use for."""
 
-    def __init__(self, address: str, on_message: Callable[[str, FromWorker], bool]) -> None:
+    def __init__(
+        self, address: str, on_message: Callable[[str, FromWorker], bool], on_drained: Callable[[], object]
+    ) -> None:
         self.address = address
         self.dropped = 0
         self._on_message = on_message
+        self._on_drained = on_drained
         self._decoder: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._socket = _socket(self._context, zmq.ROUTER)
@@ -46,7 +50,9 @@ class ControlServer:
 
     def send(self, worker: str, message: ToWorker) -> None:
         try:
-            self._socket.send_multipart([worker.encode(), msgspec.msgpack.encode(message)], zmq.DONTWAIT)
+            body = msgspec.msgpack.encode(message)
+            self._socket.send(worker.encode(), _MORE_NOW)
+            self._socket.send(body, _NOW)
         except zmq.ZMQError as error:
             # The worker has died. Its exit, or the heartbeat watchdog, takes care of its jobs.
             logger.debug("could not send %s: %s", type(message).__name__, error, extra={"worker": worker})
@@ -54,12 +60,17 @@ class ControlServer:
 
     def drain(self) -> None:
         self._drain_is_due = False
+        if self._socket.closed:
+            return
         for _ in range(_BATCH):
-            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
-                return
-            if not self._deliver(self._socket.recv_multipart(zmq.DONTWAIT)):
-                self.dropped += 1
-        self._drain_soon()
+            try:
+                frames = self._socket.recv_multipart(_NOW)
+            except zmq.Again:
+                break
+            self.dropped += not self._deliver(frames)
+        else:
+            self._drain_soon()
+        self._on_drained()
 
     def close(self) -> None:
         self._loop.remove_reader(self._descriptor)
@@ -88,6 +99,7 @@ class ControlClient:
         self._receiver = self._connect(address, worker.encode())
         self._sender = self._connect(address, worker.encode() + _SENDER_SUFFIX)
         self._lock = threading.Lock()
+        self._timeout_ms = -1
         self._receiver.send(msgspec.msgpack.encode(Hello()))
 
     def send(self, message: FromWorker) -> None:
@@ -98,9 +110,13 @@ class ControlClient:
             self._sender.send(body)
 
     def receive(self, timeout_s: float | None = None) -> ToWorker | None:
-        if timeout_s is not None and not self._receiver.poll(max(1, round(timeout_s * 1000))):
+        if (timeout_ms := -1 if timeout_s is None else max(1, round(timeout_s * 1000))) != self._timeout_ms:
+            self._receiver.setsockopt(zmq.RCVTIMEO, timeout_ms)
+            self._timeout_ms = timeout_ms
+        try:
+            return self._decoder.decode(self._receiver.recv())
+        except zmq.Again:
             return None
-        return self._decoder.decode(self._receiver.recv())
 
     def _connect(self, address: str, identity: bytes) -> zmq.Socket[bytes]:
         socket = _socket(self._context, zmq.DEALER)

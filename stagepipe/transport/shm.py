@@ -31,6 +31,10 @@ class ShmConnector(Connector):
     def forget(self, producer: str) -> None:
         self._attached.pop(producer, None)
 
+    def is_mapped(self, parcel: Parcel) -> bool:
+        arena = self._attached.get(parcel.producer)
+        return arena is not None and _start_of(parcel) + parcel.manifest.nbytes <= arena.numel()
+
     def _write(self, slot: int, pieces: packing.Pieces, nbytes: int) -> bytes:
         start = slot * self._stride
         if self._descriptor is None:
@@ -46,7 +50,7 @@ class ShmConnector(Connector):
         return start.to_bytes(8, "little")
 
     def _read(self, parcel: Parcel) -> torch.Tensor:
-        start = int.from_bytes(parcel.handle[:8], "little")
+        start = _start_of(parcel)
         end = start + parcel.manifest.nbytes
         arena = self._attached.get(parcel.producer)
         if arena is None or end > arena.numel():
@@ -58,6 +62,10 @@ class ShmConnector(Connector):
         if end > arena.numel():
             raise PayloadError(f"the payload lies outside the arena of {parcel.producer}")
         return arena[start:end]
+
+
+def _start_of(parcel: Parcel) -> int:
+    return int.from_bytes(parcel.handle[:8], "little")
 
 
 def _anonymous_file(name: str) -> int:

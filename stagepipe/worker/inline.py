@@ -59,7 +59,7 @@ class InlinePipeline:
                     file.discard()
                     raise JobError(failures.explain(error), code=failures.kind_of(error)) from error
             record.warnings = list(dict.fromkeys(warnings))
-            record.usage.peak_memory_mb = memory.peak_mb(self._chain.links[-1].stage.context.device)
+            record.usage.peak_memory_mb = memory.PeakMemory(self._chain.links[-1].stage.context.device).megabytes()
             paths = {
                 record.file_name(kind, index): files.output_file(folder, index, kind)
                 for index in range(resolved.n)

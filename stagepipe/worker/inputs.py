@@ -1,7 +1,7 @@
 """Fetches a task's input while the task before it is still being computed."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 import torch
@@ -23,7 +23,7 @@ _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
 
 
 class Inputs:
-    """Whatever reads from a connector runs on `thread`."""
+    """Whatever may have to copy or wait runs on `thread`."""
 
     def __init__(
         self, pool: PoolSettings, connectors: Connectors, cache: KeyedConnector, checkpoints: Checkpoints
@@ -35,7 +35,14 @@ class Inputs:
         self._checkpoints = checkpoints
 
     def prefetch_all(self, task: Task) -> None:
-        task.inputs.append(self.thread.submit(self._first, task))
+        if self._costs_nothing(task):
+            task.inputs.append(fetched := Future[Position]())
+            try:
+                fetched.set_result(self._first(task))
+            except InputLostError as error:
+                fetched.set_exception(error)
+        else:
+            task.inputs.append(self.thread.submit(self._first, task))
         for parcel in task.assign.inputs[1:]:
             self.prefetch(task, parcel)
 
@@ -53,6 +60,14 @@ class Inputs:
             except (*_READ_ERRORS, RuntimeError, MemoryError) as error:
                 failures[parcel.connector] = str(error)
         return TrialResult(trial.producer, failures)
+
+    def _costs_nothing(self, task: Task) -> bool:
+        """There is no input, or it is only a view. Waking the thread would take longer."""
+        assign = task.assign
+        return not (assign.resume or assign.cached_inputs) and all(
+            self._device.type == "cpu" and parcel.last and not parcel.index and self._connectors.is_mapped(parcel)
+            for parcel in assign.inputs
+        )
 
     def _first(self, task: Task) -> Position:
         assign = task.assign

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import NoReturn
 
-from stagepipe.worker import failures, memory
+from stagepipe.worker import failures
 from stagepipe.worker.board import Board, Task
 from stagepipe.worker.chain import Upcoming
 from stagepipe.worker.device import Stopwatch
@@ -26,7 +26,7 @@ class Runner:
     def run_forever(self) -> NoReturn:
         while True:
             first, self._passes = self._board.next_task(), 0
-            memory.reset_peak(self._tools.device)
+            self._tools.memory.reset()
             self._begin(first)
             while self._batch:
                 while len(self._batch) < self._max_batch and (task := self._next_to_join(first)):

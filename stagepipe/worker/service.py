@@ -20,6 +20,8 @@ from stagepipe.worker.cache import KeyedConnector
 from stagepipe.worker.chain import Chain, build_links, describe
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.inputs import Inputs
+from stagepipe.worker.memory import PeakMemory
+from stagepipe.worker.outbox import Outbox
 from stagepipe.worker.runner import Runner
 from stagepipe.worker.task_run import Tools
 from stagepipe.worker.threads import run_or_exit
@@ -55,13 +57,15 @@ def _serve(worker: str, control: ControlClient) -> NoReturn:
 
     board = Board()
     connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket)
-    checkpoints = Checkpoints(worker, setup, load.fingerprint, control.send)
+    outbox = Outbox(control.send)
+    checkpoints = Checkpoints(worker, setup, load.fingerprint, outbox.send)
     cache = KeyedConnector(Path(setup.cache_folder))
-    listener = _Listener(control, chain, board, connectors, Inputs(pool, connectors, cache, checkpoints))
+    listener = _Listener(control, outbox, chain, board, connectors, Inputs(pool, connectors, cache, checkpoints))
     control.send(Loaded(connectors.send_trials(pool.output_connectors), published))
     listen = (control.send, listener.listen, setup.heartbeat_s)
     threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
-    Runner(Tools(setup, device, chain, connectors, cache, checkpoints, control.send), board).run_forever()
+    tools = Tools(setup, device, chain, connectors, cache, checkpoints, PeakMemory(device), outbox.send, control.send)
+    Runner(tools, board).run_forever()
 
 
 def _await(control: ControlClient, kind: type[M]) -> M:
@@ -80,9 +84,10 @@ def _check_device(name: str) -> torch.device:
 
 class _Listener:
     def __init__(
-        self, control: ControlClient, chain: Chain, board: Board, connectors: Connectors, inputs: Inputs
+        self, control: ControlClient, outbox: Outbox, chain: Chain, board: Board, connectors: Connectors, inputs: Inputs
     ) -> None:
         self._control = control
+        self._outbox = outbox
         self._chain = chain
         self._board = board
         self._connectors = connectors
@@ -94,9 +99,10 @@ class _Listener:
         while True:
             attempts, now = self._board.attempts(), time.monotonic()
             if attempts and now >= beat_at:
-                self._control.send(Heartbeat(attempts))
+                self._outbox.send(Heartbeat(attempts))
                 beat_at = now + heartbeat_s
-            if message := self._control.receive(beat_at - now if attempts else None):
+            wait_s = min(beat_at - now, self._outbox.check() or heartbeat_s)
+            if message := self._control.receive(wait_s if attempts else None):
                 self._handle(message)
 
     def _handle(self, message: to_worker.ToWorker) -> None:
@@ -137,7 +143,7 @@ class _Listener:
 
     def _give_back(self, task: Task) -> None:
         """Until now it had to stay in the heartbeats, or the wait for its prefetch would look like silence."""
-        self._control.send(Released(task.assign.attempt))
+        self._outbox.send(Released(task.assign.attempt))
         self._board.remove(task)
 
     def _after_prefetches(self, work: Callable[[], None]) -> None:

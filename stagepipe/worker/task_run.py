@@ -17,12 +17,13 @@ from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
 from stagepipe.transport.connectors import Connectors
-from stagepipe.worker import failures, memory
+from stagepipe.worker import failures
 from stagepipe.worker.board import Board, StoppedError, Task
 from stagepipe.worker.cache import JobCache, KeyedConnector
 from stagepipe.worker.chain import Chain, Position, Stepped, Upcoming
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.device import Stopwatch
+from stagepipe.worker.memory import PeakMemory
 from stagepipe.worker.output_file import OutputFile
 from stagepipe.worker.previews import Previews
 from stagepipe.worker.threads import run_or_exit
@@ -40,7 +41,9 @@ class Tools:
     connectors: Connectors
     cache: KeyedConnector
     checkpoints: Checkpoints
-    send: Callable[[from_worker.FromWorker], None]
+    memory: PeakMemory
+    send: Callable[[from_worker.WorkReport], None]
+    send_fatal: Callable[[from_worker.Fatal], None]
     file_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "output"))
     steps_run: int = 0
 
@@ -77,9 +80,9 @@ class TaskRun:
             self._tools.checkpoints.flush()
         if self.task.inputs:
             wait(self.task.inputs)  # A prefetch must not read a slot after it has been given back.
-        peak_mb = memory.peak_mb(self._tools.device)
+        peak_mb = self._tools.memory.megabytes()
         if self._file:
-            self._tools.file_thread.submit(run_or_exit, self._send, self._conclude, outcome, peak_mb)
+            self._tools.file_thread.submit(run_or_exit, self._tools.send_fatal, self._conclude, outcome, peak_mb)
         else:
             self._conclude(outcome, peak_mb)
 

@@ -10,7 +10,7 @@ from stagepipe.engine.engine import Engine
 from stagepipe.engine.launcher import LogSettings
 from stagepipe.gateway.access import Access
 from stagepipe.gateway.server import build_app
-from stagepipe.scheduler import credits
+from stagepipe.scheduler.roster import Roster
 
 MONOLITH = {"stages": [{"name": "all", "uses": ["synthetic.encoder", "synthetic.denoiser", "synthetic.decoder"]}]}
 
@@ -46,7 +46,7 @@ async def test_a_bug_that_one_request_meets_breaks_only_that_request(engine, mon
 
 async def test_a_state_with_no_way_forward_is_reported_not_spun_on(engine, monkeypatch):
     await engine.start()
-    monkeypatch.setattr(credits, "can_take", lambda worker, job: False)
+    monkeypatch.setattr(Roster, "can_take", lambda self, worker, job: False)
     async with TestClient(TestServer(build_app(engine, Access(engine.plan, on_loopback=True)))) as client:
         reply = await client.post("/v1/videos/sync", json={"prompt": "a"})
         assert reply.status == 500 and "no progress is possible" in await reply.text()

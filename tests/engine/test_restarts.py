@@ -30,7 +30,7 @@ def submit_and_hold(server, step, seed=1):
 
 
 def test_sigterm_finishes_what_it_can_saves_the_rest_and_the_next_start_carries_on(own):
-    own.settings += ["timeouts.shutdown_grace_s=2"]
+    own.settings += ["timeouts.shutdown_grace_s=2", "scheduling.order=fifo"]
     expected = own.start().wait_healthy().generate(seed=2, num_inference_steps=20)
     quick = submit_and_hold(own, step=3)
     own.steering.hold("denoiser", seed=2, step=12)

@@ -303,7 +303,7 @@ def test_suspend_saves_the_work_and_the_next_start_carries_on():
 
 
 def test_stuck_is_reported_only_when_no_event_can_help():
-    scheduler = Scheduler([PoolSpec("denoiser", credits=0, max_waiting_outputs=1)], POLICY)
+    scheduler = Scheduler([PoolSpec("denoiser", credits=1, max_waiting_outputs=0)], replace(POLICY, max_paused=0))
     assert scheduler.handle(submit_event(Order("job")), 0) == []  # A worker may yet come.
     assert [type(command) for command in scheduler.handle(events.WorkerReady("w", "denoiser", False), 0)] == [
         commands.Stuck
