@@ -7,6 +7,7 @@ import torch
 
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.components import library
+from stagepipe.stages.no_waiting import no_waiting
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import DMD_TIMESTEPS, EULER, UNIPC, WanFamily
 from stagepipe.stages.wan.state import DenoiserState
@@ -45,7 +46,8 @@ class _Solver(Sampler):
     """One of Diffusers' schedulers."""
 
     def __init__(self, scheduler: Any, steps: int, device: torch.device) -> None:
-        scheduler.set_timesteps(steps, device=device)
+        with no_waiting(device):
+            scheduler.set_timesteps(steps, device=device)
         self._scheduler = scheduler
         self._has_begun = False
         self.timesteps, self.sigmas = scheduler.timesteps, scheduler.sigmas
@@ -69,7 +71,8 @@ class _Dmd(Sampler):
         table = library("diffusers").FlowMatchEulerDiscreteScheduler(_TRAINING_STEPS, shift=_DMD_SHIFT)
         timesteps = torch.tensor(DMD_TIMESTEPS)
         nearest = (table.timesteps[None] - timesteps[:, None]).abs().argmin(dim=1)
-        self.timesteps = timesteps.to(device)
+        with no_waiting(device):
+            self.timesteps = timesteps.to(device)
         self.sigmas = torch.cat([table.sigmas[nearest], torch.zeros(1)])
 
     def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
