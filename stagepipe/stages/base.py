@@ -35,6 +35,8 @@ class StageContext:
     """An instance of the stage's `Options`."""
     published: dict[str, Any] = field(default_factory=dict)
     """What any stage of the pipeline has returned from `publish` so far. The runtime fills it."""
+    max_batch: int = 1
+    """The most jobs that `batch` will be given."""
 
 
 @dataclass

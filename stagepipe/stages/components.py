@@ -4,6 +4,9 @@ Both libraries take seconds to import, so that waits until a component is really
 """
 
 import importlib
+import re
+from collections import Counter
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +16,14 @@ import torch
 
 from stagepipe import logs
 from stagepipe.errors import StartupError
+from stagepipe.protocol.to_worker import DtypeName
+from stagepipe.schema import FieldError
 from stagepipe.stages.base import StageContext
 
 _LIBRARIES = ("diffusers", "transformers")
 _SMALL_PARAMETERS = 10**9
+_BLOCK = re.compile(r".*?blocks?\.[0-9]+\.")
+"""The start of a parameter's name, up to its place in a list of blocks."""
 
 
 def library(name: str) -> Any:
@@ -37,10 +44,25 @@ def component_class(context: StageContext, name: str) -> Any:
 
 
 class Component:
-    def __init__(self, context: StageContext, name: str, recommended: torch.dtype) -> None:
+    def __init__(
+        self,
+        context: StageContext,
+        name: str,
+        recommended: torch.dtype,
+        *,
+        dtype: DtypeName | None = None,
+        fp8: bool = False,
+        offload: bool = False,
+    ) -> None:
+        """`dtype` beats the pool's. `fp8` is for Diffusers' models only."""
+        if offload:
+            _check_offload(context.device)
         self._context = context
         self._name = name
         self._recommended = recommended
+        self._dtype_name = dtype or context.dtype
+        self._fp8 = fp8
+        self._offload = offload
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -48,8 +70,8 @@ class Component:
 
     @property
     def dtype(self) -> torch.dtype:
-        if self._context.dtype != "auto":
-            named: torch.dtype = getattr(torch, self._context.dtype)
+        if self._dtype_name != "auto":
+            named: torch.dtype = getattr(torch, self._dtype_name)
             return named
         if self._context.device.type == "cpu" and self._recommended != torch.float32:
             is_small = sum(self._parameter_counts.values()) < _SMALL_PARAMETERS
@@ -57,16 +79,20 @@ class Component:
         return self._recommended
 
     def weight_bytes(self, without: str | None = None) -> int:
-        kept = set(getattr(self._class, "_keep_in_fp32_modules", None) or ()) if self._is_diffusers else set()
-        itemsize = self.dtype.itemsize
-        return sum(
-            count * (4 if kept.intersection(name.split(".")) else itemsize)
-            for name, count in self._parameter_counts.items()
-            if name.split(".")[0] != without
-        )
+        """The most that is on the device at once."""
+        by_block: Counter[str] = Counter()
+        for name, count in self._parameter_counts.items():
+            if name.split(".")[0] != without:
+                block = _BLOCK.match(name) if self._offload else None
+                by_block[block[0] if block else ""] += count * self._itemsize(name)
+        outside_blocks = by_block.pop("", 0)
+        return outside_blocks + sum(size for _, size in by_block.most_common(2))  # One runs while the next arrives.
 
-    def load(self, without: str | None = None) -> Any:
-        """Cast while loading, which keeps the modules that the library keeps in float32. `without` is dropped."""
+    def load(self, without: str | None = None, prepare: Callable[[Any], None] | None = None) -> Any:
+        """Cast while loading, which keeps the modules that the library keeps in float32. `without` is dropped.
+
+        `prepare` gets the model while it is on the host, and before offloading wraps its blocks.
+        """
         folder = self._context.model.folder / self._name
         _check_weight_files(folder)
         try:
@@ -80,7 +106,29 @@ class Component:
             raise StartupError(f"{folder} is missing {len(missing)} weights, among them {', '.join(missing[:3])}")
         if without:
             setattr(model, without, None)
-        return model.eval().requires_grad_(False).to(self._context.device)
+        model.eval().requires_grad_(False)
+        if prepare:
+            prepare(model)
+        if self._fp8:
+            model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype)
+        if not self._offload:
+            return model.to(self._context.device)
+        # Transformers keeps the blocks one level down.
+        _offload_blocks(model if self._is_diffusers else model.get_encoder(), self._context.device)
+        return model
+
+    def _itemsize(self, parameter: str) -> int:
+        if not self._is_diffusers:
+            return self._loaded_itemsize
+        if set(self._class._keep_in_fp32_modules or ()).intersection(parameter.split(".")):
+            return 4
+        # Diffusers casts the layers of the blocks, and leaves the norms.
+        is_cast = self._fp8 and parameter.split(".")[0].endswith("blocks") and "norm" not in parameter
+        return 1 if is_cast else self._loaded_itemsize
+
+    @cached_property
+    def _loaded_itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @cached_property
     def _class(self) -> Any:
@@ -96,6 +144,19 @@ class Component:
         with torch.device("meta"):
             model = cls.from_config(self.config) if self._is_diffusers else cls(cls.config_class(**self.config))
         return {name: parameter.numel() for name, parameter in model.named_parameters()}
+
+
+def _check_offload(device: torch.device) -> None:
+    if device.type == "cpu":
+        raise FieldError(("options", "offload"), "keeps weights off a GPU, but this pool runs on the CPU")
+
+
+def _offload_blocks(model: Any, device: torch.device) -> None:
+    """The weights stay in pinned host memory, and each block is copied on a side stream while the one before runs."""
+    from diffusers.hooks import apply_group_offloading
+
+    has_streams = device.type == "cuda"
+    apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=has_streams, record_stream=has_streams)
 
 
 def _check_weight_files(folder: Path) -> None:

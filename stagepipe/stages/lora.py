@@ -20,11 +20,12 @@ ScaledAdapter = tuple[Adapter, float]
 
 
 class LoraCache:
-    """The adapters used last, on their model's device. A running job keeps its own alive after they leave."""
+    """The adapters used last, on the device. A running job keeps its own alive after they leave."""
 
-    def __init__(self, capacity: int, convert_keys: KeyConverter) -> None:
+    def __init__(self, capacity: int, convert_keys: KeyConverter, device: torch.device) -> None:
         self._capacity = capacity
         self._convert_keys = convert_keys
+        self._device = device
         self._adapters: OrderedDict[object, Adapter] = OrderedDict()
 
     def select(self, files: Sequence[LoraFile], model: torch.nn.Module, warnings: list[str]) -> list[ScaledAdapter]:
@@ -46,7 +47,7 @@ class LoraCache:
             raise refusal(file, f"cannot be read ({error.strerror})") from None
         key = model, file.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         if key not in self._adapters:
-            self._adapters[key] = read_adapter(file, model, self._convert_keys)
+            self._adapters[key] = read_adapter(file, model, self._convert_keys, self._device)
         self._adapters.move_to_end(key)
         adapter = self._adapters[key]
         while len(self._adapters) > self._capacity:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import safetensors
@@ -60,7 +61,8 @@ def refusal(file: LoraFile, problem: str) -> RequestError:
     return RequestError(f"lora: '{file.name}' {problem}", param="lora", code="invalid_lora")
 
 
-def read_adapter(file: LoraFile, model: torch.nn.Module, convert_keys: KeyConverter) -> Adapter:
+def read_adapter(file: LoraFile, model: Any, convert_keys: KeyConverter, device: torch.device) -> Adapter:
+    """`device` is where the model computes, which is not where an offloaded one keeps its weights."""
     tensors, training = _read(file)
     try:
         tensors = convert_keys(tensors)
@@ -80,7 +82,9 @@ def read_adapter(file: LoraFile, model: torch.nn.Module, convert_keys: KeyConver
             continue
         if not (isinstance(layer, torch.nn.Linear) and _fits(parts, layer)):
             raise refusal(file, f"does not fit the layer {name}; it was made for another model")
-        updates[layer] = _update(name, parts, layer, training)
+        dtype = model.dtype if layer.weight.itemsize == 1 else layer.weight.dtype  # fp8 is only for storage.
+        placed = {part: tensor.to(device, dtype).contiguous() for part, tensor in parts.items()}
+        updates[layer] = _update(name, placed, training)
     if not updates:
         raise refusal(file, "matches no layer of this model")
     return Adapter(updates, len(by_layer) - len(updates))
@@ -107,8 +111,7 @@ def _fits(parts: Tensors, layer: torch.nn.Linear) -> bool:
     return is_pair and (bias is None or bias.shape == (layer.out_features,))
 
 
-def _update(name: str, parts: Tensors, layer: torch.nn.Linear, training: _Training) -> LowRankUpdate:
-    placed = {part: tensor.to(layer.weight).contiguous() for part, tensor in parts.items()}
+def _update(name: str, placed: Tensors, training: _Training) -> LowRankUpdate:
     rank = len(placed["lora_A.weight"])
     return LowRankUpdate(
         down=placed["lora_A.weight"],

@@ -87,7 +87,7 @@ def test_the_fast_path_encodes_real_tokens_and_projects_text_once(wan21):
     tokens, rows = [], []
     encoder._model.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
     attention = denoiser._experts["high_noise"].model.blocks[0].attn2
-    attention.to_k.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    attention.to_k.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:2]))
     shape = {"width": 32, "height": 32, "num_frames": 1, "fps": 16}
     job = Job(
         "a", ResolvedRequest(prompt="fox", **shape, num_inference_steps=3, seed=0, guidance_scale=2, flow_shift=3)
@@ -96,7 +96,7 @@ def test_the_fast_path_encodes_real_tokens_and_projects_text_once(wan21):
     for index in range(3):
         denoiser.step(job, state, index)
     assert tokens == [4, 1]
-    assert rows == [5, 2]
+    assert rows == [(2, 5)]
 
 
 def test_code_named_by_a_checkpoint_is_not_run(model):

@@ -14,8 +14,9 @@ from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.components import Component
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import read_family
+from stagepipe.stages.wan.options import DecoderOptions, refusal
 from stagepipe.stages.wan.state import refuse_half_denoised
-from stagepipe.stages.wan.vae import LatentScale, decode_by_frame, to_frames
+from stagepipe.stages.wan.vae import LatentScale, checked_frames, decode_by_frame
 
 _LARGEST_TILE = 256
 _CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
@@ -29,13 +30,18 @@ class Decoding:
 
 
 class WanDecoder(Stage):
+    Options = DecoderOptions
     streams = True
     time_share = 0.1
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)
-        self._component = Component(context, "vae", torch.float32)
+        self._component = Component(context, "vae", torch.float32, dtype=context.options.vae_dtype)
+        self._tile: int | None = context.options.vae_tile
+        self._tile_unit = 4 * self._family.spatial_ratio  # Tiles overlap by a quarter, in whole latent pixels.
+        if self._tile and self._tile % self._tile_unit:
+            raise refusal("vae_tile", f"must be a multiple of {self._tile_unit} for this model, got {self._tile}")
 
     def output_size(self) -> SizeRule:
         return SizeRule(per_pixel=3 * self._family.temporal_ratio)
@@ -50,8 +56,7 @@ class WanDecoder(Stage):
         self._vae = vae = self._component.load(without="encoder")
         self._scale = LatentScale(vae, vae.dtype)
         if self.context.numerics == "fast":
-            torch.nn.utils.convert_conv3d_weight_memory_format(vae.decoder, torch.channels_last_3d)
-            torch.nn.utils.convert_conv2d_weight_memory_format(vae.decoder, torch.channels_last)
+            internals.speed_up_decoder(vae.decoder)
 
     def warm_up(self, job: Job) -> None:
         noise = torch.zeros(self._family.latent_shape(job.request), device=self.context.device)
@@ -89,23 +94,26 @@ class WanDecoder(Stage):
 
     def _chunks(self, job: Job, latents: torch.Tensor) -> Iterator[torch.Tensor]:
         """The frames of each latent frame in turn."""
-        if job.low_memory:
-            frames = self._decode_in_tiles(job, latents)
-            yield from frames.tensor_split(list(range(1, len(frames), self._family.temporal_ratio)))
+        if tile := self._tile_for(job):
+            pixels = internals.decode_in_tiles(self._vae, self._scale.restored(latents), tile, tile * 3 // 4)
+            if job.low_memory:
+                pixels = pixels.cpu()
+                if _TILED not in job.warnings:
+                    job.warnings.append(_TILED)
+            chunks = iter(pixels.tensor_split(list(range(1, pixels.shape[2], self._family.temporal_ratio)), dim=2))
         else:
-            yield from map(to_frames, self._decode(latents))
+            chunks = self._decode(latents)
+        yield from checked_frames(chunks, latents.shape[2])
 
     def _decode(self, latents: torch.Tensor) -> Iterator[torch.Tensor]:
         return decode_by_frame(self._vae, self._scale.restored(latents), self.context.numerics == "fast")
 
-    def _decode_in_tiles(self, job: Job, latents: torch.Tensor) -> torch.Tensor:
-        """The whole clip's frames. A tile's overlap is a quarter of it, and both are whole latent pixels."""
-        unit = 4 * self._family.spatial_ratio
-        tile = max(min(max(job.request.width, job.request.height) // 2, _LARGEST_TILE) // unit, 1) * unit
-        pixels = internals.decode_in_tiles(self._vae, self._scale.restored(latents), tile, tile * 3 // 4)
-        if _TILED not in job.warnings:
-            job.warnings.append(_TILED)
-        return to_frames(pixels.cpu())
+    def _tile_for(self, job: Job) -> int | None:
+        side = max(job.request.width, job.request.height)
+        configured = self._tile if self._tile and self._tile < side else None
+        if not job.low_memory:
+            return configured
+        return max(min((configured or side) // 2, _LARGEST_TILE) // self._tile_unit, 1) * self._tile_unit
 
 
 def _trajectory_steps(job: Job) -> int:

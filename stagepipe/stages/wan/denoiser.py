@@ -1,33 +1,27 @@
 """Embeddings to latents, one sampler step at a time."""
 
-from typing import Annotated
+from collections.abc import Sequence
 
 import torch
-from msgspec import Meta, Struct
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.rules import ModelRules, SizeRule
-from stagepipe.schema import FieldError
+from stagepipe.stages import step_cache
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.lora import LoraCache, ScaledAdapter
 from stagepipe.stages.lora_files import Tensors
+from stagepipe.stages.no_waiting import no_waiting
 from stagepipe.stages.wan import conditioning
-from stagepipe.stages.wan.expert import Expert, Predictor
+from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family, uses_guidance
+from stagepipe.stages.wan.options import DenoiserOptions, check_denoiser_options
+from stagepipe.stages.wan.predictor import Predictor, StepInput
 from stagepipe.stages.wan.previewer import Previewer
 from stagepipe.stages.wan.samplers import Sampler, build_sampler, is_stochastic
 from stagepipe.stages.wan.state import DenoiserState, hand_over, refuse_half_denoised, take_over
 
 _GENERATOR_BYTES = 8192
-
-
-class DenoiserOptions(Struct, frozen=True):
-    expert: ExpertName | None = None
-    """Hold only this one of a model's two experts, and take only its steps."""
-    max_loaded_loras: Annotated[int, Meta(ge=0, le=1000)] = 4
-    fold_padding: bool | None = None
-    """By default only on a CPU: on a GPU the bias that it needs can force a slower attention kernel."""
 
 
 class WanDenoiser(Stage):
@@ -38,18 +32,18 @@ class WanDenoiser(Stage):
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)
-        self._only: ExpertName | None = context.options.expert
+        options: DenoiserOptions = context.options
+        check_denoiser_options(options, self._family)
+        self._only = options.expert
         names: list[ExpertName] = list(EXPERT_FOLDERS) if self._family.rules.experts else ["high_noise"]
         if self._only:
-            if self._only not in self._family.rules.experts:
-                raise FieldError(("options", "expert"), "this model has one transformer, not two experts; leave it out")
             names = [self._only]
             self.time_share /= len(EXPERT_FOLDERS)
-        self._experts = {name: Expert(context, name) for name in names}
-        self._loras = LoraCache(context.options.max_loaded_loras, _to_diffusers_keys)
+        self._experts = {name: Expert(context, self._family, name) for name in names}
+        self._loras = LoraCache(options.max_loaded_loras, _to_diffusers_keys, context.device)
         self._previewer = Previewer(context)
-        fold = context.options.fold_padding
-        self._fold = context.numerics == "fast" and (context.device.type == "cpu" if fold is None else fold)
+        self._step_cache = cache = options.step_cache
+        self._taylor = step_cache.Taylor(cache.interval) if cache and cache.interval else None
 
     def rules(self) -> ModelRules:
         return self._family.rules
@@ -74,6 +68,7 @@ class WanDenoiser(Stage):
         state = self._first_state(job, self._blank_input(job))
         for index, name in zip(range(min(job.request.num_inference_steps, 2)), [*self._experts] * 2, strict=False):
             self._advance(job, state, index, self._experts[name])
+            state.step_cache = state.step_cache.emptied()
 
     def count_steps(self, job: Job) -> int:
         return max(len(self._own_steps(job)), 1)  # A pool with none of its own takes one to pass the job on.
@@ -87,15 +82,38 @@ class WanDenoiser(Stage):
             job.trajectory.record("initial_latents", 0, state.latents[0])
         return state
 
+    def batch(self, steps: Sequence[tuple[Job, DenoiserState, int]]) -> None:
+        """One pass for all the jobs that are at the same expert."""
+        if any(expert.caches_first_block for expert in self._experts.values()):
+            return  # Each branch decides for itself, in the middle of its pass, whether to finish it.
+        groups: dict[object, list[tuple[Job, int, Predictor, StepInput]]] = {}
+        for job, state, own_index in sorted(steps, key=lambda step: step[0].id):
+            if not (own_steps := self._own_steps(job)):
+                continue
+            index = own_steps[own_index]
+            expert = self._expert_at(job, index)
+            predictor = self._predictor(job, state, expert)
+            if not self._is_guessed(job, index):
+                member = job, index, predictor, self._step_input(job, state, index, expert)
+                groups.setdefault(predictor.batch_key, []).append(member)
+            elif len(steps) > 1:
+                predictor.forget_keys()  # They are those of a whole batch, which goes on without this job.
+        for group in groups.values():
+            velocities = Predictor.velocities([(predictor, step) for _, _, predictor, step in group])
+            for (job, index, _, _), velocity in zip(group, velocities, strict=True):
+                job.scratch["batched"] = {index: velocity}
+
     def step(self, job: Job, state: DenoiserState, index: int) -> OmniPayload | None:
         own_steps = self._own_steps(job)
         if own_steps:
-            is_high_noise = own_steps[index] < self._high_noise_steps(job)
-            self._advance(job, state, own_steps[index], self._experts["high_noise" if is_high_noise else "low_noise"])
+            self._advance(job, state, own_steps[index], self._expert_at(job, own_steps[index]))
         if index < len(own_steps) - 1:
             return None
         if self._only == "high_noise":
             return hand_over(state)
+        if self._step_cache or state.step_cache.skipped_passes:
+            passes = job.request.num_inference_steps * (2 if uses_guidance(job.request) else 1)
+            job.warnings.append(step_cache.report(state.step_cache, passes))
         return OmniPayload(latent=conditioning.with_first_frame(self._family, state.latents, state.image_latent))
 
     def preview(self, job: Job, state: DenoiserState) -> torch.Tensor | None:
@@ -117,8 +135,10 @@ class WanDenoiser(Stage):
         prompt, negative, image, image_latent = (value if is_needed else None for value, is_needed in needed.values())
         generator = torch.Generator("cpu").manual_seed(request.seed)
         noise = torch.randn(family.latent_shape(request), generator=generator, dtype=torch.float32)
+        with no_waiting(self.context.device):
+            latents = noise.to(self.context.device)
         return DenoiserState(
-            latents=noise.to(self.context.device),
+            latents=latents,
             embed=Embed(prompt=prompt, negative_prompt=negative, image=image),
             image_latent=image_latent,
             generator=generator.get_state() if is_stochastic(family, request) else None,
@@ -134,15 +154,12 @@ class WanDenoiser(Stage):
 
     def _advance(self, job: Job, state: DenoiserState, index: int, expert: Expert) -> None:
         """`index` counts from the job's first step, whichever pool took that."""
-        family, request, sampler = self._family, job.request, self._sampler(job)
-        guidance = request.guidance_scale_2 if expert.name == "low_noise" else request.guidance_scale
-        before, image = state.latents, state.image_latent
-        velocity = self._predictor(job, state, expert).velocity(
-            conditioning.transformer_input(family, before, image),
-            conditioning.transformer_timestep(family, sampler.timesteps[index], before, image),
-            guidance,
-        )
-        sampler.step(state, velocity, index)
+        request, sampler, before = job.request, self._sampler(job), state.latents
+        velocity, memory = self._velocity(job, state, index, expert)
+        with no_waiting(self.context.device):
+            sampler.step(state, velocity, index)
+        # What one expert computed says nothing about the other.
+        state.step_cache = memory.emptied() if index == self._experts_steps(job, index)[-1] else memory
         job.scratch["last_step"] = before, velocity, index
         if job.trajectory:
             job.trajectory.record("latents", index, state.latents[0].float())
@@ -150,6 +167,38 @@ class WanDenoiser(Stage):
             if request.return_trajectory_log_probs:
                 clean = sampler.clean(before, velocity, index)
                 job.trajectory.record("log_probs", index, sampler.log_probability(clean, state.latents, index))
+
+    def _velocity(
+        self, job: Job, state: DenoiserState, index: int, expert: Expert
+    ) -> tuple[torch.Tensor, step_cache.StepCacheMemory]:
+        predictor, memory = self._predictor(job, state, expert), state.step_cache
+        if expert.caches_first_block:
+            return predictor.velocity_with_first_block_cache(self._step_input(job, state, index, expert), memory)
+        if self._taylor and self._is_guessed(job, index):
+            return self._taylor.guess(memory, index, len(predictor.prompts))
+        velocity = job.scratch.pop("batched", {}).get(index)
+        if velocity is None:
+            velocity = predictor.velocity(self._step_input(job, state, index, expert))
+        return velocity, self._taylor.learn(memory, index, velocity) if self._taylor else memory
+
+    def _step_input(self, job: Job, state: DenoiserState, index: int, expert: Expert) -> StepInput:
+        family, latents, image = self._family, state.latents, state.image_latent
+        return StepInput(
+            conditioning.transformer_input(family, latents, image),
+            conditioning.transformer_timestep(family, self._sampler(job).timesteps[index], latents, image),
+            job.request.guidance_scale_2 if expert.name == "low_noise" else job.request.guidance_scale,
+        )
+
+    def _is_guessed(self, job: Job, index: int) -> bool:
+        return self._taylor is not None and self._taylor.skips(index, self._experts_steps(job, index))
+
+    def _expert_at(self, job: Job, index: int) -> Expert:
+        return self._experts["high_noise" if index < self._high_noise_steps(job) else "low_noise"]
+
+    def _experts_steps(self, job: Job, index: int) -> range:
+        """All the steps of the expert that takes this one."""
+        boundary = self._high_noise_steps(job)
+        return range(boundary) if index < boundary else range(boundary, job.request.num_inference_steps)
 
     def _own_steps(self, job: Job) -> range:
         steps, high_noise = range(job.request.num_inference_steps), self._high_noise_steps(job)
@@ -175,7 +224,7 @@ class WanDenoiser(Stage):
         predictor: Predictor | None = job.scratch.get("predictor")
         if predictor is None or predictor.expert is not expert:
             adapters = job.scratch["adapters"][expert.name]
-            predictor = job.scratch["predictor"] = Predictor(expert, state.embed, adapters, self._fold)
+            predictor = job.scratch["predictor"] = Predictor(expert, state.embed, adapters)
         return predictor
 
     def _adapters(self, job: Job, expert: Expert) -> list[ScaledAdapter]:

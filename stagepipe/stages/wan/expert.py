@@ -1,52 +1,125 @@
-"""One Wan transformer, and what a job works out once for it."""
+"""One Wan transformer, set up as the stage's options ask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
-from stagepipe.payload.types import Embed
 from stagepipe.stages import lora
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.components import Component
-from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName
-from stagepipe.stages.wan.text_attention import CachedTextAttention, ImageContext, TextContext
+from stagepipe.stages.compiled_blocks import CompiledBlocks
+from stagepipe.stages.components import Component, library
+from stagepipe.stages.wan import conditioning
+from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
+from stagepipe.stages.wan.options import DenoiserOptions, compiled_latent_sizes, refusal
+from stagepipe.stages.wan.self_attention import RotaryAttention
+from stagepipe.stages.wan.text_attention import Attended, CachedTextAttention, ImageContext, TextContext, supply_keys
+
+_FEW_TOKENS = 2048
+_TRIAL_PROMPT_TOKENS = 22
+_UNUSABLE = (RuntimeError, ValueError, TypeError, AssertionError, ImportError, OSError)
 
 
 class Expert:
     """A model with a single transformer has only the high-noise one."""
 
-    def __init__(self, context: StageContext, name: ExpertName) -> None:
+    def __init__(self, context: StageContext, family: WanFamily, name: ExpertName) -> None:
+        options: DenoiserOptions = context.options
         self.name = name
-        self.component = Component(context, EXPERT_FOLDERS[name], torch.bfloat16)
+        self.component = Component(
+            context, EXPERT_FOLDERS[name], torch.bfloat16, fp8=options.fp8_weights, offload=options.offload
+        )
+        self._context = context
+        self._family = family
+        self._options = options
         self._is_fast = context.numerics == "fast"
+        folds_by_default = context.device.type == "cpu" and options.backend_takes_a_bias
+        self.folds = self._is_fast and (folds_by_default if options.fold_padding is None else options.fold_padding)
+        self._compiled_sizes = compiled_latent_sizes(options, family)
+        self._compiled: CompiledBlocks | None = None
+        cache = options.step_cache
+        self._first_block_threshold = cache.threshold if cache else None
+        self.caches_first_block = self._first_block_threshold is not None
 
     def load(self) -> None:
-        self.model = self.component.load()
+        self.model = self.component.load(prepare=self._prepare)
         self.dtype: torch.dtype = self.model.dtype
-        if self._is_fast:
-            for block in self.model.blocks:
-                block.attn2.set_processor(CachedTextAttention())
+        if backend := self._options.attention_backend:
+            self._use_attention_backend(backend)
+        for size, shape in self._compiled_sizes.items():
+            self._compile_for(size, shape)
+        if self.caches_first_block:
+            self.model.enable_cache(library("diffusers").FirstBlockCacheConfig(self._first_block_threshold))
 
+    def joins_branches(self, latent_size: Sequence[int]) -> bool:
+        """Whether a job on its own takes one pass for both branches. That pays where each pass is mostly overhead."""
+        frames, height, width = latent_size
+        tokens = frames * height * width // self._family.patch_side**2
+        return self._is_fast and not self.caches_first_block and tokens <= _FEW_TOKENS
 
-class Predictor:
-    """An expert with one job's prompts and adapters."""
-
-    def __init__(self, expert: Expert, embed: Embed, adapters: Sequence[lora.ScaledAdapter], fold: bool) -> None:
-        self.expert = expert
-        self._adapters = adapters
-        image = None if embed.image is None else ImageContext(embed.image.to(expert.dtype))
-        prompts = [text for text in (embed.prompt, embed.negative_prompt) if text is not None]
-        self._branches = [TextContext(text.to(expert.dtype), image, fold) for text in prompts]
-
-    def velocity(self, latents: torch.Tensor, timestep: torch.Tensor, guidance: float | None) -> torch.Tensor:
-        latents = latents.to(self.expert.dtype)
-        with lora.applied(self._adapters):
-            prompted, *negative = [self._forward(branch, latents, timestep) for branch in self._branches]
-        if not negative or guidance is None:
-            return prompted
-        return negative[0] + guidance * (prompted - negative[0])
-
-    def _forward(self, branch: TextContext, latents: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
-        with branch.inputs() as (text, image):
-            velocity: torch.Tensor = self.expert.model(latents, timestep, text, image, return_dict=False)[0]
+    def forward(
+        self, latents: torch.Tensor, timestep: torch.Tensor, text: TextContext, adapters: Sequence[lora.ScaledAdapter]
+    ) -> torch.Tensor:
+        compiled = self._compiled if not adapters and tuple(latents.shape[2:]) in self._compiled_sizes else None
+        with (
+            compiled.in_use() if compiled else nullcontext(),
+            lora.applied(adapters),
+            text.inputs(len(self.model.blocks)) as (rows, image),
+        ):
+            velocity: torch.Tensor = self.model(latents, timestep, rows, image, return_dict=False)[0]
         return velocity
+
+    def _prepare(self, model: Any) -> None:
+        """Each wrapper goes around the last, so the compiler sees only the block's own arithmetic."""
+        if self._compiled_sizes:
+            self._compiled = CompiledBlocks(model.blocks, _varying_sizes)
+        if self._is_fast:
+            for block in model.blocks:
+                block.attn1.set_processor(RotaryAttention())
+                block.attn2.set_processor(CachedTextAttention())
+                supply_keys(block)
+
+    def _use_attention_backend(self, backend: str) -> None:
+        """Only a pass shows whether it suits this device, dtype and size of head."""
+        try:
+            self.model.set_attention_backend(backend)
+            self._trial_pass((1, 4 * self._family.patch_side, 4 * self._family.patch_side), prompts=1)
+        except _UNUSABLE as error:
+            raise refusal("attention_backend", f"'{backend}' does not work here: {_gist(error)}") from None
+
+    def _compile_for(self, size: tuple[int, ...], shape: str) -> None:
+        """One graph serves a single prompt, and another any number above that."""
+        is_batched = self._context.max_batch > 1 and not self.caches_first_block
+        try:
+            for prompts in (1, 2) if is_batched or self.joins_branches(size) else (1,):
+                self._trial_pass(size, prompts)
+        except _UNUSABLE as error:
+            raise refusal("compile", f"failed for {shape}: {_gist(error)}") from None
+
+    @torch.inference_mode()
+    def _trial_pass(self, size: tuple[int, ...], prompts: int) -> None:
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=self.dtype, device=self._context.device)
+
+        family = self._family
+        latents = zeros(prompts, self.model.config.in_channels, *size)
+        timestep = conditioning.transformer_timestep(family, zeros().float(), latents, None)
+        image = ImageContext(zeros(prompts, *family.clip_shape)) if family.clip_shape else None
+        text = TextContext([zeros(1, _TRIAL_PROMPT_TOKENS, family.text_width)] * prompts, image, self.folds)
+        self.forward(latents, torch.cat([timestep] * prompts), text, ())
+
+
+def _varying_sizes(
+    tokens: torch.Tensor, to: Attended | torch.Tensor, timestep: torch.Tensor, rotary: object
+) -> Iterator[tuple[torch.Tensor, int]]:
+    """The number of prompts in the pass and, where padding is folded, their length."""
+    attended = (*to.text, *(to.image or ())) if isinstance(to, Attended) else (to,)
+    yield from ((tensor, 0) for tensor in (tokens, timestep, *attended))
+    if isinstance(to, Attended) and to.bias is not None:
+        yield from ((to.bias, 0), (to.bias, 3), (to.text[0], 1), (to.text[1], 1))
+
+
+def _gist(error: Exception) -> str:
+    """torch.compile follows its first paragraph with advice for its own developers."""
+    return " ".join(str(error).strip().partition("\n\n")[0].split())[:500] or type(error).__name__

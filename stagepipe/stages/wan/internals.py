@@ -1,9 +1,14 @@
 """Every use of a part of Diffusers that is not its public API. pyproject.toml pins the versions that this fits."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
+
+from stagepipe.stages.step_cache import Residuals
 
 
 class SolverMemory(Struct, kw_only=True):
@@ -49,6 +54,58 @@ def attend(
 
     result: torch.Tensor = dispatch_attention_fn(query, key, value, attn_mask=bias, backend=backend)
     return result
+
+
+def attention_backends() -> list[str]:
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
+    return [backend.value for backend in AttentionBackendName]
+
+
+@contextmanager
+def first_block_cache(model: Any, residuals: Residuals | None) -> Iterator[Callable[[], tuple[Residuals, bool]]]:
+    """Lend a job's residuals to Diffusers' hooks for one pass. Yields a way to read them back, and if it skipped."""
+    from diffusers.hooks.hooks import CacheContext
+
+    manager = model.blocks[0]._diffusers_hook.get_hook("fbc_leader_block_hook").state_manager
+    manager.set_context(CacheContext("pass"))
+    try:
+        state = manager.get_state()
+        if residuals:
+            state.head_block_residual, state.tail_block_residuals = residuals[0], (residuals[1], None)
+        yield lambda: ((state.head_block_residual, state.tail_block_residuals[0]), not state.should_compute)
+    finally:
+        manager.reset()
+
+
+def speed_up_decoder(decoder: Any) -> None:
+    """The same mathematics, with channels last and fewer passes over the activations."""
+    from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
+
+    torch.nn.utils.convert_conv3d_weight_memory_format(decoder, torch.channels_last_3d)
+    torch.nn.utils.convert_conv2d_weight_memory_format(decoder, torch.channels_last)
+    for module in decoder.modules():
+        if isinstance(module, WanRMS_norm) and module.channel_first and module.gamma.dtype == torch.float32:
+            if not isinstance(module.bias, torch.Tensor):
+                module.forward = partial(_normalise_channels, module.gamma * module.scale)
+        elif isinstance(module, torch.nn.Conv3d) and _suits_onednn(module.weight):
+            vars(module)["_conv_forward"] = partial(_convolve_with_onednn, module)
+
+
+def _normalise_channels(gain: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    by_pixel = features.movedim(1, -1).contiguous()  # Where this copies, the next convolution would have.
+    length = torch.linalg.vector_norm(by_pixel, dim=-1, keepdim=True).clamp_min_(1e-12)
+    normalised: torch.Tensor = (by_pixel / length).mul_(gain.view(-1)).movedim(-1, 1)
+    return normalised
+
+
+def _suits_onednn(weight: torch.Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def _convolve_with_onednn(layer: Any, features: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """For a small input torch would choose its own convolution, which takes up to 2.5 times as long."""
+    return torch.mkldnn_convolution(features, weight, bias, layer.padding, layer.stride, layer.dilation, layer.groups)
 
 
 def encode_video(vae: Any, pixels: torch.Tensor) -> torch.Tensor:

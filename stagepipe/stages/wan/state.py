@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, OmniPayload
+from stagepipe.stages.step_cache import StepCacheMemory
 from stagepipe.stages.wan.internals import SolverMemory
 
 _CACHE_PREFIX = "wan_state."
@@ -18,6 +19,7 @@ class DenoiserState(Struct, kw_only=True):
     solver: SolverMemory = field(default_factory=SolverMemory)
     generator: torch.Tensor | None = None
     """The random generator's state, under a sampler that draws noise at every step."""
+    step_cache: StepCacheMemory = field(default_factory=StepCacheMemory)
 
 
 def hand_over(state: DenoiserState) -> OmniPayload:

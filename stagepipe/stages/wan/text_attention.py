@@ -1,54 +1,68 @@
 """The fast path's cross-attention: a prompt's and an image's keys and values are computed once, not at every step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS
+from stagepipe.stages.wan.self_attention import split_heads
 
-KeysAndValues = dict[object, tuple[torch.Tensor, torch.Tensor]]
+KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 
 _current: ContextVar["TextContext"] = ContextVar("text_context")
 
 
+class Attended(NamedTuple):
+    """What one block attends to. It is handed to the block in place of the text, so that the block can be compiled."""
+
+    text: KeysAndValues
+    bias: torch.Tensor | None
+    image: KeysAndValues | None
+
+
 class ImageContext:
-    """The image's CLIP embedding, which both guidance branches share."""
+    """The images' CLIP embeddings. A job's guidance branches share one."""
 
     def __init__(self, rows: torch.Tensor) -> None:
         self.rows = rows
-        self.keys_and_values: KeysAndValues = {}
+        self.by_block: dict[object, KeysAndValues] = {}
 
 
 class TextContext:
-    """One prompt as the transformer attends to it.
+    """The prompts of one pass, as the transformer attends to them.
 
     Wan attends to all 512 rows with no mask, and the padding rows are identical. n identical keys weigh as much in a
-    softmax as one whose logit is raised by log(n), so with `fold` one padding row stands for them all.
+    softmax as k whose logits are raised by log(n / k). So with `fold` the prompts are padded only to one row more than
+    the longest.
     """
 
-    def __init__(self, embeddings: torch.Tensor, image: ImageContext | None, fold: bool) -> None:
-        padding = TEXT_TOKENS - embeddings.shape[1]
-        fold = fold and padding > 1
-        self.rows = torch.nn.functional.pad(embeddings, (0, 0, 0, 1 if fold else padding))
+    def __init__(self, prompts: Sequence[torch.Tensor], image: ImageContext | None, fold: bool) -> None:
+        lengths = [prompt.shape[1] for prompt in prompts]
+        rows = min(max(lengths) + 1, TEXT_TOKENS) if fold else TEXT_TOKENS
+        self.rows = torch.cat([torch.nn.functional.pad(text, (0, 0, 0, rows - text.shape[1])) for text in prompts])
         self.image = image
-        self.keys_and_values: KeysAndValues = {}
+        self.by_block: dict[object, Attended] = {}
         self.bias: torch.Tensor | None = None
         if fold:
             # CUDA's kernels want the bias in the query's dtype; the CPU's can keep it exact.
-            dtype = torch.float32 if embeddings.is_cpu else embeddings.dtype
-            self.bias = embeddings.new_zeros((1, 1, 1, self.rows.shape[1]), dtype=dtype)
-            self.bias[..., -1] = math.log(padding)
+            dtype = torch.float32 if self.rows.is_cpu else self.rows.dtype
+            self.bias = self.rows.new_zeros((len(prompts), 1, 1, rows), dtype=dtype)
+            for bias, length in zip(self.bias, lengths, strict=True):
+                if length < rows:
+                    bias[..., length:].fill_(math.log((TEXT_TOKENS - length) / (rows - length)))
 
     @contextmanager
-    def inputs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
-        """The text and image rows to pass to the transformer. Once the keys exist no row is read, so one is enough."""
-        text = self.rows[:, :1] if self.keys_and_values else self.rows
-        image = self.image.rows if self.image and not self.keys_and_values else None
+    def inputs(self, blocks: int) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+        """The text and image rows to pass to the transformer. Once all its blocks have their keys, no row is read."""
+        is_projected = len(self.by_block) == blocks
+        text = self.rows[:, :1] if is_projected else self.rows
+        image = self.image.rows if self.image and not is_projected else None
         token = _current.set(self)
         try:
             yield text, image
@@ -57,35 +71,39 @@ class TextContext:
 
 
 class CachedTextAttention:
-    """A Diffusers attention processor."""
+    """A Diffusers attention processor, for a block that `supply_keys` has wrapped."""
 
     _attention_backend = None  # Diffusers' set_attention_backend writes this.
 
-    def __call__(
-        self, attention: Any, hidden_states: torch.Tensor, rows: torch.Tensor, mask: None, rotary: None
-    ) -> torch.Tensor:
-        context = _current.get()
-        if attention not in context.keys_and_values:
-            _project(context, attention, rows)
-        query = _split_heads(attention, attention.norm_q(attention.to_q(hidden_states)))
-        backend = self._attention_backend
-        attended = internals.attend(query, *context.keys_and_values[attention], context.bias, backend)
-        if context.image:
-            attended = attended + internals.attend(query, *context.image.keys_and_values[attention], None, backend)
+    def __call__(self, attention: Any, tokens: torch.Tensor, to: Attended, mask: None, rotary: None) -> torch.Tensor:
+        query = split_heads(attention, attention.norm_q(attention.to_q(tokens)))
+        attended = internals.attend(query, *to.text, to.bias, self._attention_backend)
+        if to.image is not None:
+            attended = attended + internals.attend(query, *to.image, None, self._attention_backend)
         projected: torch.Tensor = attention.to_out[0](attended.flatten(2, 3).type_as(query))
         return projected
 
 
-def _project(context: TextContext, attention: Any, rows: torch.Tensor) -> None:
+def supply_keys(block: Any) -> None:
+    """They are projected during the block's own turn, because an offloaded block has its weights only then."""
+    block.forward = partial(_forward_with_keys, block.attn2, block.forward)
+
+
+def _forward_with_keys(
+    attention: Any, forward: Callable[..., torch.Tensor], tokens: torch.Tensor, rows: torch.Tensor, *others: object
+) -> torch.Tensor:
+    context = _current.get()
+    if attention not in context.by_block:
+        context.by_block[attention] = _project(context, attention, rows)
+    return forward(tokens, context.by_block[attention], *others)
+
+
+def _project(context: TextContext, attention: Any, rows: torch.Tensor) -> Attended:
     """The transformer puts the image's rows before the text's."""
     image, text = rows.tensor_split([-context.rows.shape[1]], dim=1)
-    key, value = attention.norm_k(attention.to_k(text)), attention.to_v(text)
-    context.keys_and_values[attention] = _split_heads(attention, key), _split_heads(attention, value)
-    if context.image and attention not in context.image.keys_and_values:
+    if context.image and attention not in context.image.by_block:
         key, value = attention.norm_added_k(attention.add_k_proj(image)), attention.add_v_proj(image)
-        context.image.keys_and_values[attention] = _split_heads(attention, key), _split_heads(attention, value)
-
-
-def _split_heads(attention: Any, rows: torch.Tensor) -> torch.Tensor:
-    split: torch.Tensor = rows.unflatten(2, (attention.heads, -1))
-    return split
+        context.image.by_block[attention] = split_heads(attention, key), split_heads(attention, value)
+    key, value = attention.norm_k(attention.to_k(text)), attention.to_v(text)
+    of_image = context.image.by_block[attention] if context.image else None
+    return Attended((split_heads(attention, key), split_heads(attention, value)), context.bias, of_image)

@@ -36,8 +36,19 @@ def decode_by_frame(vae: Any, latents: torch.Tensor, channels_last: bool = False
         yield internals.decode_latent_frame(vae, latent, cache, first=index == 0)
 
 
+def checked_frames(chunks: Iterator[torch.Tensor], count: int) -> Iterator[torch.Tensor]:
+    """`count` chunks of pixels as frames. Looking for NaN waits for a GPU, so there it is done only before the last."""
+    total: torch.Tensor | float = 0.0
+    for number in range(1, count + 1):
+        pixels = next(chunks)
+        total = pixels.sum(dtype=torch.float32) + total
+        if (pixels.is_cpu or number == count) and total.isnan():
+            raise FloatingPointError("the VAE produced NaN")
+        frames = to_frames(pixels)
+        del pixels  # Or they would be held through the next chunk's peak.
+        yield frames
+
+
 def to_frames(pixels: torch.Tensor) -> torch.Tensor:
-    if pixels.isnan().any():
-        raise FloatingPointError("the VAE produced NaN")
     unit_range = (pixels[0] * 0.5 + 0.5).clamp(0, 1)
     return (unit_range.float() * 255).round().to(torch.uint8).permute(1, 2, 3, 0).contiguous()
