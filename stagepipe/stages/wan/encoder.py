@@ -11,15 +11,18 @@ from stagepipe.stages.components import Component, component_class
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS, read_family
 from stagepipe.stages.wan.image_encoder import ImageEncoder
+from stagepipe.stages.wan.options import EncoderOptions
 
 
 class WanEncoder(Stage):
     """Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back."""
 
+    Options = EncoderOptions
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)
-        self._component = Component(context, "text_encoder", torch.bfloat16)
+        self._component = Component(context, "text_encoder", torch.bfloat16, offload=context.options.offload)
         self._images = ImageEncoder(context, self._family) if self._family.image_input else None
 
     def output_size(self) -> SizeRule:

@@ -16,7 +16,7 @@ class ImageEncoder:
     def __init__(self, context: StageContext, family: WanFamily) -> None:
         self._context = context
         self._family = family
-        self._vae_component = Component(context, "vae", torch.float32)
+        self._vae_component = Component(context, "vae", torch.float32, dtype=context.options.vae_dtype)
         self._clip_component = Component(context, "image_encoder", torch.float32) if family.clip_shape else None
 
     def components(self) -> tuple[str, ...]:
