@@ -55,8 +55,8 @@ class Stock:
 class Ours:
     """A preset's stages as one chain, with each step in reach."""
 
-    def __init__(self, folder, preset="wan_t2v", numerics="reference", dtype="float32", **overrides):
-        each = {"dtype": dtype, "devices": "cpu", "threads": 1}
+    def __init__(self, folder, preset="wan_t2v", numerics="reference", dtype="float32", device="cpu", **overrides):
+        each = {"dtype": dtype, "devices": device, "threads": 1}
         overrides |= {f"stages.{pool.name}.{key}": each[key] for pool in load_plan(preset).pools for key in each}
         plan = load_plan(preset, str(folder), {"numerics": numerics, **overrides})
         pools = {pool.name: build_links(pool.settings) for pool in plan.pools}
@@ -81,7 +81,7 @@ class Ours:
 
 def frames_of(steps):
     outputs = [stepped.output or {} for stepped in steps]
-    return np.concatenate([output["media.frames"].numpy() for output in outputs if "media.frames" in output])
+    return np.concatenate([output["media.frames"].cpu().numpy() for output in outputs if "media.frames" in output])
 
 
 def save_picture(path, seed=0):
