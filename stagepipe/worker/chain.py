@@ -75,8 +75,9 @@ def build_links(pool: PoolSettings) -> list[Link]:
     if pool.max_batch > 1 and not any(map(_can_batch, classes)):
         raise schema.FieldError(("max_batch",), f"{' + '.join(pool.uses)} cannot batch jobs; leave it out")
     model, device = ModelFiles(pool.model, pool.revision), torch.device(pool.device)
+    context = StageContext(model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch)
     return [
-        Link(name, cls(StageContext(model, device, pool.dtype, pool.numerics, own_options)), pool)
+        Link(name, cls(replace(context, options=own_options, published={})), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
     ]
 

@@ -14,7 +14,7 @@ from stagepipe.stages.lora_files import Tensors
 from stagepipe.stages.no_waiting import no_waiting
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
-from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family, uses_guidance
+from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family
 from stagepipe.stages.wan.options import DenoiserOptions, check_denoiser_options
 from stagepipe.stages.wan.predictor import Predictor, StepInput
 from stagepipe.stages.wan.previewer import Previewer
@@ -112,7 +112,7 @@ class WanDenoiser(Stage):
         if self._only == "high_noise":
             return hand_over(state)
         if self._step_cache or state.step_cache.skipped_passes:
-            passes = job.request.num_inference_steps * (2 if uses_guidance(job.request) else 1)
+            passes = job.request.num_inference_steps * (2 if job.request.is_guided else 1)
             job.warnings.append(step_cache.report(state.step_cache, passes))
         return OmniPayload(latent=conditioning.with_first_frame(self._family, state.latents, state.image_latent))
 
@@ -126,7 +126,7 @@ class WanDenoiser(Stage):
         family, request, embed = self._family, job.request, payload.embed
         needed = {
             "embed.prompt": (embed.prompt, True),
-            "embed.negative_prompt": (embed.negative_prompt, uses_guidance(request)),
+            "embed.negative_prompt": (embed.negative_prompt, request.is_guided),
             "embed.image": (embed.image, request.has_image and family.clip_shape is not None),
             "image_latent": (payload.image_latent, request.has_image),
         }

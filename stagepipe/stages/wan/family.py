@@ -103,10 +103,6 @@ def read_family(model: ModelFiles) -> WanFamily:
     )
 
 
-def uses_guidance(request: ResolvedRequest) -> bool:
-    return request.guidance_scale is not None and request.guidance_scale > 1
-
-
 def _with_dmd(rules: ModelRules) -> ModelRules:
     steps = len(DMD_TIMESTEPS)
     defaults = replace(rules.defaults, num_inference_steps=steps, sampler="dmd")
