@@ -24,5 +24,5 @@ class _NoWaiting(TorchFunctionMode):
         if func is torch.Tensor.to and args[0].is_cpu:
             target = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.device)), None)
             if target is not None and target.type == "cuda":
-                return func(args[0].pin_memory(), *args[1:], **kwargs | {"non_blocking": True})
+                args, kwargs = (args[0].pin_memory(), *args[1:]), kwargs | {"non_blocking": True}
         return func(*args, **kwargs)

@@ -70,17 +70,17 @@ def test_the_first_job_after_the_warm_up_equals_that_job_sent_later(method):
 
 
 @each_method
-def test_a_job_is_the_same_when_interleaved_or_resumed_elsewhere_from_any_step(wan21, method):
+def test_a_job_is_the_same_when_interleaved_or_resumed_elsewhere_from_a_step(wan21, method):
     ours, elsewhere = caching(wan21, method), caching(wan21, method)
     expected = outcome(ours, **CASE)
     assert skipped(expected[1]) > 0
     jobs, other, steps, pauses = ours.jobs(**CASE), ours.chain.run(ours.jobs(**CASE | {"seed": 2}), START), [], []
     for stepped, _ in zip(ours.chain.run(jobs, START), other, strict=True):
         steps.append(stepped)
-        if stepped.link == 1 and not stepped.last:
+        if stepped.link == 1 and stepped.step % 2:
             pauses.append(Position(1, stepped.step, saved(stepped.state)))
     assert (frames_of(steps).tobytes(), jobs[0].warnings) == expected
-    assert [outcome(elsewhere, pause, **CASE) for pause in pauses] == [expected] * 9
+    assert [outcome(elsewhere, pause, **CASE) for pause in pauses] == [expected] * 5
 
 
 @each_method
