@@ -1,0 +1,116 @@
+"""An HTTP request through three stages that do next to nothing, beside mosec and Ray Serve."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+
+from scripts.bench.comparing import OURS, Target, interleave
+from scripts.bench.load import Endpoint, Outcome, drive
+from scripts.bench.peers import work
+from scripts.bench.processes import run_module
+from scripts.bench.session import Session
+from tests.support.server import Server, free_port, wait_for
+
+REQUEST = {
+    "prompt": "a red circle moving left",
+    "seed": 1,
+    "size": "32x32",
+    "num_frames": 5,
+    "num_inference_steps": 1,
+    "output_format": "npy",
+}
+CLIENTS, STORED_JOBS = 32, 200
+WARM_UP_S, SETTLE_S, LATENCY_S, THROUGHPUT_S = 1.0, 0.2, 0.6, 1.2
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    package: str
+    module: str
+    throughput: Target
+    latency: Target | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+PEERS = (
+    Peer("mosec", "mosec", "mosec_pipeline", Target("at least", 0.4), Target("at most", 3)),
+    Peer("Ray Serve", "ray", "ray_serve_pipeline", Target("at least", 10)),
+    Peer(
+        "Ray Serve, tuned",
+        "ray",
+        "ray_serve_pipeline",
+        Target("at least", 10),
+        env={"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"},
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Contender:
+    endpoint: Endpoint
+    turn: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+
+    def load(self, clients: int, seconds: float) -> Outcome:
+        with self.turn():
+            drive(self.endpoint, 1, seconds=SETTLE_S)  # Timers that fell due during a pause fire now.
+            return drive(self.endpoint, clients, seconds=seconds)
+
+    def latency_s(self) -> float:
+        return statistics.median(self.load(1, LATENCY_S).latencies_s)
+
+    def throughput(self) -> float:
+        return self.load(CLIENTS, THROUGHPUT_S).per_second
+
+
+def run(session: Session) -> None:
+    report, rounds = session.report, session.rounds_or(5)
+    peers = [peer for peer in PEERS if session.can_run(peer.name, peer.package)]
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(session.server("synthetic"))
+        contenders = {OURS: Contender(Endpoint(server.port, work.PATH, REQUEST))}
+        contenders |= {peer.name: stack.enter_context(_serving(peer)) for peer in peers}
+        sizes = {name: len(one.load(CLIENTS, WARM_UP_S).last_body) for name, one in contenders.items()}
+        assert len(set(sizes.values())) == 1, f"the replies differ in size: {sizes}"
+
+        report.heading("Latency with one client")
+        latencies = interleave({name: one.latency_s for name, one in contenders.items()}, rounds)
+        report.figures(latencies, "ms", 1000)
+        for peer in peers:
+            report.ratio(f"{OURS} / {peer.name}", latencies[OURS], latencies[peer.name], peer.latency)
+
+        report.heading(f"Throughput with {CLIENTS} clients")
+        measures = {name: one.throughput for name, one in contenders.items()}
+        rates = interleave(measures | {f"{OURS}, stored jobs": partial(_stored_throughput, server)}, rounds)
+        report.figures(rates, "a second")
+        for peer in peers:
+            report.ratio(f"{OURS} / {peer.name}", rates[OURS], rates[peer.name], peer.throughput)
+
+
+@contextlib.contextmanager
+def _serving(peer: Peer) -> Iterator[Contender]:
+    endpoint = Endpoint(free_port(), work.PATH, REQUEST)
+    with run_module(f"scripts.bench.peers.{peer.module}", endpoint.port, env=peer.env) as tree:
+
+        def answers() -> bool:
+            tree.assert_running()
+            time.sleep(0.2)
+            with contextlib.suppress(ConnectionError, EOFError):
+                return bool(drive(endpoint, 1, requests=1))
+            return False
+
+        wait_for(answers, 180, peer.name)
+        tree.pause()
+        yield Contender(endpoint, tree.resumed)
+
+
+def _stored_throughput(server: Server) -> float:
+    """`POST /v1/videos`, from the first submission until the last result is on disk."""
+    began = time.perf_counter()
+    drive(Endpoint(server.port, "/v1/videos", REQUEST), CLIENTS, requests=STORED_JOBS)
+    wait_for(lambda: not any(server.status()["jobs"].values()))
+    return STORED_JOBS / (time.perf_counter() - began)

@@ -1,0 +1,1 @@
+"""What stagepipe is compared with."""
