@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PEERS := $(VENV)/.peers-installed
 
-.PHONY: install demo test test-gpu test-install lint format bench chaos simulate
+.PHONY: install demo test test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(PEERS): $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	touch $@
 
 demo: $(READY)
@@ -34,12 +39,18 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 
-bench: $(READY)
-	$(BIN)/python scripts/bench_handoff.py
-	$(BIN)/python scripts/bench_store.py
-	$(BIN)/python scripts/bench_scaling.py
-	$(BIN)/python scripts/bench_scheduler.py
-	$(BIN)/python scripts/bench_planner.py
+bench: $(PEERS)
+	$(BIN)/python -m scripts.bench
+
+bench-engine: $(READY)
+	$(BIN)/python -m scripts.bench scaling scheduler store planner
+
+# It downloads nothing, so it has only the peers that are already installed.
+bench-gpu: $(READY)
+	$(BIN)/python -m scripts.bench --device cuda handoff overhead busy demo decoder_memory full_size
+
+rehearsal: $(READY)
+	$(BIN)/python scripts/rehearsal.py
 
 chaos: $(READY)
 	$(BIN)/python scripts/chaos.py

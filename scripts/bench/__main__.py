@@ -1,4 +1,7 @@
-"""Runs stagepipe and its peers in turns, and reports each ratio with its spread and its target."""
+"""Runs stagepipe and its peers in turns, and reports each ratio with its spread and its target.
+
+With no name, it runs the first five. `full_size` is what scripts/rehearsal.py runs.
+"""
 
 import importlib
 import importlib.util
@@ -10,13 +13,16 @@ from scripts.bench import isolation
 from scripts.bench.running import run_all, session_options
 from scripts.bench.session import Session
 
-COMPARISONS = ("overhead",)
+COMPARISONS = ("handoff", "overhead", "busy", "demo", "decoder_memory")
+OTHERS = ("full_size", "scaling", "scheduler", "store", "planner")
 WITH_RAY = {"handoff", "overhead"}
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(COMPARISONS))
-@click.option("--peers/--no-peers", "with_peers", default=True, help="Whether to run mosec and Ray.")
+@click.argument("names", nargs=-1, type=click.Choice(COMPARISONS + OTHERS))
+@click.option(
+    "--peers/--no-peers", "with_peers", default=True, help="Whether to run mosec, Ray and torch.multiprocessing."
+)
 @session_options
 def main(names: tuple[str, ...], **options: Any) -> None:
     session, names = Session(**options), names or COMPARISONS

@@ -3,7 +3,7 @@
 import operator
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,12 +26,17 @@ class Target:
 
 
 def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """One figure from each in every round. The order turns, so that none always follows the same other."""
+    """One figure from each in every round."""
     figures: dict[str, list[float]] = {name: [] for name in contenders}
-    for number in range(rounds):
-        for name in reversed(figures) if number % 2 else figures:
-            figures[name].append(contenders[name]())
+    for name in in_turns(list(contenders), rounds):
+        figures[name].append(contenders[name]())
     return figures
+
+
+def in_turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Every other round is backwards, so that none always follows the same other."""
+    for number in range(rounds):
+        yield from reversed(names) if number % 2 else names
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import math
 import re
 import time
 from collections.abc import Mapping
@@ -11,7 +12,6 @@ from dataclasses import dataclass, field
 import uvloop
 
 _CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
-_TIMEOUT_S = 600
 _numbers = itertools.count()
 
 
@@ -27,15 +27,23 @@ class Endpoint:
 @dataclass
 class Outcome:
     latencies_s: list[float] = field(default_factory=list)
-    elapsed_s: float = 0.0
+    replied_at_s: list[float] = field(default_factory=list)
+    """Counted from the start of the run."""
     last_body: bytes = b""
 
     @property
     def per_second(self) -> float:
-        return len(self.latencies_s) / self.elapsed_s
+        return len(self.replied_at_s) / self.replied_at_s[-1]
 
 
-def drive(endpoint: Endpoint, clients: int, *, seconds: float = _TIMEOUT_S, requests: int | None = None) -> Outcome:
+def drive(
+    endpoint: Endpoint,
+    clients: int,
+    *,
+    seconds: float = math.inf,
+    requests: int | None = None,
+    timeout_s: float | None = 600,
+) -> Outcome:
     """Send until either limit is reached, and wait for the last reply."""
     outcome, began = Outcome(), time.perf_counter()
     tickets = itertools.count() if requests is None else iter(range(requests))
@@ -51,13 +59,13 @@ def drive(endpoint: Endpoint, clients: int, *, seconds: float = _TIMEOUT_S, requ
             outcome.last_body = await _read_reply(reader)
             now = time.perf_counter()
             outcome.latencies_s.append(now - sent)
-            outcome.elapsed_s = now - began
-            if outcome.elapsed_s >= seconds:
+            outcome.replied_at_s.append(now - began)
+            if now - began >= seconds:
                 break
         writer.close()
 
     async def all_clients() -> None:
-        await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), seconds + _TIMEOUT_S)
+        await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), timeout_s)
 
     uvloop.run(all_clients())
     return outcome

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from scripts.bench.comparing import OURS, Target, interleave
@@ -71,7 +71,7 @@ def run(session: Session) -> None:
     report, rounds = session.report, session.rounds_or(5)
     peers = [peer for peer in PEERS if session.can_run(peer.name, peer.package)]
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(session.server("synthetic"))
+        server = stack.enter_context(replace(session, device="cpu").server("synthetic"))  # As the peers are.
         contenders = {OURS: Contender(Endpoint(server.port, work.PATH, REQUEST))}
         contenders |= {peer.name: stack.enter_context(_serving(peer)) for peer in peers}
         sizes = {name: len(one.load(CLIENTS, WARM_UP_S).last_body) for name, one in contenders.items()}

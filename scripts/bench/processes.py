@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -22,7 +22,6 @@ class ProcessTree:
         self._seen: set[psutil.Process] = set()
 
     def assert_running(self) -> None:
-        self._members()
         assert self.root.poll() is None, f"{self.root.args} exited:\n{self._log.read_text(errors='replace')[-4000:]}"
 
     def pause(self) -> None:
@@ -59,7 +58,9 @@ class ProcessTree:
 
 
 @contextlib.contextmanager
-def run_module(module: str, *arguments: object, env: Mapping[str, str] | None = None) -> Iterator[ProcessTree]:
+def run_module(
+    module: str, *arguments: object, env: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()
+) -> Iterator[ProcessTree]:
     """Its temporary files go to a folder of its own."""
     with tempfile.TemporaryDirectory(prefix="") as folder:  # Ray's socket paths leave little room.
         log = Path(folder, "log")
@@ -70,6 +71,7 @@ def run_module(module: str, *arguments: object, env: Mapping[str, str] | None = 
                 stdout=output,
                 stderr=output,
                 cwd=ROOT,
+                pass_fds=pass_fds,
                 env={**os.environ, "TMPDIR": folder, **(env or {})},
             )
         tree = ProcessTree(root, log)

@@ -3,14 +3,29 @@
 import contextlib
 import importlib.util
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from scripts.bench import isolation
 from scripts.bench.comparing import Report
-from tests.support.server import Server
+from stagepipe.config.plan import Plan, load_plan
+from stagepipe.errors import ConfigError
+from tests.support.server import Server, wait_for
 
 STAGES = ("encoder", "denoiser", "decoder")
+STOCK = "stock Diffusers"
+SYNC = "/v1/videos/sync"
+NO_CACHE = "cache.max_bytes=0"
+SMALLEST_JOB = {
+    "prompt": "a",
+    "seed": 1,
+    "size": "16x16",
+    "num_frames": 1,
+    "num_inference_steps": 1,
+    "guidance_scale": 1,
+}
+_START_UP_S = 1800
 
 
 @dataclass(frozen=True)
@@ -40,12 +55,33 @@ class Session:
             return False
         return True
 
+    def plan(self, config: str, *settings: str, model: str | None = None) -> Plan:
+        """What `server` would run."""
+        return load_plan(config, model, self._all_settings(settings))
+
+    def known(self, setting: str) -> list[str]:
+        """The setting, if this version of stagepipe has its key."""
+        try:
+            load_plan("demo", overrides=[setting])
+        except ConfigError:
+            return []
+        return [setting]
+
     @contextlib.contextmanager
     def server(self, config: str, *settings: str, model: str | None = None) -> Iterator[Server]:
-        devices = [f"stages.{stage}.devices={self.device}" for stage in STAGES]
-        flags = ["--model", model] if model else []
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Server(folder, config, *devices, *settings, *self.settings, flags=flags) as server,
-        ):
-            yield server
+        with tempfile.TemporaryDirectory() as folder:
+            server = Server(folder, config, *self._all_settings(settings), flags=["--model", model] if model else [])
+            try:
+                server.start()
+                wait_for(lambda: time.sleep(0.2) or server.health()["status"] == "healthy", _START_UP_S, "health")
+                yield server
+            finally:
+                server.kill_all()
+
+    def _all_settings(self, settings: Sequence[str]) -> list[str]:
+        return [*(f"stages.{stage}.devices={self.device}" for stage in STAGES), *settings, *self.settings]
+
+
+def peak_mb(server: Server, stage: str) -> float:
+    """The most that any job has used so far: resident on a CPU, allocated on a GPU."""
+    return server.metric("peak_memory_bytes", stage=stage) / 2**20

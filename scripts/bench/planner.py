@@ -1,12 +1,10 @@
 """The planner's predictions against `stagepipe bench` on real synthetic servers, each from its own profile."""
 
 import json
-import tempfile
 from dataclasses import dataclass
 
-import click
-
-from stagepipe.cli.tables import print_table
+from scripts.bench.comparing import Target
+from scripts.bench.session import Session
 from stagepipe.planner.advice import predict
 from stagepipe.planner.placements import one_pool_each
 from stagepipe.planner.sources import parse_profile
@@ -57,11 +55,11 @@ def bench(server: Server, workload: Workload) -> dict:
     return figures
 
 
-def compare(case: Case) -> list[tuple[str, float, float, float]]:
+def compare(session: Session, case: Case) -> list[tuple[str, float, float, float]]:
     """The prediction is made before the run, from a few other jobs sent one at a time."""
     settings = [f"stages.{name}.options.step_ms={ms}" for name, ms in case.step_ms.items()]
     settings += [f"stages.{name}.replicas={count}" for name, count in case.replicas.items()]
-    with tempfile.TemporaryDirectory() as folder, Server(folder, "synthetic", *settings) as server:
+    with session.server("synthetic", *settings) as server:
         for shape in case.workload.shapes:
             bench(server, Workload(jobs=3, clients=1, shapes=(shape,)))
         profile = parse_profile(server.get("/admin/profile").json(), server.url)
@@ -73,16 +71,9 @@ def compare(case: Case) -> list[tuple[str, float, float, float]]:
     ]
 
 
-@click.command(help=__doc__)
-def main() -> None:
-    rows = []
+def run(session: Session) -> None:
     for case in CASES:
-        for figure, predicted, measured, tolerance in compare(case):
-            error = predicted / measured - 1
-            within = f"{'yes' if abs(error) <= tolerance else 'NO'} ({tolerance:.0%})"
-            rows.append((case.name, figure, f"{predicted:.3f}", f"{measured:.3f}", f"{error:+.1%}", within))
-    print_table(("case", "figure", "predicted", "measured", "error", "within"), rows)
-
-
-if __name__ == "__main__":
-    main()
+        session.report.heading(case.name.capitalize())
+        for figure, predicted, measured, tolerance in compare(session, case):
+            label = f"{figure}: predicted {predicted:.3f}, measured {measured:.3f}; error"
+            session.report.figure(label, [100 * abs(predicted / measured - 1)], "%", Target("at most", 100 * tolerance))

@@ -1,10 +1,10 @@
 """Throughput of the synthetic preset with one denoiser, and after scaling it to four on the running server."""
 
-import tempfile
 import time
+from functools import partial
 
-import click
-
+from scripts.bench.comparing import interleave
+from scripts.bench.session import Session
 from tests.support.server import Server, wait_for
 
 STEP_MS, STEPS, JOBS_PER_DENOISER = 50, 10, 20
@@ -22,15 +22,11 @@ def throughput(server: Server, denoisers: int) -> float:
     return len(jobs) / elapsed
 
 
-@click.command(help=__doc__)
-def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(folder, "synthetic", f"stages.denoiser.options.step_ms={STEP_MS}") as server,
-    ):
-        one, four = throughput(server, 1), throughput(server, 4)
-    click.echo(f"1 denoiser: {one:.2f} jobs a second; 4 denoisers: {four:.2f}; {four / one:.2f}x")
-
-
-if __name__ == "__main__":
-    main()
+def run(session: Session) -> None:
+    with session.server("synthetic", f"stages.denoiser.options.step_ms={STEP_MS}") as server:
+        measures = {f"{count} of them": partial(throughput, server, count) for count in (1, 4)}
+        rates = interleave(measures, session.rounds_or(1))
+    one, four = rates.values()
+    session.report.heading("Throughput by the number of denoisers")
+    session.report.figures(rates, "a second")
+    session.report.ratio("4 / 1", four, one)

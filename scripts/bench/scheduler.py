@@ -4,18 +4,19 @@ Each job that ends is replaced by one of a random length, so the queue keeps its
 """
 
 import random
-import statistics
 import time
 
-import click
-
+from scripts.bench.comparing import interleave
+from scripts.bench.session import Session
 from stagepipe.planner.placements import one_pool_each
 from stagepipe.planner.simulation import Simulation
 from stagepipe.planner.sources import load_profile
 from stagepipe.planner.workload import JobShape
+from stagepipe.scheduler.commands import Command
+from stagepipe.scheduler.events import Event
 
 SHAPES = [JobShape(steps=steps) for steps in (2, 4, 4, 8, 30)]
-EVENTS, ROUNDS = 40_000, 5
+EVENTS = 40_000
 
 
 class Run:
@@ -32,7 +33,7 @@ class Run:
     def submit(self) -> None:
         self.simulation.submit(self.random.choice(SHAPES), self.submit)
 
-    def timed(self, event, now):
+    def timed(self, event: Event, now: float) -> list[Command]:
         began = time.thread_time()
         commands = self.handle(event, now)
         self.seconds += time.thread_time() - began
@@ -46,17 +47,13 @@ class Run:
         return 1e6 * self.seconds / self.events
 
 
-@click.command(help=__doc__)
-def main() -> None:
-    small = Run({"encoder": 1, "denoiser": 2, "decoder": 1}, 100)
-    large = Run({"encoder": 80, "denoiser": 96, "decoder": 80}, 100_000)
-    rounds = [(small.microseconds(), large.microseconds()) for _ in range(ROUNDS)]
-    few, many = (statistics.mean(times) for times in zip(*rounds, strict=True))
-    ratios = [large / small for small, large in rounds]
-    click.echo(f"4 workers and {len(small.simulation.scheduler.jobs)} jobs: {few:.1f} us an event")
-    click.echo(f"256 workers and {len(large.simulation.scheduler.jobs)} jobs: {many:.1f} us an event")
-    click.echo(f"{many / few:.2f}x; single rounds from {min(ratios):.2f}x to {max(ratios):.2f}x")
-
-
-if __name__ == "__main__":
-    main()
+def run(session: Session) -> None:
+    runs = {
+        "4 workers and 100 jobs": Run({"encoder": 1, "denoiser": 2, "decoder": 1}, 100),
+        "256 workers and 100,000 jobs": Run({"encoder": 80, "denoiser": 96, "decoder": 80}, 100_000),
+    }
+    times = interleave({name: one.microseconds for name, one in runs.items()}, session.rounds_or(5))
+    few, many = times.values()
+    session.report.heading("Time for one event")
+    session.report.figures(times, "us")
+    session.report.ratio("many / few", many, few)

@@ -7,15 +7,14 @@ import asyncio
 import contextlib
 import statistics
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
-import click
 import requests
 from msgspec.structs import replace
 
+from scripts.bench.comparing import timed
+from scripts.bench.session import Session
 from stagepipe.engine.store import JobStore
 from tests.support.server import Server, wait_for
 
@@ -35,12 +34,6 @@ async def fill(state: Path, count: int) -> None:
     store.close()
 
 
-def timed(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
-
-
 def measure(server: Server, times: dict[str, list[float]]) -> None:
     def serves_jobs() -> bool:
         with contextlib.suppress(requests.ConnectionError):
@@ -51,33 +44,32 @@ def measure(server: Server, times: dict[str, list[float]]) -> None:
     times["start-up, to serving stored jobs"].append(serving)
     times["start-up, to healthy"].append(serving + timed(server.wait_healthy))
     oldest = server.get("/v1/videos?order=asc&limit=100").json()["last_id"]
+    calls: dict[str, list[float]] = defaultdict(list)
     for _ in range(50):
-        times["submit"].append(timed(server.submit))
+        calls["submit"].append(timed(server.submit))
         wait_for(lambda: not any(server.status()["jobs"].values()))
-        times["list, first page"].append(timed(lambda: server.get("/v1/videos").raise_for_status()))
-        times["list, last pages"].append(timed(lambda: server.get(f"/v1/videos?after={oldest}").raise_for_status()))
+        calls["list, first page"].append(timed(lambda: server.get("/v1/videos").raise_for_status()))
+        calls["list, last pages"].append(timed(lambda: server.get(f"/v1/videos?after={oldest}").raise_for_status()))
+    for name, seconds in calls.items():
+        times[name].append(statistics.median(seconds))
 
 
-@click.command(help=__doc__)
-@click.option("--rounds", default=3, show_default=True)
-def main(rounds: int) -> None:
+def run(session: Session) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        servers = [Server(Path(folder, str(size))) for size in SIZES]
+        servers = [Server(Path(folder, str(size)), "synthetic", *session.settings) for size in SIZES]
         times: list[dict[str, list[float]]] = [defaultdict(list) for _ in SIZES]
         for server, size in zip(servers, SIZES, strict=True):
             with server:
                 server.finish(server.submit())
             asyncio.run(fill(server.state, size))
-        for _ in range(rounds):
+        for _ in range(session.rounds_or(3)):
             for server, its_times in zip(servers, times, strict=True):
                 try:
                     measure(server, its_times)
                 finally:
                     server.kill_all()
     for name in times[0]:
-        few, many = (1000 * statistics.median(its_times[name]) for its_times in times)
-        click.echo(f"{name:33} {few:8.2f} ms with {SIZES[0]:,}, {many:8.2f} ms with {SIZES[1]:,}: {many / few:.2f}x")
-
-
-if __name__ == "__main__":
-    main()
+        few, many = (its_times[name] for its_times in times)
+        session.report.heading(name.capitalize())
+        session.report.figures({f"{SIZES[0]:,} jobs": few, f"{SIZES[1]:,} jobs": many}, "ms", 1000)
+        session.report.ratio("many / few", many, few)

@@ -1,0 +1,162 @@
+"""The `wan_t2v` preset on a checkpoint of real size: its speed against stock Diffusers, and its workers' memory.
+
+The two are never loaded at once, so each round loads each of them anew.
+"""
+
+import io
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+import numpy as np
+import psutil
+import torch
+
+from scripts.bench import full_size_checkpoint
+from scripts.bench.comparing import OURS, Target, in_turns, timed
+from scripts.bench.load import Endpoint, drive
+from scripts.bench.peers.stock import Request, dtypes_of, stock_like, threads_of
+from scripts.bench.session import NO_CACHE, SMALLEST_JOB, STAGES, STOCK, SYNC, Session, peak_mb
+from stagepipe.config.plan import Plan
+from stagepipe.worker.chain import build_links
+from tests.support.server import Server
+
+CONFIG = "wan_t2v"
+ON_CPU = {"size": "416x240", "num_frames": 17}
+ON_GPU = {"size": "832x480", "num_frames": 81}
+REQUEST = {
+    # The tokenizer takes a byte at a time, so these stand for a detailed prompt and a usual negative one.
+    "prompt": "a red fox trots through deep snow at dawn, seen from a low angle",
+    "negative_prompt": "blurred, static, overexposed, subtitles, low quality, deformed",
+    "seed": 1,
+    "num_inference_steps": 4,
+    "guidance_scale": 5.0,
+    "output_format": "npy",
+}
+_SPARE_BYTES = 2 * 10**9
+_MB = 2**20
+
+
+@dataclass
+class Rehearsal:
+    session: Session
+    folder: Path
+    request: Request
+    seconds: dict[str, list[float]] = field(default_factory=lambda: {OURS: [], STOCK: []})
+    memory_mb: dict[str, list[float]] = field(default_factory=lambda: {stage: [] for stage in STAGES})
+
+    def run(self) -> None:
+        session, report = self.session, self.session.report
+        plan = session.plan(CONFIG, model=str(self.folder))
+        dtypes = dtypes_of(plan)
+        named = ", ".join(f"{name} {str(dtype).removeprefix('torch.')}" for name, dtype in dtypes.items())
+        report.heading(f"{threads_of(plan)} threads; {named}")
+        if not session.on_gpu and dtypes["transformer"] == torch.bfloat16 and not _has_fast_bfloat16():
+            report.note("This CPU has no bf16 arithmetic, so a request may take over an hour.")
+            report.note("Try --set stages.denoiser.dtype=float32, which stock follows, or a smaller --size.")
+
+        for name in in_turns([OURS, STOCK] if session.with_peers else [OURS], session.rounds_or(1)):
+            self._serve() if name == OURS else self._run_stock(plan)
+
+        self._report_memory(plan)
+        report.heading("One request at {size}, {num_frames} frames, {num_inference_steps} steps".format(**self.request))
+        report.figures({name: seconds for name, seconds in self.seconds.items() if seconds}, "s")
+        if session.with_peers:
+            report.ratio("speed against stock", self.seconds[STOCK], self.seconds[OURS], Target("at least", 1.2))
+
+    @property
+    def _repeats(self) -> int:
+        return 2 if self.session.on_gpu else 1
+
+    @property
+    def _warm_up(self) -> Request:
+        """A GPU chooses its kernels for each shape. A CPU only has to read the weights."""
+        return {**self.request, "num_inference_steps": 1} if self.session.on_gpu else SMALLEST_JOB
+
+    def _serve(self) -> None:
+        report, began = self.session.report, time.perf_counter()
+        with self.session.server(CONFIG, *self.session.known(NO_CACHE), model=str(self.folder)) as server:
+            report.note(f"{OURS} was healthy after {time.perf_counter() - began:.0f} s")
+            for stage, megabytes in self._memory_after_loading(server).items():
+                self.memory_mb[stage].append(megabytes)
+                if not self.session.on_gpu:
+                    report.note(f"{stage}: {_describe_memory(server.worker(stage))}")
+            drive(Endpoint(server.port, SYNC, self._warm_up), 1, requests=1, timeout_s=None)
+            outcome = drive(Endpoint(server.port, SYNC, self.request), 1, requests=self._repeats, timeout_s=None)
+            assert np.load(io.BytesIO(outcome.last_body)).std() > 0, "the clip is blank"
+            self.seconds[OURS] += outcome.latencies_s
+            peaks = ", ".join(f"{stage} {peak_mb(server, stage):,.0f}" for stage in STAGES)
+            report.note(f"{OURS} took {outcome.latencies_s[-1]:.1f} s; peak MiB: {peaks}")
+            restarts = server.metric("worker_restarts_total") + server.metric("retries_total")
+            assert not restarts, f"a worker or a job was started again:\n{server.log[-4000:]}"
+
+    def _run_stock(self, plan: Plan) -> None:
+        with stock_like(plan) as stock:
+            # Padding to 512 tokens would make the warm-up take minutes on a CPU.
+            stock.call("seconds", {**self._warm_up, **({} if self.session.on_gpu else {"max_sequence_length": 8})})
+            self.seconds[STOCK] += [stock.call("seconds", self.request) for _ in range(self._repeats)]
+        self.session.report.note(f"{STOCK} took {self.seconds[STOCK][-1]:.1f} s")
+
+    def _memory_after_loading(self, server: Server) -> dict[str, float]:
+        if not self.session.on_gpu:
+            return {stage: server.worker(stage).memory_info().rss / _MB for stage in STAGES}
+        # Only a worker knows what it holds on a GPU, and it says so with each job.
+        drive(Endpoint(server.port, SYNC, SMALLEST_JOB), 1, requests=1)
+        return {stage: peak_mb(server, stage) for stage in STAGES}
+
+    def _report_memory(self, plan: Plan) -> None:
+        report = self.session.report
+        with self.session.server(CONFIG, model="demo") as server:
+            bare_mb = self._memory_after_loading(server)
+        report.heading("Memory after loading, against a worker's weights plus the same worker on the 7 MB demo model")
+        for pool in plan.pools:
+            weights_mb = sum(link.stage.weight_bytes() for link in build_links(pool.settings)) / _MB
+            used_mb, runtime_mb = self.memory_mb[pool.name], bare_mb[pool.name]
+            label = f"{pool.name}: {max(used_mb):,.0f} / ({weights_mb:,.0f} + {runtime_mb:,.0f}) MiB"
+            report.ratio(label, used_mb, [weights_mb + runtime_mb] * len(used_mb), Target("at most", 1.2))
+
+
+def run(session: Session, keep: Path | None = None, changes: Request | None = None) -> None:
+    """`keep` is a folder in which the checkpoint stays, and `changes` replace fields of the request."""
+    request = {**REQUEST, **(ON_GPU if session.on_gpu else ON_CPU), **(changes or {})}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        _prepare(session, folder)
+        Rehearsal(session, folder, request).run()
+
+
+def _prepare(session: Session, folder: Path) -> None:
+    needed = full_size_checkpoint.size_bytes() + _SPARE_BYTES
+    if not session.on_gpu:
+        _require("memory", needed, psutil.virtual_memory().available)
+    if full_size_checkpoint.is_complete(folder):
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise click.ClickException(f"{folder} holds something other than a finished rehearsal checkpoint")
+    _require(f"disk space in {folder}", needed, shutil.disk_usage(folder).free)
+    session.report.heading(f"Built the checkpoint in {timed(lambda: full_size_checkpoint.build(folder)):.0f} s")
+
+
+def _require(what: str, needed: int, free: int) -> None:
+    if free < needed:
+        raise click.ClickException(f"this needs {needed / 1e9:.1f} GB of {what}, but {free / 1e9:.1f} GB are free")
+
+
+def _has_fast_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _describe_memory(process: psutil.Process) -> str:
+    """Weights that are mapped but not yet read are not resident, and could hide a second copy of others."""
+    maps = process.memory_maps()
+    weights = [one for one in maps if one.path.endswith(".safetensors")]
+    own, read, mapped = (
+        sum(one.anonymous for one in maps) / _MB,
+        sum(one.rss for one in weights) / _MB,
+        sum(one.size for one in weights) / _MB,
+    )
+    return f"{own:,.0f} MiB of its own; {read:,.0f} MiB resident of {mapped:,.0f} MiB of mapped weight files"
