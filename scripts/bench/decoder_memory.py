@@ -11,7 +11,7 @@ from scripts.bench.peers.stock import Request, stock_like
 from scripts.bench.session import SMALLEST_JOB, STOCK, Session, peak_mb
 from tests.support.server import Server
 
-SIZE, SHORT, LONG = "256x256", 17, 161
+SIZE, SHORT, LONG = "128x128", 17, 161
 MOST_GROWTH = 1.3
 
 

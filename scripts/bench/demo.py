@@ -12,6 +12,8 @@ from scripts.bench.peers.stock import stock_like
 from scripts.bench.remote import Remote
 from scripts.bench.session import NO_CACHE, STOCK, SYNC, Session
 from stagepipe.config.plan import DEMO_MODEL
+from stagepipe.schema import FieldError
+from stagepipe.worker.chain import build_links
 from tests.support.server import Server
 from tests.support.stock import levels_apart
 
@@ -23,20 +25,19 @@ REQUEST = {
     "output_format": "npy",
 }
 BATCHED = f"{OURS}, max_batch {MAX_BATCH}"
+BATCHING = f"stages.denoiser.max_batch={MAX_BATCH}"
 
 
 def run(session: Session) -> None:
     report = session.report
-    settings = [f"stages.denoiser.replicas={CORES}", *session.known(NO_CACHE)]
+    settings = [f"stages.denoiser.replicas={CORES}", NO_CACHE]
     with contextlib.ExitStack() as stack:
         if not session.on_gpu:
             stack.enter_context(_on_cores(CORES))
         stocks = [stack.enter_context(stock_like(session.plan("demo"))) for _ in range(CORES)]
         servers = {OURS: stack.enter_context(session.server("demo", *settings))}
-        if batching := session.known(f"stages.denoiser.max_batch={MAX_BATCH}"):
-            servers[BATCHED] = stack.enter_context(session.server("demo", *settings, *batching))
-        else:
-            report.skip(BATCHED, "this version has no max_batch")
+        if _can_batch(session):
+            servers[BATCHED] = stack.enter_context(session.server("demo", *settings, BATCHING))
         ours = servers[OURS].frames(**REQUEST)
         distance = max(levels_apart(ours, stock.call("frames", REQUEST)) for stock in stocks)
         for server in servers.values():
@@ -57,6 +58,16 @@ def run(session: Session) -> None:
         if BATCHED in rates:
             report.ratio(f"{BATCHED} / stock", rates[BATCHED], rates[STOCK])
             report.ratio(f"{BATCHED} / {OURS}", rates[BATCHED], rates[OURS], Target("over", 1))
+
+
+def _can_batch(session: Session) -> bool:
+    try:
+        for pool in session.plan("demo", BATCHING).pools:
+            build_links(pool.settings)
+    except FieldError as error:
+        session.report.skip(BATCHED, error.problem)
+        return False
+    return True
 
 
 def _latency_s(server: Server) -> float:

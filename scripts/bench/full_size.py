@@ -78,7 +78,7 @@ class Rehearsal:
 
     def _serve(self) -> None:
         report, began = self.session.report, time.perf_counter()
-        with self.session.server(CONFIG, *self.session.known(NO_CACHE), model=str(self.folder)) as server:
+        with self.session.server(CONFIG, NO_CACHE, model=str(self.folder)) as server:
             report.note(f"{OURS} was healthy after {time.perf_counter() - began:.0f} s")
             for stage, megabytes in self._memory_after_loading(server).items():
                 self.memory_mb[stage].append(megabytes)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from scripts.bench import isolation
 from scripts.bench.comparing import Report
 from stagepipe.config.plan import Plan, load_plan
-from stagepipe.errors import ConfigError
 from tests.support.server import Server, wait_for
 
 STAGES = ("encoder", "denoiser", "decoder")
@@ -58,14 +57,6 @@ class Session:
     def plan(self, config: str, *settings: str, model: str | None = None) -> Plan:
         """What `server` would run."""
         return load_plan(config, model, self._all_settings(settings))
-
-    def known(self, setting: str) -> list[str]:
-        """The setting, if this version of stagepipe has its key."""
-        try:
-            load_plan("demo", overrides=[setting])
-        except ConfigError:
-            return []
-        return [setting]
 
     @contextlib.contextmanager
     def server(self, config: str, *settings: str, model: str | None = None) -> Iterator[Server]:
