@@ -18,13 +18,12 @@ def run(session: Session) -> None:
     options = [f"step_ms={1000 * STEP_S}", f"output_bytes={LATENT_BYTES}"]
     settings = ["recovery.checkpoints=true", *(f"stages.denoiser.options.{option}" for option in options)]
     rounds = session.rounds_or(5)
+    cases = [(LONG_JOB_STEPS, rounds, Target("at least", 99)), (SHORT_JOB_STEPS, 5 * rounds, None)]
     with session.server("synthetic", *settings) as server:
+        _periods_s(server, 1, 4 * CLIENTS)  # The first use of a slot also maps its pages.
         step_s = statistics.median(timed(lambda: time.sleep(STEP_S)) for _ in range(20))
         session.report.heading(f"Steps done times {1000 * step_s:.2f} ms, over wall time")
-        for steps, jobs, target in (
-            (LONG_JOB_STEPS, rounds, Target("at least", 99)),
-            (SHORT_JOB_STEPS, 5 * rounds, None),
-        ):
+        for steps, jobs, target in cases:
             periods = _periods_s(server, steps, jobs)
             busy = 100 * steps * step_s
             # Over the whole run, because a median would hide a stall.
