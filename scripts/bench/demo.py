@@ -12,8 +12,6 @@ from scripts.bench.peers.stock import stock_like
 from scripts.bench.remote import Remote
 from scripts.bench.session import NO_CACHE, STOCK, SYNC, Session
 from stagepipe.config.plan import DEMO_MODEL
-from stagepipe.schema import FieldError
-from stagepipe.worker.chain import build_links
 from tests.support.server import Server
 from tests.support.stock import levels_apart
 
@@ -36,8 +34,7 @@ def run(session: Session) -> None:
             stack.enter_context(_on_cores(CORES))
         stocks = [stack.enter_context(stock_like(session.plan("demo"))) for _ in range(CORES)]
         servers = {OURS: stack.enter_context(session.server("demo", *settings))}
-        if _can_batch(session):
-            servers[BATCHED] = stack.enter_context(session.server("demo", *settings, BATCHING))
+        servers[BATCHED] = stack.enter_context(session.server("demo", *settings, BATCHING))
         ours = servers[OURS].frames(**REQUEST)
         distance = max(levels_apart(ours, stock.call("frames", REQUEST)) for stock in stocks)
         for server in servers.values():
@@ -55,19 +52,8 @@ def run(session: Session) -> None:
         rates = interleave(measures | {STOCK: partial(_stock_throughput, stocks)}, session.rounds_or(3))
         report.figures(rates, "a second")
         report.ratio(f"{OURS} / stock", rates[OURS], rates[STOCK], Target("at least", 1.5))
-        if BATCHED in rates:
-            report.ratio(f"{BATCHED} / stock", rates[BATCHED], rates[STOCK])
-            report.ratio(f"{BATCHED} / {OURS}", rates[BATCHED], rates[OURS], Target("over", 1))
-
-
-def _can_batch(session: Session) -> bool:
-    try:
-        for pool in session.plan("demo", BATCHING).pools:
-            build_links(pool.settings)
-    except FieldError as error:
-        session.report.skip(BATCHED, error.problem)
-        return False
-    return True
+        report.ratio(f"{BATCHED} / stock", rates[BATCHED], rates[STOCK])
+        report.ratio(f"{BATCHED} / {OURS}", rates[BATCHED], rates[OURS], Target("over", 1))
 
 
 def _latency_s(server: Server) -> float:

@@ -28,7 +28,7 @@ def run(session: Session) -> None:
         producers = {name: stack.enter_context(remote(one, session.device)) for name, one in factories.items()}
         for name, producer in list(producers.items()):
             try:
-                _median_s(producer, min(MOST_MEMCPYS))
+                _median_s(producer, max(MOST_MEMCPYS))  # Maps the pages of its shared memory.
             except AssertionError as error:
                 if not session.on_gpu:
                     raise
