@@ -4,6 +4,7 @@ Both libraries take seconds to import, so that waits until a component is really
 """
 
 import importlib
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from stagepipe.errors import StartupError
 from stagepipe.protocol.to_worker import DtypeName
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import StageContext
+
+logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("diffusers", "transformers")
 _SMALL_PARAMETERS = 10**9
@@ -95,6 +98,8 @@ class Component:
         """
         folder = self._context.model.folder / self._name
         _check_weight_files(folder)
+        if self._context.device.type == "cpu" and self.dtype == torch.bfloat16 and not _cpu_has_bfloat16():
+            logger.warning("this CPU emulates bfloat16: '%s' would be several times as fast in float32", self._name)
         try:
             model, report = self._class.from_pretrained(
                 folder, dtype=self.dtype, use_safetensors=True, local_files_only=True, output_loading_info=True
@@ -157,6 +162,10 @@ def _offload_blocks(model: Any, device: torch.device) -> None:
 
     has_streams = device.type == "cuda"
     apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=has_streams, record_stream=has_streams)
+
+
+def _cpu_has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _check_weight_files(folder: Path) -> None:

@@ -1,6 +1,7 @@
-"""A job's peak memory: on a GPU, what torch allocated; on a CPU, the process's resident size."""
+"""A worker's memory. A job's peak is, on a GPU, what torch allocated; on a CPU, the process's resident size."""
 
 import contextlib
+import ctypes
 import math
 import re
 import resource
@@ -11,6 +12,13 @@ from pathlib import Path
 import torch
 
 _REUSE_S = 0.05
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+
+
+def return_free_pages() -> None:
+    """The allocator keeps what it has had, and large tensors of changing sizes leave ever more of it unusable."""
+    if _TRIM:
+        _TRIM(0)
 
 
 class PeakMemory:

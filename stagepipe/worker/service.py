@@ -20,7 +20,7 @@ from stagepipe.worker.cache import KeyedConnector
 from stagepipe.worker.chain import Chain, build_links, describe
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.inputs import Inputs
-from stagepipe.worker.memory import PeakMemory
+from stagepipe.worker.memory import PeakMemory, return_free_pages
 from stagepipe.worker.outbox import Outbox
 from stagepipe.worker.runner import Runner
 from stagepipe.worker.task_run import Tools
@@ -54,6 +54,7 @@ def _serve(worker: str, control: ControlClient) -> NoReturn:
     gc.enable()
     control.send(Phase("warming up"))
     published = chain.warm_up(load.warm_up)
+    return_free_pages()
 
     board = Board()
     connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket)

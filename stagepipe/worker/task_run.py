@@ -23,12 +23,15 @@ from stagepipe.worker.cache import JobCache, KeyedConnector
 from stagepipe.worker.chain import Chain, Position, Stepped, Upcoming
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.device import Stopwatch
-from stagepipe.worker.memory import PeakMemory
+from stagepipe.worker.memory import PeakMemory, return_free_pages
 from stagepipe.worker.output_file import OutputFile
 from stagepipe.worker.previews import Previews
 from stagepipe.worker.threads import run_or_exit
 
 logger = logging.getLogger(__name__)
+
+_FEW_CHUNKS = 4
+"""A stream no longer than this ends before the heap has grown much, so it is spared the page faults of trimming."""
 
 
 @dataclass
@@ -174,6 +177,8 @@ class TaskRun:
         self._unreported_s, self._has_just_resumed = 0.0, False
 
     def _emit(self, output: Flat) -> None:
+        if output["meta.chunk_index"] >= _FEW_CHUNKS and self._tools.device.type == "cpu":
+            return_free_pages()
         if self._file:
             self._file.put(output)
             return

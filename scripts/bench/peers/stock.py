@@ -61,9 +61,10 @@ class StockPipeline:
         vae, (width, height) = self._pipeline.vae, _sides(request)
         across, along = self._pipeline.vae_scale_factor_spatial, self._pipeline.vae_scale_factor_temporal
         shape = 1, vae.config.z_dim, (request["num_frames"] - 1) // along + 1, height // across, width // across
-        memory.reset_peak(self._device)
+        peak = memory.PeakMemory(self._device)
+        peak.reset()
         vae.decode(torch.randn(shape, dtype=vae.dtype, device=self._device))
-        return memory.peak_mb(self._device)
+        return peak.megabytes()
 
     def _generate(self, request: Request) -> np.ndarray:
         width, height = _sides(request)

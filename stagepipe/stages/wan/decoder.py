@@ -57,6 +57,10 @@ class WanDecoder(Stage):
         self._scale = LatentScale(vae, vae.dtype)
         if self.context.numerics == "fast":
             internals.speed_up_decoder(vae.decoder)
+        if self.context.device.type == "cpu":
+            # Any parameter that is still a view of the file keeps all of it mapped, beside the copies.
+            for parameter in vae.parameters():
+                parameter.data = parameter.data.clone()
 
     def warm_up(self, job: Job) -> None:
         noise = torch.zeros(self._family.latent_shape(job.request), device=self.context.device)
