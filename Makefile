@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PEERS := $(VENV)/.peers-installed
 
-.PHONY: install demo test test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
+.PHONY: install demo test test-slow test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
 
 install: $(READY)
 
@@ -21,7 +21,10 @@ demo: $(READY)
 	$(BIN)/stagepipe generate demo "a red circle moving left" --seed 1 -o demo.mp4
 
 test: $(READY)
-	$(BIN)/pytest -m 'not gpu and not install' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'not gpu and not install and not slow' --numprocesses 2 --dist loadfile
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow --numprocesses 2
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -156,9 +156,12 @@ class LiveJobs:
 
     def _update(self, job: LiveJob, index: int, news: commands.JobNews) -> None:
         match news:
-            case commands.JobBegan() | commands.JobLeft() if job.record.id != WARM_UP:
-                job.timeline.record(news)
-                self.recent.note(job, job.timeline)
+            case commands.JobBegan() | commands.JobLeft():
+                if isinstance(news, commands.JobBegan):
+                    logger.info("started", extra={"job": news.job, "stage": news.pool, "worker": news.worker})
+                if job.record.id != WARM_UP:
+                    job.timeline.record(news)
+                    self.recent.note(job, job.timeline)
             case commands.JobProgressed():
                 self._on_progress(job, index, news)
             case commands.JobShowed(_, output):
@@ -181,7 +184,6 @@ class LiveJobs:
         if record.state is JobState.WAITING:
             self.waiting -= 1
             record.state = JobState.RUNNING
-            logger.info("started", extra={"job": record.id, "stage": news.pool})
         job.progress[index] = max(job.progress[index], job.model.progress(news.pool, news.fraction))
         record.progress = job.progress.total() // record.request.n
         job.latest = ProgressEvent(record.id, news.pool, news.step, news.steps, record.progress)

@@ -151,7 +151,7 @@ class Autoscaler:
         to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * load_s, _RECENT_JOBS * job_s)
         rates = history.rate(recent_s), history.rate(lasting_s)
         need, lasting_need = (
-            max(rate / _UTILISATION, max(rate, len(tasks)) * bool(to_clear) + to_clear) for rate in rates
+            max(rate / _UTILISATION, max(rate, pool.busy.workers) * bool(to_clear) + to_clear) for rate in rates
         )
         patience_s = rule.target_wait_s + max(capacity.load_s, history.job_s)
         return _Outlook(

@@ -73,7 +73,7 @@ class Dispatcher:
             and best
             and (room := self.pool.spec.max_batch - (len(staying) - len(beaten) + (newcomer is not None))) > 0
         ):
-            alike = [task for task in beaten if task.job.spec.request.batch_key == best.spec.request.batch_key]
+            alike = [task for task in beaten if _can_share_steps(task.job, best)]
             beaten = [task for task in beaten if task not in alike[-room:]]  # Those can run beside it.
         for task in beaten:
             if not task.started:
@@ -81,3 +81,7 @@ class Dispatcher:
             elif worker.can_pause and len(self.pool.paused) < self._max_paused:
                 self.pool.paused.add(task.job)
                 self._ledger.take_back(task, "hand_over")
+
+
+def _can_share_steps(one: Job, other: Job) -> bool:
+    return one.spec.request.batch_key == other.spec.request.batch_key and not (one.suspect or other.suspect)

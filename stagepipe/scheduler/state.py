@@ -147,12 +147,13 @@ class Output:
 
     @property
     def needs_producer(self) -> bool:
-        """It would die with its producer, and is neither copied out, nor saved, nor just the first pool's to redo."""
+        """It would die with its producer, and is neither copied out, nor saved, nor cheap to make again."""
         if all(parcel.outlives_producer for parcel in self.parcels):
             return False
         job, pool = self.job, self.producer.pool
         is_saved = any(index > pool.index for index in job.checkpoints)
-        return self in job.streams or not (is_saved or pool is job.route[0] or (self.reader and self.reader.started))
+        is_copied = self.reader is not None and self.reader.has_stepped
+        return self in job.streams or not (is_saved or is_copied or (pool.index == 0 and not self.producer.can_pause))
 
     @property
     def lost(self) -> bool:
@@ -171,6 +172,7 @@ class Task:
     input: Output | None = None
     output: Output | None = None
     started: bool = False
+    has_stepped: bool = False
     leaving: StopMode | None = None
     """It has been asked for back, to make way or to go to an idle worker."""
     is_pinned: bool = False

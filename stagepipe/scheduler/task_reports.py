@@ -55,6 +55,7 @@ class TaskReports:
                 del job.setbacks[retries.CRASH]  # A job that gets further each time is not what kills workers.
             self._ranking.set_done(job, pool, message.fraction)
             self._ranking.rank(job)
+        task.has_stepped |= message.step > 0
         if message.step and not job.spec.warm_up:
             self._ranking.learn_step(task, message)
             self._ranking.age(task, message.seconds, self._jobs.now)

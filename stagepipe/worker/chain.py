@@ -19,6 +19,7 @@ from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.registry import find_stage
+from stagepipe.worker.device import select
 
 _MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states")
 
@@ -249,8 +250,7 @@ def _enter(link: Link) -> None:
     """Links differ in these only when several pools run inline."""
     if torch.get_num_threads() != link.pool.threads:
         torch.set_num_threads(link.pool.threads)
-    if link.stage.context.device.type == "cuda":
-        torch.cuda.set_device(link.stage.context.device)
+    select(link.stage.context.device)
 
 
 def _is_finite(value: object) -> bool:

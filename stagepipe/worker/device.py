@@ -36,6 +36,11 @@ class Stopwatch:
         return event
 
 
+def select(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
     return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=pinned)
 

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 import torch
@@ -12,11 +13,11 @@ from stagepipe.protocol.from_worker import TrialResult
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.to_worker import PoolSettings, Trial
 from stagepipe.transport.connectors import Connectors
+from stagepipe.worker import device
 from stagepipe.worker.board import Task
 from stagepipe.worker.cache import KeyedConnector
 from stagepipe.worker.chain import Position
 from stagepipe.worker.checkpoints import Checkpoints
-from stagepipe.worker.device import upload
 from stagepipe.worker.failures import InputLostError
 
 _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
@@ -28,8 +29,9 @@ class Inputs:
     def __init__(
         self, pool: PoolSettings, connectors: Connectors, cache: KeyedConnector, checkpoints: Checkpoints
     ) -> None:
-        self.thread = ThreadPoolExecutor(1, "prefetch")
         self._device = torch.device(pool.device)
+        # A thread's device is 0 until it is set, and using a stream would make a context there.
+        self.thread = ThreadPoolExecutor(1, "prefetch", partial(device.select, self._device))
         self._connectors = connectors
         self._cache = cache
         self._checkpoints = checkpoints
@@ -90,7 +92,7 @@ class Inputs:
                 raise InputLostError("its input is no longer in the cache")
             values |= entry[0]
             task.warnings.extend(entry[1])
-        return Position(0, 0, map_tensors(values, lambda tensor: upload(tensor, self._device, copy=False)))
+        return Position(0, 0, map_tensors(values, lambda tensor: device.upload(tensor, self._device, copy=False)))
 
     def _receive(self, task: Task, parcel: Parcel, expected_index: int) -> Position:
         began = time.monotonic()
@@ -102,6 +104,6 @@ class Inputs:
             raise InputLostError(f"cannot read the output of {parcel.producer}: {error}") from None
         # A stream's slot is reused at once, while a stage may keep a chunk for as long as it likes.
         is_chunk = parcel.index > 0 or not parcel.last
-        values = map_tensors(values, lambda tensor: upload(tensor, self._device, copy=is_chunk))
+        values = map_tensors(values, lambda tensor: device.upload(tensor, self._device, copy=is_chunk))
         task.receive_s += time.monotonic() - began
         return Position(0, 0, values)

@@ -53,9 +53,13 @@ class Runner:
         stopwatch = Stopwatch(self._tools.device)
         self._share([upcoming for run, (_, upcoming) in batch.items() if run.task.stop != "abort"])
         share_s = stopwatch.lap_s() / len(batch)
-        for run, (steps, _) in batch.items():
+        # Only one checkpoint is written at a time, so the task that has gone longest without one asks first.
+        for run in sorted(batch, key=lambda run: run.saved_at):
             run.join_round(share_s, len(batch))
-            self._advance(run, steps)
+            self._advance(run, batch[run][0])
+        self._batch = {
+            run: self._batch[run] for run in batch if run in self._batch
+        }  # A steady order saves the stage work.
 
     def _share(self, upcoming: list[Upcoming]) -> None:
         """If that fails, each takes its step alone, so that only a job that is to blame fails."""

@@ -60,7 +60,7 @@ class TaskRun:
         self._cache = JobCache(tools.cache, task.assign.cache, tools.device)
         self._job = self._make_job()
         self._file = self._make_file() if task.assign.next is None else None
-        self._began = self._saved_at = time.monotonic()
+        self._began = self.saved_at = time.monotonic()
         self._stopwatch = Stopwatch(tools.device)
         self._unreported_s = self._send_s = self._fraction = 0.0
         self._batch_size = 1
@@ -201,11 +201,11 @@ class TaskRun:
         is_wanted = checkpoints.enabled or self.task.hand_over
         if self._is_streaming or job.warm_up or not (is_wanted and self._chain.can_save(stepped.link)):
             return False
-        is_due = is_leaving or checkpoints.is_due(time.monotonic() - self._saved_at, self._batch_size)
+        is_due = is_leaving or checkpoints.is_due(time.monotonic() - self.saved_at, self._batch_size)
         if stepped.output is None:
             if is_due:
                 checkpoints.save(job, Position(stepped.link, stepped.step, flatten(stepped.state)))
-                self._saved_at, self._has_checkpoint = time.monotonic(), True
+                self.saved_at, self._has_checkpoint = time.monotonic(), True
             return is_due
         if stepped.link + 1 < len(self._chain.links):
             checkpoints.save(job, Position(stepped.link + 1, 0, stepped.output))

@@ -89,7 +89,7 @@ def test_another_model_fails_unfinished_jobs_and_keeps_finished_ones(own):
     own.assert_at_rest()
 
 
-@pytest.mark.parametrize("damage", ["flipped bit", "other settings"])
+@pytest.mark.parametrize("damage", ["flipped bit", pytest.param("other settings", marks=pytest.mark.slow)])
 def test_a_checkpoint_that_is_no_use_is_dropped_and_the_job_recomputed(own, damage):
     own.settings += ["recovery.checkpoint_interval_s=0"]
     own.steering.hold("decoder", seed=2)

@@ -163,7 +163,7 @@ def test_a_prompt_shows_a_preview_and_then_plays(demo, page):
     for step in (0, 2):
         demo.steering.hold("denoiser", seed, step)
     page.open(demo.url)
-    page.generate("a red circle moving left", seed=seed, num_inference_steps=4)
+    page.generate("a red circle moving left, new to the prompt cache", seed=seed, num_inference_steps=4)
     page.wait_for_text("#viewer .state", "step")  # Previews are made only once the page listens.
     demo.steering.plant("go on", "denoiser", seed, 0)
     page.wait_for_text("#viewer .state", "denoiser · step 2 of 4")

@@ -129,6 +129,26 @@ def test_a_job_that_can_join_the_batch_displaces_nothing(running, is_full):
     assert bool(messages(world, Stop)) == is_full
 
 
+def test_a_job_that_runs_alone_after_a_crash_is_paused_rather_than_joined():
+    world = pipeline(credits=4, max_batch=3)
+    submit_long(world, 1)
+    world.run_for(1)
+    world.crash("denoiser-0")
+    world.run_for(1)
+    world.submit(Order("urgent", steps=2, priority=-1))
+    assert list(outcomes(world)) == ["urgent", "long0"]
+
+
+def test_a_drained_denoiser_stays_until_its_latents_are_read_also_if_it_is_the_first_pool():
+    world = start(replace(DENOISER, connector="cuda_ipc"), replace(DECODER, step_s=2.0))
+    world.workers["denoiser-0"]._save = lambda job, pool, position: None  # As with checkpoints off.
+    world.submit(Order("job", steps=1))
+    world.run_for(0.1)
+    world.tell(events.Drain("denoiser-0"))
+    assert all_complete(world) and no_step_was_repeated(world)
+    assert said(world, commands.Drained)[0][0] > 2
+
+
 def test_an_urgent_job_is_next_at_a_stage_that_cannot_pause():
     world = start(ENCODER, replace(DECODER, step_s=1.0), jobs=10)
     world.run_for(0.5)

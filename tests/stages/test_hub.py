@@ -86,6 +86,7 @@ def test_a_stage_fetches_only_its_own_safetensors(hub):
     }
 
 
+@pytest.mark.slow
 def test_workers_download_and_then_work_offline(hub, tmp_path):
     with Server(tmp_path / "server", "demo", CHAINED, flags=MODEL, env=hub.env) as server:
         online = server.generate(num_inference_steps=2)

@@ -194,6 +194,7 @@ def test_rules_follow_from_the_checkpoints_files(tmp_path_factory):
     assert (rules("fastwan_ti2v").fixed_steps, rules("fastwan_ti2v").defaults.fps) == (3, 24)
 
 
+@pytest.mark.slow
 def test_an_image_and_an_adapter_through_a_real_pool_for_each_expert(tmp_path_factory, tmp_path):
     model, image = tiny(tmp_path_factory, "wan22_i2v"), save_picture(tmp_path / "first.png")
     adapter, case = build_lora(tmp_path / "a.safetensors"), GUIDED | {"guidance_scale_2": 2.0}

@@ -71,7 +71,16 @@ def model(request):
 
 
 @pytest.mark.parametrize(
-    ("numerics", "dtype"), [("reference", "float32"), ("reference", "bfloat16"), ("fast", "float32")]
+    ("model", "numerics", "dtype"),
+    [
+        ("wan21", "reference", "float32"),
+        ("demo", "fast", "float32"),
+        pytest.param("demo", "reference", "float32", marks=pytest.mark.slow),
+        pytest.param("demo", "reference", "bfloat16", marks=pytest.mark.slow),
+        pytest.param("wan21", "reference", "bfloat16", marks=pytest.mark.slow),
+        pytest.param("wan21", "fast", "float32", marks=pytest.mark.slow),
+    ],
+    indirect=["model"],
 )
 def test_every_layout_matches_stock(model, numerics, dtype):
     split = overrides(numerics, dtype) | {"stages.denoiser.replicas": 2}
