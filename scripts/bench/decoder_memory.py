@@ -11,7 +11,7 @@ from scripts.bench.peers.stock import Request, stock_like
 from scripts.bench.session import SMALLEST_JOB, STOCK, Session, peak_mb
 from tests.support.server import Server
 
-SIZE, SHORT, LONG = "128x128", 17, 161
+SIZE, SHORT, LONG = "256x256", 17, 161
 MOST_GROWTH = 1.3
 
 
@@ -19,8 +19,7 @@ def run(session: Session) -> None:
     report = session.report
     measures = {OURS: _ours, STOCK: _stock}
     rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in measures}
-    # Resident memory varies with the state of the heap, but what torch allocates on a GPU does not.
-    for name in in_turns(list(measures), session.rounds_or(1 if session.on_gpu else 3)):
+    for name in in_turns(list(measures), session.rounds_or(1)):
         rounds[name].append(measures[name](session))
     report.heading(f"Peak above idle at {SIZE}")
     # Stock must fail the check, or the size is too small to show anything.

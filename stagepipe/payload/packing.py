@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagepipe.errors import PayloadError
@@ -12,6 +14,7 @@ from stagepipe.protocol.manifest import Entry, Manifest, SequenceEntry, TensorEn
 
 # Kernels choose their code by alignment, so a view must be as aligned as a fresh tensor to round the same way.
 ALIGNMENT = 512
+_TWO_THREADS_BYTES = 32 * 2**20
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 Pieces = list[tuple[int, torch.Tensor]]
@@ -29,9 +32,21 @@ def copy_pieces(pieces: Pieces, buffer: torch.Tensor) -> None:
     host = buffer.numpy()
     for offset, piece in pieces:
         if piece.is_cpu:
-            host[offset : offset + piece.numel()] = piece.numpy()  # A plain memcpy, which torch's copy is not.
+            _memcpy(host[offset : offset + piece.numel()], piece.numpy())
         else:
             buffer[offset : offset + piece.numel()].copy_(piece)
+
+
+def _memcpy(target: np.ndarray, source: np.ndarray) -> None:
+    """NumPy's copy is a plain memcpy, which torch's is not. One core cannot use all of the memory's bandwidth."""
+    if source.size < _TWO_THREADS_BYTES:
+        np.copyto(target, source)
+        return
+    half = source.size // 2
+    with ThreadPoolExecutor(1) as helper:
+        other_half = helper.submit(np.copyto, target[half:], source[half:])
+        np.copyto(target[:half], source[:half])
+        other_half.result()
 
 
 def views(manifest: Manifest, buffer: torch.Tensor) -> Flat:

@@ -66,3 +66,10 @@ def test_a_manifest_that_lies_is_refused(change):
     wrong = Manifest({"latent": replace(manifest.entries["latent"], **change)}, manifest.nbytes)
     with pytest.raises(PayloadError, match="latent"):
         packing.views(wrong, torch.zeros(16, dtype=torch.uint8))
+
+
+def test_a_tensor_large_enough_for_two_threads_is_copied_whole():
+    tensor = torch.randint(1, 256, [33 * 2**20 + 1], dtype=torch.uint8)
+    manifest, pieces = packing.lay_out({"first": torch.ones(3), "large": tensor})
+    packing.copy_pieces(pieces, buffer := torch.zeros(manifest.nbytes, dtype=torch.uint8))
+    assert torch.equal(packing.views(manifest, buffer)["large"], tensor)
