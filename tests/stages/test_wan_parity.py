@@ -84,7 +84,7 @@ def model(request):
 )
 def test_every_layout_matches_stock(model, numerics, dtype):
     split = overrides(numerics, dtype) | {"stages.denoiser.replicas": 2}
-    layouts = [split, overrides(numerics, dtype, chained=True)] if dtype == "float32" else [split]
+    layouts = [split, overrides(numerics, dtype, chained=True)]
     assert_layouts_match_stock(model, Stock(model, getattr(torch, dtype)), layouts)
 
 
