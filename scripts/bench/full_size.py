@@ -21,6 +21,7 @@ from scripts.bench.load import Endpoint, drive
 from scripts.bench.peers.stock import Request, dtypes_of, stock_like, threads_of
 from scripts.bench.session import NO_CACHE, SMALLEST_JOB, STAGES, STOCK, SYNC, Session, peak_mb
 from stagepipe.config.plan import Plan
+from stagepipe.stages.components import cpu_has_bfloat16
 from stagepipe.worker.chain import build_links
 from tests.support.server import Server
 
@@ -54,7 +55,7 @@ class Rehearsal:
         dtypes = dtypes_of(plan)
         named = ", ".join(f"{name} {str(dtype).removeprefix('torch.')}" for name, dtype in dtypes.items())
         report.heading(f"{threads_of(plan)} threads; {named}")
-        if not session.on_gpu and dtypes["transformer"] == torch.bfloat16 and not _has_fast_bfloat16():
+        if not session.on_gpu and dtypes["transformer"] == torch.bfloat16 and not cpu_has_bfloat16():
             report.note("This CPU has no bf16 arithmetic, so a request may take over an hour.")
             report.note("Try --set stages.denoiser.dtype=float32, which stock follows, or a smaller --size.")
 
@@ -144,10 +145,6 @@ def _prepare(session: Session, folder: Path) -> None:
 def _require(what: str, needed: int, free: int) -> None:
     if free < needed:
         raise click.ClickException(f"this needs {needed / 1e9:.1f} GB of {what}, but {free / 1e9:.1f} GB are free")
-
-
-def _has_fast_bfloat16() -> bool:
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _describe_memory(process: psutil.Process) -> str:

@@ -13,6 +13,7 @@ from stagepipe.planner.advice import Advice, Prediction, advise
 from stagepipe.planner.placements import PlacedPool
 from stagepipe.planner.profile import Profile, StageProfile
 from stagepipe.planner.workload import JobShape, Workload
+from stagepipe.scheduler.autoscaler import TARGET_UTILISATION
 
 
 def read_profile(name: str | None, url: str | None, admin_key_file: Path | None) -> Profile:
@@ -91,7 +92,7 @@ def _print_sizing(profile: Profile, rate: float, workload: Workload, advice: Adv
     counts = sizing.replicas_for(profile, rate, workload.shapes)
     whole = sizing.replicas_needed(sum(sizing.mean_seconds(profile, workload.shapes).values()), rate)
     listed = ", ".join(f"{name} {count}" for name, count in counts.items())
-    target = f"{rate:g} a second at {sizing.TARGET_UTILISATION:.0%} utilisation"
+    target = f"{rate:g} a second at {TARGET_UTILISATION:.0%} utilisation"
     click.echo(f"Fewest replicas for {target}: {listed}" + (f"; or monolith {whole}." if advice.monolith else "."))
 
 

@@ -37,7 +37,7 @@ class Pool:
 
     @property
     def max_waiting_outputs(self) -> int:
-        return _max_waiting_outputs(self.credits)
+        return max_waiting_outputs(self.credits)
 
     def on(self, device: str) -> PoolSettings:
         return replace(self.settings, device=device)
@@ -117,7 +117,7 @@ def _compile(config: Config, document: Document) -> Plan:
             next=consumer.name if consumer else None,
             output_connectors=_connectors(consumer, index + 1, placement) if consumer else (),
             max_output_bytes=consumer.input.max_bytes if consumer else None,
-            output_slots=_max_waiting_outputs(stage.credits) + handed_off,
+            output_slots=max_waiting_outputs(stage.credits) + handed_off,
         )
         pools.append(Pool(settings, tuple(placement[index]), stage.credits, stage.routing, stage.autoscale))
     loras = LoraCatalogue(config.lora, document.locate)
@@ -127,7 +127,7 @@ def _compile(config: Config, document: Document) -> Plan:
     return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices), loras)
 
 
-def _max_waiting_outputs(credits: int) -> int:
+def max_waiting_outputs(credits: int) -> int:
     """One output for each job that a worker holds, and as many again that wait for a consumer."""
     return 2 * credits
 

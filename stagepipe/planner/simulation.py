@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from functools import partial
 
+from stagepipe.config.plan import max_waiting_outputs
 from stagepipe.planner.clock import Action, Clock
 from stagepipe.planner.placements import Placement
 from stagepipe.planner.profile import Profile
@@ -112,7 +113,8 @@ def _scheduler_for(profile: Profile, placement: Placement) -> Scheduler:
     specs = []
     for pool in placement:
         first = settings[pool.stages[0].name]
-        specs.append(PoolSpec(pool.name, first.input.credits, 2 * first.input.credits, first.routing))
+        credits = first.input.credits
+        specs.append(PoolSpec(pool.name, credits, max_waiting_outputs(credits), first.routing))
     policy = Policy(
         heartbeat_limit_s=math.inf,
         max_queue_s=math.inf,

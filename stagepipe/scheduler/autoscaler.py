@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from stagepipe.protocol.policies import Autoscale
 from stagepipe.scheduler.state import Pool
 
-_UTILISATION, _TOO_BUSY = 0.8, 0.95
+TARGET_UTILISATION, _TOO_BUSY = 0.8, 0.95
 _LOADS_TO_CLEAR = 4
 """A backlog is to be cleared in this many loading times. Replicas for any sooner would come just to leave again."""
 _RECENT_JOBS, _LASTING_JOBS = 3, 30
@@ -146,12 +146,12 @@ class Autoscaler:
         del history.arrived[: history.index_before(max(recent_s, lasting_s))]
 
         tasks = [task for worker in pool.workers for task in worker.tasks.values() if task.started and task.current]
-        running_s = sum(task.job.work[pool.index] * (1 - task.job.done[pool.index]) for task in tasks)
+        running_s = sum(task.job.left_s(pool) for task in tasks)
         waiting_s = max(pool.backlog_s - running_s, 0)
         to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * load_s, _RECENT_JOBS * job_s)
         rates = history.rate(recent_s), history.rate(lasting_s)
         need, lasting_need = (
-            max(rate / _UTILISATION, max(rate, pool.busy.workers) * bool(to_clear) + to_clear) for rate in rates
+            max(rate / TARGET_UTILISATION, max(rate, pool.busy.workers) * bool(to_clear) + to_clear) for rate in rates
         )
         patience_s = rule.target_wait_s + max(capacity.load_s, history.job_s)
         return _Outlook(

@@ -68,11 +68,8 @@ class Dispatcher:
                 beaten.append(task)
             elif best is None or task.job.rank < best.rank:
                 best = task.job
-        if (
-            beaten
-            and best
-            and (room := self.pool.spec.max_batch - (len(staying) - len(beaten) + (newcomer is not None))) > 0
-        ):
+        room = self.pool.spec.max_batch - (len(staying) - len(beaten) + (newcomer is not None))
+        if best and room > 0:
             alike = [task for task in beaten if _can_share_steps(task.job, best)]
             beaten = [task for task in beaten if task not in alike[-room:]]  # Those can run beside it.
         for task in beaten:

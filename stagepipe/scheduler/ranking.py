@@ -39,7 +39,7 @@ class Ranking:
     def dismiss(self, job: Job) -> None:
         """Work that will never be done was no load."""
         for pool in job.route:
-            pool.arrived_s -= job.work[pool.index] * (1 - job.done[pool.index])
+            pool.arrived_s -= job.left_s(pool)
             self.set_done(job, pool, 1.0)
         self._waiting.discard(job)
 
@@ -102,7 +102,7 @@ class Ranking:
             job.work = self._predict(job.shape)
             self.rank(job)
         for pool in self._pools:
-            pool.backlog_s = sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in jobs)
+            pool.backlog_s = sum(job.left_s(pool) for job in jobs)
 
     def _predict(self, shape: Shape) -> tuple[float, ...]:
         if shape not in self._work:

@@ -42,7 +42,7 @@ class Roster:
 
     def refresh(self, worker: Worker) -> None:
         is_listed, has_credit = worker in self._pool.workers, _has_credit(worker)
-        staying = [task for task in worker.tasks.values() if task.leaving is None and task.current]
+        staying = [task for task in worker.tasks.values() if task.is_staying]
         is_leaving = is_listed and len(staying) < len(worker.tasks)
         is_clearing = is_leaving and not has_credit
         room_bar = self._room_bar(worker) if is_listed and not is_clearing else _NO_JOB

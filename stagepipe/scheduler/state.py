@@ -251,6 +251,9 @@ class Job:
     def id(self) -> str:
         return self.spec.job
 
+    def left_s(self, pool: Pool) -> float:
+        return self.work[pool.index] * (1 - self.done[pool.index])
+
     def pool_after(self, pool: Pool) -> Pool | None:
         for later in self.route:
             if later.index > pool.index:

@@ -98,7 +98,7 @@ class Component:
         """
         folder = self._context.model.folder / self._name
         _check_weight_files(folder)
-        if self._context.device.type == "cpu" and self.dtype == torch.bfloat16 and not _cpu_has_bfloat16():
+        if self._context.device.type == "cpu" and self.dtype == torch.bfloat16 and not cpu_has_bfloat16():
             logger.warning("this CPU emulates bfloat16: '%s' would be several times as fast in float32", self._name)
         try:
             model, report = self._class.from_pretrained(
@@ -164,7 +164,7 @@ def _offload_blocks(model: Any, device: torch.device) -> None:
     apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=has_streams, record_stream=has_streams)
 
 
-def _cpu_has_bfloat16() -> bool:
+def cpu_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
