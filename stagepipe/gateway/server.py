@@ -19,11 +19,9 @@ from stagepipe.errors import StartupError
 from stagepipe.gateway import openapi, replies
 from stagepipe.gateway.access import Access
 from stagepipe.gateway.admin import Admin
-from stagepipe.gateway.chat import Chat
-from stagepipe.gateway.images import Images
+from stagepipe.gateway.generation import GENERATION_GROUPS
 from stagepipe.gateway.page import Page
 from stagepipe.gateway.service import Service
-from stagepipe.gateway.videos import Videos
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +32,7 @@ _LONGEST_HEADER = 32 * 1024  # A browser sends the cookies of every app on local
 def build_app(engine: Engine, access: Access) -> web.Application:
     app = web.Application(middlewares=[replies.errors_as_json, access.check])
     app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
-    routes = [route for group in (Videos, Images, Chat, Service, Admin) for route in group(engine).routes()]
+    routes = [route for group in (*GENERATION_GROUPS, Service, Admin) for route in group(engine).routes()]
     contract = openapi.document(routes)
 
     async def publish_contract(request: web.Request) -> web.Response:
