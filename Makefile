@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PEERS := $(VENV)/.peers-installed
+CLUSTER := $(VENV)/.cluster-installed
 
-.PHONY: install demo test test-slow test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
+.PHONY: install demo test test-slow test-cluster test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
 
 install: $(READY)
 
@@ -17,14 +18,21 @@ $(PEERS): $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	touch $@
 
+$(CLUSTER): $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ray,dynamo]'
+	touch $@
+
 demo: $(READY)
 	$(BIN)/stagepipe generate demo "a red circle moving left" --seed 1 -o demo.mp4
 
 test: $(READY)
-	$(BIN)/pytest -m 'not gpu and not install and not slow' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'not gpu and not install and not slow and not cluster' --numprocesses 2 --dist loadfile
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --numprocesses 2
+
+test-cluster: $(CLUSTER)
+	$(BIN)/pytest -m cluster
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
