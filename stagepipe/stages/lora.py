@@ -4,6 +4,7 @@ An adapter is hooked on for the length of one step and is never part of the mode
 or was abandoned earlier can change a result. The arithmetic is PEFT's, in PEFT's order, and gives the same bits.
 """
 
+import importlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,7 @@ import torch
 from torch.nn.functional import linear
 
 from stagepipe.protocol.request import LoraFile
-from stagepipe.stages.lora_files import Adapter, KeyConverter, LowRankUpdate, read_adapter, refusal
+from stagepipe.stages.lora_files import Adapter, KeyConverter, LowRankUpdate, Tensors, read_adapter, refusal
 
 ScaledAdapter = tuple[Adapter, float]
 
@@ -53,6 +54,15 @@ class LoraCache:
         while len(self._adapters) > self._capacity:
             self._adapters.popitem(last=False)
         return adapter
+
+
+def key_converter(loader: str) -> KeyConverter:
+    """`loader` names a class in `diffusers.loaders`, which is slow to import, and most jobs have no adapter."""
+
+    def convert(tensors: Tensors) -> Tensors:
+        return dict(getattr(importlib.import_module("diffusers.loaders"), loader).lora_state_dict(tensors))
+
+    return convert
 
 
 @contextmanager

@@ -8,14 +8,17 @@ from stagepipe.stages.base import Stage
 
 ENTRY_POINT_GROUP = "stagepipe.stages"
 
+_FAMILIES = ("wan", "flux", "qwen_image", "z_image", "ltx2", "stable_audio", "cosmos")
+_ROLES = ("encoder", "denoiser", "decoder")
 _BUILT_IN = {
-    "wan.encoder": "stagepipe.stages.wan.encoder:WanEncoder",
-    "wan.denoiser": "stagepipe.stages.wan.denoiser:WanDenoiser",
-    "wan.decoder": "stagepipe.stages.wan.decoder:WanDecoder",
+    **{
+        f"{family}.{role}": f"stagepipe.stages.{family}.{role}:{family.title().replace('_', '')}{role.title()}"
+        for family in _FAMILIES
+        for role in _ROLES
+    },
+    **{f"synthetic.{role}": f"stagepipe.stages.synthetic:Synthetic{role.title()}" for role in _ROLES},
+    "text.rewriter": "stagepipe.stages.rewriter:Rewriter",
     "video.interpolator": "stagepipe.stages.interpolator:Interpolator",
-    "synthetic.encoder": "stagepipe.stages.synthetic:SyntheticEncoder",
-    "synthetic.denoiser": "stagepipe.stages.synthetic:SyntheticDenoiser",
-    "synthetic.decoder": "stagepipe.stages.synthetic:SyntheticDecoder",
 }
 
 

@@ -9,9 +9,8 @@ from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages import step_cache
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.lora import LoraCache, ScaledAdapter
-from stagepipe.stages.lora_files import Tensors
-from stagepipe.stages.no_waiting import no_waiting
+from stagepipe.stages.diffusion.solver import Noise
+from stagepipe.stages.lora import LoraCache, ScaledAdapter, key_converter
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family
@@ -40,7 +39,7 @@ class WanDenoiser(Stage):
             names = [self._only]
             self.time_share /= len(EXPERT_FOLDERS)
         self._experts = {name: Expert(context, self._family, name) for name in names}
-        self._loras = LoraCache(options.max_loaded_loras, _to_diffusers_keys, context.device)
+        self._loras = LoraCache(options.max_loaded_loras, key_converter("WanLoraLoaderMixin"), context.device)
         self._previewer = Previewer(context)
         self._step_cache = cache = options.step_cache
         self._taylor = step_cache.Taylor(cache.interval) if cache and cache.interval else None
@@ -133,15 +132,12 @@ class WanDenoiser(Stage):
         if missing := [key for key, (value, is_needed) in needed.items() if is_needed and value is None]:
             raise PayloadError(f"{missing[0]} is missing; wan.encoder must come first")
         prompt, negative, image, image_latent = (value if is_needed else None for value, is_needed in needed.values())
-        generator = torch.Generator("cpu").manual_seed(request.seed)
-        noise = torch.randn(family.latent_shape(request), generator=generator, dtype=torch.float32)
-        with no_waiting(self.context.device):
-            latents = noise.to(self.context.device)
+        noise = Noise(request.seed, self.context.device)
         return DenoiserState(
-            latents=latents,
+            latents=noise.draw(family.latent_shape(request)),
             embed=Embed(prompt=prompt, negative_prompt=negative, image=image),
             image_latent=image_latent,
-            generator=generator.get_state() if is_stochastic(family, request) else None,
+            generator=noise.generator.get_state() if is_stochastic(family, request) else None,
         )
 
     def _blank_input(self, job: Job) -> OmniPayload:
@@ -156,8 +152,7 @@ class WanDenoiser(Stage):
         """`index` counts from the job's first step, whichever pool took that."""
         request, sampler, before = job.request, self._sampler(job), state.latents
         velocity, memory = self._velocity(job, state, index, expert)
-        with no_waiting(self.context.device):
-            sampler.step(state, velocity, index)
+        sampler.step(state, velocity, index)
         # What one expert computed says nothing about the other.
         state.step_cache = memory.emptied() if index == self._experts_steps(job, index)[-1] else memory
         job.scratch["last_step"] = before, velocity, index
@@ -230,9 +225,3 @@ class WanDenoiser(Stage):
     def _adapters(self, job: Job, expert: Expert) -> list[ScaledAdapter]:
         files = [file for file in job.request.loras if file.expert in (None, expert.name)]
         return self._loras.select(files, expert.model, job.warnings)
-
-
-def _to_diffusers_keys(tensors: Tensors) -> Tensors:
-    from diffusers.loaders import WanLoraLoaderMixin  # Slow to import, and most jobs have no adapter.
-
-    return dict(WanLoraLoaderMixin.lora_state_dict(tensors))

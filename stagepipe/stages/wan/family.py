@@ -9,6 +9,8 @@ from stagepipe.errors import StartupError
 from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.protocol.request import ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, SizeRule, Task
+from stagepipe.stages.diffusion.checkpoint import read_index, read_scheduler
+from stagepipe.stages.diffusion.internals import UNIPC
 from stagepipe.stages.model_files import ModelFiles
 
 ExpertName = Literal["high_noise", "low_noise"]
@@ -17,7 +19,6 @@ ImageInput = Literal["channels", "first_frame"]
 TEXT_TOKENS = 512
 DMD_TIMESTEPS = (1000, 757, 522)
 EXPERT_FOLDERS: dict[ExpertName, str] = {"high_noise": "transformer", "low_noise": "transformer_2"}
-UNIPC, EULER = "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
 
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
 _FROM_TEXT: tuple[Task, ...] = ("text-to-video", "text-to-image")
@@ -62,9 +63,8 @@ class WanFamily:
 
 
 def read_family(model: ModelFiles) -> WanFamily:
-    index = model.read_json("model_index.json")
-    if (pipeline := index.get("_class_name")) not in _PIPELINES:
-        raise StartupError(f"the Wan stages serve {', '.join(_PIPELINES)} checkpoints, but this is a {pipeline}")
+    index = read_index(model, "Wan", *_PIPELINES)
+    pipeline = index["_class_name"]
     vae, transformer = model.read_json("vae/config.json"), model.read_json("transformer/config.json")
     if transformer.get("pos_embed_seq_len"):
         raise StartupError("this checkpoint needs a first and a last frame, but a request holds only one image")
@@ -89,7 +89,7 @@ def read_family(model: ModelFiles) -> WanFamily:
         takes_lora=True,
         trajectory_step=_latents_size(channels, spatial, temporal),
     )
-    scheduler = {} if pipeline == "WanDMDPipeline" else model.read_json("scheduler/scheduler_config.json")
+    scheduler = {} if pipeline == "WanDMDPipeline" else read_scheduler(model)
     return WanFamily(
         channels=channels,
         spatial_ratio=spatial,
@@ -110,13 +110,11 @@ def _with_dmd(rules: ModelRules) -> ModelRules:
 
 
 def _with_solvers(rules: ModelRules, scheduler: dict[str, Any]) -> ModelRules:
-    if (kind := scheduler.get("_class_name")) == UNIPC:
+    if scheduler["_class_name"] == UNIPC:
         sampler, shift = "unipc", scheduler.get("flow_shift", 1.0)
-    elif kind == EULER:
+    else:
         sampler = "euler_stochastic" if scheduler.get("stochastic_sampling") else "euler"
         shift = scheduler.get("shift", 1.0)
-    else:
-        raise StartupError(f"the scheduler must be one of {UNIPC}, {EULER}, got {kind}")
     defaults = replace(
         rules.defaults,
         negative_prompt="",

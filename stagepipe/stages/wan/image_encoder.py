@@ -7,9 +7,9 @@ from stagepipe.errors import StartupError
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.components import Component, component_class
+from stagepipe.stages.diffusion.pixels import LatentScale
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import WanFamily
-from stagepipe.stages.wan.vae import LatentScale
 
 
 class ImageEncoder:

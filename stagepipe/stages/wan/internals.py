@@ -6,39 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from msgspec import Struct
 
 from stagepipe.stages.step_cache import Residuals
-
-
-class SolverMemory(Struct, kw_only=True):
-    """What UniPC remembers between steps. Euler remembers only the step's index."""
-
-    model_outputs: list[torch.Tensor | None] = []
-    last_sample: torch.Tensor | None = None
-    lower_order_nums: int = 0
-    this_order: int = 0
-
-
-def solver_memory(solver: Any) -> SolverMemory:
-    if not hasattr(solver, "model_outputs"):
-        return SolverMemory()
-    return SolverMemory(
-        model_outputs=list(solver.model_outputs),
-        last_sample=solver.last_sample,
-        lower_order_nums=solver.lower_order_nums,
-        this_order=solver.this_order,
-    )
-
-
-def restore_solver(solver: Any, memory: SolverMemory, index: int) -> None:
-    """By index, because timesteps can repeat."""
-    solver.set_begin_index(index)
-    if memory.model_outputs:
-        solver.model_outputs = list(memory.model_outputs)
-        solver.last_sample = memory.last_sample
-        solver.lower_order_nums = memory.lower_order_nums
-        solver.this_order = memory.this_order
 
 
 def clean_prompt(text: str) -> str:
@@ -128,13 +97,3 @@ def decode_latent_frame(vae: Any, latent: torch.Tensor, cache: list[Any], first:
     if vae.config.patch_size is not None:
         pixels = unpatchify(pixels.contiguous(), patch_size=vae.config.patch_size)
     return pixels.clamp(-1.0, 1.0)
-
-
-def decode_in_tiles(vae: Any, latents: torch.Tensor, tile: int, stride: int) -> torch.Tensor:
-    vae.enable_tiling(tile, tile, stride, stride)
-    try:
-        pixels: torch.Tensor = vae.tiled_decode(latents, return_dict=False)[0]
-        return pixels
-    finally:
-        vae.disable_tiling()
-        vae.clear_cache()  # An exception would leave the feature cache on the model.

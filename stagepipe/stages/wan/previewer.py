@@ -9,7 +9,8 @@ from stagepipe.errors import StartupError
 from stagepipe.stages import previews
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.components import Component
-from stagepipe.stages.wan.vae import LatentScale, decode_by_frame, to_frames
+from stagepipe.stages.diffusion.pixels import LatentScale, to_frames
+from stagepipe.stages.wan.vae import decode_by_frame
 
 _TOY_VAE_BYTES = 16 * 2**20
 _LEAD_IN_FRAMES = 2

@@ -1,4 +1,4 @@
-"""From one noise level to the next. A sampler serves one job, and can be rebuilt from the job's state at any step."""
+"""The samplers that a request can name. Each serves one job, and can be rebuilt from the job's state at any step."""
 
 import math
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.components import library
+from stagepipe.stages.diffusion.internals import EULER, UNIPC
+from stagepipe.stages.diffusion.solver import Solver, clean, generator_at
 from stagepipe.stages.no_waiting import no_waiting
-from stagepipe.stages.wan import internals
-from stagepipe.stages.wan.family import DMD_TIMESTEPS, EULER, UNIPC, WanFamily
+from stagepipe.stages.wan.family import DMD_TIMESTEPS, WanFamily
 from stagepipe.stages.wan.state import DenoiserState
 
 _TRAINING_STEPS = 1000
@@ -30,8 +31,7 @@ class Sampler:
         return int((self.timesteps >= boundary_ratio * self.training_steps).sum())
 
     def clean(self, latents: torch.Tensor, velocity: torch.Tensor, index: int) -> torch.Tensor:
-        """The result that the model predicts at this step."""
-        return latents.float() - self.sigmas[index] * velocity
+        return clean(latents, velocity, self.sigmas[index])
 
     def log_probability(self, clean: torch.Tensor, sample: torch.Tensor, index: int) -> torch.Tensor:
         """The mean log-density of `sample`. Both stochastic samplers draw it as (1 - sigma) * clean + sigma * noise."""
@@ -46,22 +46,13 @@ class _Solver(Sampler):
     """One of Diffusers' schedulers."""
 
     def __init__(self, scheduler: Any, steps: int, device: torch.device) -> None:
-        with no_waiting(device):
-            scheduler.set_timesteps(steps, device=device)
-        self._scheduler = scheduler
-        self._has_begun = False
+        self._solver = Solver(scheduler, steps, device)
         self.timesteps, self.sigmas = scheduler.timesteps, scheduler.sigmas
         self.training_steps = scheduler.config.num_train_timesteps
 
     def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
-        if not self._has_begun:
-            internals.restore_solver(self._scheduler, state.solver, index)
-            self._has_begun = True
-        randomness = {} if state.generator is None else {"generator": _generator_at(state.generator)}
-        state.latents = self._scheduler.step(velocity, self.timesteps[index], state.latents, **randomness).prev_sample
-        state.solver = internals.solver_memory(self._scheduler)
-        if randomness:
-            state.generator = randomness["generator"].get_state()
+        after = self._solver.step(state.latents, velocity, index, state.solver, state.generator)
+        state.latents, state.solver, state.generator = after
 
 
 class _Dmd(Sampler):
@@ -79,10 +70,11 @@ class _Dmd(Sampler):
         assert state.generator is not None
         latents = self.clean(state.latents, velocity.float(), index)
         if sigma := self.sigmas[index + 1]:
-            generator = _generator_at(state.generator)
+            generator = generator_at(state.generator)
             # FastWan draws with frames before channels.
             noise = torch.randn(latents.transpose(1, 2).shape, generator=generator).transpose(1, 2)
-            latents = (1 - sigma) * latents + sigma * noise.contiguous().to(latents.device)
+            with no_waiting(latents.device):
+                latents = (1 - sigma) * latents + sigma * noise.contiguous().to(latents.device)
             state.generator = generator.get_state()
         state.latents = latents
 
@@ -110,8 +102,3 @@ def is_stochastic(family: WanFamily, request: ResolvedRequest) -> bool:
 
 def _sampler_name(family: WanFamily, request: ResolvedRequest) -> str | None:
     return request.sampler or family.rules.defaults.sampler
-
-
-def _generator_at(state: torch.Tensor) -> torch.Generator:
-    """On the CPU, so that a seed gives the same noise on every device."""
-    return torch.Generator("cpu").set_state(state.to("cpu", copy=True))

@@ -6,8 +6,8 @@ from msgspec import Struct, field
 from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, OmniPayload
+from stagepipe.stages.diffusion.internals import SolverMemory
 from stagepipe.stages.step_cache import StepCacheMemory
-from stagepipe.stages.wan.internals import SolverMemory
 
 _CACHE_PREFIX = "wan_state."
 

@@ -1,4 +1,4 @@
-"""What the stages share of their work with the VAE."""
+"""Decoding one latent frame at a time, for the decoder and for previews."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,25 +8,6 @@ import torch
 from stagepipe.stages.wan import internals
 
 
-class LatentScale:
-    """Between the VAE's own latents and the unit-variance ones that the transformer works on."""
-
-    def __init__(self, vae: Any, dtype: torch.dtype) -> None:
-        def per_channel(values: list[float]) -> torch.Tensor:
-            return torch.tensor(values).view(1, -1, 1, 1, 1).to(vae.device, dtype)
-
-        self._dtype = dtype
-        self._mean = per_channel(vae.config.latents_mean)
-        # Stock Diffusers works with the reciprocal, which rounds differently from the deviation itself.
-        self._inverse_deviation = 1.0 / per_channel(vae.config.latents_std)
-
-    def normalised(self, latents: torch.Tensor) -> torch.Tensor:
-        return (latents.to(self._dtype) - self._mean) * self._inverse_deviation
-
-    def restored(self, latents: torch.Tensor) -> torch.Tensor:
-        return latents.to(self._dtype) / self._inverse_deviation + self._mean
-
-
 def decode_by_frame(vae: Any, latents: torch.Tensor, channels_last: bool = False) -> Iterator[torch.Tensor]:
     """The pixels of each latent frame in turn."""
     cache = internals.empty_decoder_cache(vae)
@@ -34,21 +15,3 @@ def decode_by_frame(vae: Any, latents: torch.Tensor, channels_last: bool = False
         if channels_last:
             latent = latent.contiguous(memory_format=torch.channels_last_3d)
         yield internals.decode_latent_frame(vae, latent, cache, first=index == 0)
-
-
-def checked_frames(chunks: Iterator[torch.Tensor], count: int) -> Iterator[torch.Tensor]:
-    """`count` chunks of pixels as frames. Looking for NaN waits for a GPU, so there it is done only before the last."""
-    total: torch.Tensor | float = 0.0
-    for number in range(1, count + 1):
-        pixels = next(chunks)
-        total = pixels.sum(dtype=torch.float32) + total
-        if (pixels.is_cpu or number == count) and total.isnan():
-            raise FloatingPointError("the VAE produced NaN")
-        frames = to_frames(pixels)
-        del pixels  # Or they would be held through the next chunk's peak.
-        yield frames
-
-
-def to_frames(pixels: torch.Tensor) -> torch.Tensor:
-    unit_range = (pixels[0] * 0.5 + 0.5).clamp(0, 1)
-    return (unit_range.float() * 255).round().to(torch.uint8).permute(1, 2, 3, 0).contiguous()

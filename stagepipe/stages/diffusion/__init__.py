@@ -1,0 +1,1 @@
+"""What every diffusion family shares. A family's own folder holds only its shapes and its calls to the models."""

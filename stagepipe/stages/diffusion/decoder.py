@@ -1,0 +1,103 @@
+"""Latents to uint8 frames, in one call of the VAE."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from msgspec import Meta, Struct
+
+from stagepipe.errors import PayloadError
+from stagepipe.payload.types import Media, OmniPayload
+from stagepipe.protocol.rules import SizeRule
+from stagepipe.schema import FieldError
+from stagepipe.stages import previews
+from stagepipe.stages.base import Job, Stage, StageContext
+from stagepipe.stages.components import Component
+from stagepipe.stages.diffusion import internals
+from stagepipe.stages.diffusion.pixels import checked_frames
+
+_LARGEST_TILE = 256
+_CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
+
+
+class DecoderOptions(Struct, frozen=True):
+    vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    vae_tile: Annotated[int, Meta(ge=1, le=8192)] | None = None
+    """The side of a tile, in pixels."""
+
+
+class PictureDecoder(Stage):
+    """A family passes its VAE's shape to `__init__`, and gives `decode`."""
+
+    Options: ClassVar[type[Struct]] = DecoderOptions
+    time_share = 0.1
+    recommended_dtype: ClassVar[torch.dtype] = torch.bfloat16
+
+    def __init__(self, context: StageContext, channels: int, spatial_ratio: int) -> None:
+        super().__init__(context)
+        self._component = Component(context, "vae", self.recommended_dtype, dtype=context.options.vae_dtype)
+        self._channels, self._spatial_ratio = channels, spatial_ratio
+        self._tile: int | None = context.options.vae_tile
+        self._tile_unit = 4 * spatial_ratio  # Tiles overlap by a quarter, in whole latent pixels.
+        if self._tile and self._tile % self._tile_unit:
+            problem = f"must be a multiple of {self._tile_unit} for this model, got {self._tile}"
+            raise FieldError(("options", "vae_tile"), problem)
+
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        """The denoiser's (n, channels, frames, height, width) to (n, 3, frames, height, width) in -1..1."""
+        raise NotImplementedError
+
+    def output_size(self) -> SizeRule:
+        return SizeRule(per_pixel_and_frame=3)
+
+    def components(self) -> tuple[str, ...]:
+        return ("vae",)
+
+    def weight_bytes(self) -> int:
+        return self._component.weight_bytes(without="encoder")
+
+    def load(self) -> None:
+        self._vae = self._component.load(without="encoder")
+
+    def warm_up(self, job: Job) -> None:
+        height, width = job.request.height // self._spatial_ratio, job.request.width // self._spatial_ratio
+        self.frames(job, torch.zeros(1, self._channels, 1, height, width, device=self.context.device))
+
+    def publish(self) -> dict[str, Any]:
+        def decode_stills(latents: torch.Tensor) -> torch.Tensor:
+            return self.decode(latents.unsqueeze(2).to(self.context.device))[:, :, 0].clamp(-1, 1)
+
+        # Larger swatches are less skewed by their edges, but a real VAE on a CPU would take minutes over them.
+        pixels = _CPU_SWATCH_PIXELS if self.context.device.type == "cpu" else _GPU_SWATCH_PIXELS
+        side = max(-(-pixels // self._spatial_ratio), 2)  # Reflected padding needs two.
+        return {previews.COLOUR_MAP: previews.fit_colour_map(self._channels, side, decode_stills)}
+
+    def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
+        return OmniPayload(media=Media(frames=self.frames(job, latent_of(payload))))
+
+    def frames(self, job: Job, latents: torch.Tensor) -> torch.Tensor:
+        return next(checked_frames(iter([self.pixels(job, latents)]), 1))
+
+    def pixels(self, job: Job, latents: torch.Tensor) -> torch.Tensor:
+        """In tiles if the options ask for them, or if the job has run out of memory before."""
+        with internals.decoding(self._vae, self._tile_for(job), self._spatial_ratio):
+            pixels = self.decode(latents)
+        if not job.low_memory:
+            return pixels
+        made = "image" if job.request.modality == "image" else "clip"
+        warning = f"the VAE ran out of memory, so the {made} was decoded in tiles, which changes it slightly"
+        if warning not in job.warnings:
+            job.warnings.append(warning)
+        return pixels.cpu()
+
+    def _tile_for(self, job: Job) -> int | None:
+        side = max(job.request.width, job.request.height)
+        configured = self._tile if self._tile and self._tile < side else None
+        if not job.low_memory:
+            return configured
+        return max(min((configured or side) // 2, _LARGEST_TILE) // self._tile_unit, 1) * self._tile_unit
+
+
+def latent_of(payload: OmniPayload) -> torch.Tensor:
+    if payload.latent is None:
+        raise PayloadError("latent is missing; the family's denoiser must come first")
+    return payload.latent
