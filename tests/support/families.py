@@ -10,6 +10,7 @@ import pytest
 
 import stagepipe
 from stagepipe.config.plan import load_plan
+from stagepipe.engine.status import JobCounts, status_of
 from tests.support.steering import Steering
 
 _HELD_STEP = 2
@@ -70,7 +71,7 @@ class _Interruptions:
         task, job = await self._held()
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-        await self._until(lambda: not any(self._status().jobs.values()))
+        await self._until(lambda: self._status().jobs == JobCounts(0, 0))
         await self._let_the_worker_hear()
         result = await self._pools.generate(**self._case)
         assert self._steering.steps("denoiser", job) == self._all_steps[: _HELD_STEP + 1]
@@ -90,7 +91,7 @@ class _Interruptions:
     async def killed(self):
         task, job = await self._held()
         saved = self._pools._running().folders.checkpoints
-        await self._until(lambda: any(job in path.name and "partial" not in path.name for path in saved.iterdir()))
+        await self._until(lambda: any(saved.glob(f"{job}*")))
         os.kill(int((self._steering.folder / "pid.denoiser").read_text()), signal.SIGKILL)
         self._steering.clear()
         result = await task
@@ -115,7 +116,7 @@ class _Interruptions:
         self._steering.clear()
 
     def _status(self):
-        return self._pools._running().status()
+        return status_of(self._pools._running())
 
     async def _until(self, condition):
         async with asyncio.timeout(90):
