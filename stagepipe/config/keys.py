@@ -24,7 +24,7 @@ Host = Annotated[str, Meta(pattern=r"^[^/@*\s]+\Z", extra={"expected": "HOST or 
 
 
 class InputConfig(Struct, frozen=True, kw_only=True):
-    connector: Literal["auto", "shm", "cuda_ipc"] = "auto"
+    connector: Literal["auto", "shm", "cuda_ipc", "tcp"] = "auto"
     credits: Annotated[int, Meta(ge=1, le=256)] = 2
     max_bytes: Annotated[int, Meta(ge=1, le=2**36)] | None = None
 
@@ -32,7 +32,7 @@ class InputConfig(Struct, frozen=True, kw_only=True):
 class StageConfig(Struct, frozen=True, kw_only=True):
     name: StageName
     uses: Text | Annotated[list[Text], Meta(min_length=1)]
-    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] | None = None
+    replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] | None = None
     devices: Text | Annotated[list[Text], Meta(min_length=1)] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     dtype: DtypeName = "auto"
@@ -40,12 +40,17 @@ class StageConfig(Struct, frozen=True, kw_only=True):
     input: InputConfig = InputConfig()
     routing: Routing = "least_loaded"
     autoscale: Autoscale | None = None
+    resources: dict[str, Annotated[float, Meta(gt=0, le=1e9)]] = {}
     options: dict[str, Any] = {}
 
     @property
     def credits(self) -> int:
         """`input.credits` counts a whole batch as one."""
         return self.input.credits + self.max_batch - 1
+
+    @property
+    def is_cpu_only(self) -> bool:
+        return self.devices == "cpu" or set(self.devices) == {"cpu"}
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
@@ -91,6 +96,12 @@ class Access(Struct, frozen=True, kw_only=True):
     image_hosts: list[Host] = []
 
 
+class Cluster(Struct, frozen=True, kw_only=True):
+    listen: Text | None = None
+    key_file: Text | None = None
+    ray_address: Text = "auto"
+
+
 class Config(Struct, frozen=True, kw_only=True):
     model: Text | None = None
     revision: Text | None = None
@@ -106,4 +117,10 @@ class Config(Struct, frozen=True, kw_only=True):
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
     retention: Retention = Retention()
+    launcher: Literal["local", "ray"] = "local"
+    cluster: Cluster = Cluster()
     stages: Annotated[list[StageConfig], Meta(min_length=1)]
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.launcher == "ray" or self.cluster.listen is not None

@@ -8,12 +8,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stagepipe import schema
-from stagepipe.config import devices
+from stagepipe.config import cluster, devices
 from stagepipe.config.document import Document
 from stagepipe.config.keys import Config, StageConfig
 from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import DEMO_MODEL, find_config
 from stagepipe.errors import ConfigError
+from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
 from stagepipe.protocol.policies import Autoscale, Routing
@@ -30,6 +31,9 @@ class Pool:
     credits: int
     routing: Routing
     autoscale: Autoscale | None
+    may_use_gpu: bool
+    """For a worker on another host, which knows its own devices."""
+    resources: Mapping[str, float]
 
     @property
     def name(self) -> str:
@@ -52,6 +56,8 @@ class Plan:
     cards: tuple[devices.Card, ...]
     notices: tuple[str, ...]
     loras: LoraCatalogue
+    listen: Address | None
+    """The control port for workers on other hosts."""
 
     def admission(self, facts: Mapping[str, PoolFacts]) -> Admission:
         in_order = {pool.name: facts[pool.name] for pool in self.pools}
@@ -91,8 +97,10 @@ def _compile(config: Config, document: Document) -> Plan:
         if stage.autoscale and stage.autoscale.min > stage.autoscale.max:
             problem = f"{stage.autoscale.min} is above max, {stage.autoscale.max}"
             raise schema.FieldError(("stages", index, "autoscale", "min"), problem)
-    cards = devices.visible_cards()
+    listen = cluster.check(config)
+    cards = [] if config.launcher == "ray" else devices.visible_cards()
     placement, notices = _place(stages, cards)
+    is_local = config.launcher == "local" and any(placement)
     model = _locate_model(config.model, document)
     import_paths = (document.path.resolve().parent, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
 
@@ -104,7 +112,7 @@ def _compile(config: Config, document: Document) -> Plan:
             name=stage.name,
             uses=(stage.uses,) if isinstance(stage.uses, str) else tuple(stage.uses),
             options=stage.options,
-            device=placement[index][0],
+            device=next(iter(placement[index]), "cpu"),
             dtype=stage.dtype,
             threads=stage.threads or devices.default_threads(),
             max_batch=stage.max_batch,
@@ -115,16 +123,17 @@ def _compile(config: Config, document: Document) -> Plan:
             import_paths=tuple(dict.fromkeys(map(str, import_paths))),
             previous=stages[index - 1].name if index else None,
             next=consumer.name if consumer else None,
-            output_connectors=_connectors(consumer, index + 1, placement) if consumer else (),
+            output_connectors=_connectors(config, index + 1, placement) if consumer else (),
             max_output_bytes=consumer.input.max_bytes if consumer else None,
             output_slots=max_waiting_outputs(stage.credits) + handed_off,
         )
-        pools.append(Pool(settings, tuple(placement[index]), stage.credits, stage.routing, stage.autoscale))
+        scheduling = stage.credits, stage.routing, stage.autoscale
+        pools.append(Pool(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
     loras = LoraCatalogue(config.lora, document.locate)
     is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
     public_name = Path(str(model)).name if is_own_folder else config.model  # Clients are not told the server's paths.
     served_name = config.served_name or public_name or document.path.stem
-    return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices), loras)
+    return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices * is_local), loras, listen)
 
 
 def max_waiting_outputs(credits: int) -> int:
@@ -147,7 +156,7 @@ def _locate_model(model: str | None, document: Document) -> str | None:
 
 def _place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tuple[list[list[str]], list[str]]:
     placement = [_named_devices(stage, index, cards) for index, stage in enumerate(stages)]
-    automatic = [index for index, named in enumerate(placement) if not named]
+    automatic = [index for index, named in enumerate(placement) if not named and stages[index].replicas != 0]
     replicas = [stages[index].replicas or 1 for index in automatic]
     notices = []
     if automatic and (reason := devices.why_no_gpu(cards)):
@@ -172,7 +181,7 @@ def _is_denoiser(stage: StageConfig) -> bool:
 
 def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]) -> list[str]:
     key = ("stages", index, "devices")
-    if stage.devices == "auto":
+    if stage.devices == "auto" or stage.replicas == 0:
         return []
     entries = [stage.devices] * (stage.replicas or 1) if isinstance(stage.devices, str) else stage.devices
     if stage.replicas not in (None, len(entries)):
@@ -183,10 +192,15 @@ def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]
         raise schema.FieldError(key, str(error)) from None
 
 
-def _connectors(consumer: StageConfig, index: int, placement: Sequence[Sequence[str]]) -> tuple[ConnectorName, ...]:
+def _connectors(config: Config, index: int, placement: Sequence[Sequence[str]]) -> tuple[ConnectorName, ...]:
+    """For the edge into the stage at `index`."""
+    producer, consumer = config.stages[index - 1 : index + 1]
     on_gpus = "cpu" not in (*placement[index - 1], *placement[index])
+    if config.spans_hosts:
+        on_gpus = not (producer.is_cpu_only or consumer.is_cpu_only)
     if consumer.input.connector == "auto":
-        return ("cuda_ipc", "shm") if on_gpus else ("shm",)
+        candidates: dict[ConnectorName, bool] = {"cuda_ipc": on_gpus, "shm": True, "tcp": config.spans_hosts}
+        return tuple(name for name, may_work in candidates.items() if may_work)
     if consumer.input.connector == "cuda_ipc" and not on_gpus:
         problem = "cuda_ipc needs this stage and the one before it on GPUs; use auto or shm"
         raise schema.FieldError(("stages", index, "input", "connector"), problem)

@@ -1,6 +1,7 @@
 """Keys come from the environment or from a file: never from the command line, where any user could read them."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -8,10 +9,11 @@ from stagepipe.config.document import read_text
 from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError
 
-KEY_VARIABLES = {"api": "STAGEPIPE_API_KEY", "admin": "STAGEPIPE_ADMIN_KEY"}
+KEY_VARIABLES = {"api": "STAGEPIPE_API_KEY", "admin": "STAGEPIPE_ADMIN_KEY", "cluster": "STAGEPIPE_CLUSTER_KEY"}
+_CLUSTER_KEY_BYTES = 32
 
 
-def read_key(kind: Literal["api", "admin"], file: Path | None) -> bytes | None:
+def read_key(kind: Literal["api", "admin", "cluster"], file: Path | None) -> bytes | None:
     """The variable beats the file. A key that is given but empty is refused, since it would leave the server open."""
     variable = KEY_VARIABLES[kind]
     text = os.environ.get(variable, read_text(file) if file and variable not in os.environ else None)
@@ -30,3 +32,21 @@ def configured_keys(plan: Plan) -> tuple[bytes | None, bytes | None]:
         return plan.document.locate(name, ("access", key)) if name else None
 
     return read_key("api", located("api_key_file")), read_key("admin", located("admin_key_file"))
+
+
+def new_cluster_key() -> bytes:
+    return os.urandom(_CLUSTER_KEY_BYTES)
+
+
+def cluster_key(file: Path | None) -> bytes | None:
+    if (text := read_key("cluster", file)) is None:
+        return None
+    if not re.fullmatch(b"[0-9a-fA-F]{%d}" % (2 * _CLUSTER_KEY_BYTES), text):
+        source = KEY_VARIABLES["cluster"] if KEY_VARIABLES["cluster"] in os.environ else file
+        raise ConfigError(f"{source} does not hold a cluster key; make one with `stagepipe keygen`")
+    return bytes.fromhex(text.decode())
+
+
+def configured_cluster_key(plan: Plan) -> bytes | None:
+    name = plan.config.cluster.key_file
+    return cluster_key(plan.document.locate(name, ("cluster", "key_file")) if name else None)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Natural = Annotated[int, Meta(ge=0)]
-ConnectorName = Literal["shm", "cuda_ipc"]
+ConnectorName = Literal["shm", "cuda_ipc", "tcp"]
 
 
 class TensorEntry(Struct, frozen=True, tag="tensor"):
@@ -42,6 +42,8 @@ class Parcel(Struct, frozen=True, kw_only=True, tag="parcel"):
     manifest: Manifest
     index: Natural = 0
     last: bool = True
+    address: tuple[str, int] | None = None
+    """Where it can be fetched over TCP. An empty host is the front process's."""
 
     @property
     def outlives_producer(self) -> bool:

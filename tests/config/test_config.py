@@ -33,7 +33,7 @@ def load(tmp_path):
     ("old", "new", "expected"),
     [
         ("replicas: 2", "replcas: 2", "my.yaml:9: stages.denoiser.replcas: unknown key; did you mean 'replicas'?"),
-        ("replicas: 2", "replicas: -1", "my.yaml:9: stages.denoiser.replicas: expected an integer that is at least 1"),
+        ("replicas: 2", "replicas: -1", "my.yaml:9: stages.denoiser.replicas: expected an integer that is at least 0"),
         ("replicas: 2", "replicas: two", "got 'two'"),
         ("replicas: 2", "replicas: 1.5", "my.yaml:9: stages.denoiser.replicas"),
         ("    replicas: 2", "    uses: other", "my.yaml:9: stages.1.uses: duplicate key; it is also set at"),
@@ -97,7 +97,7 @@ def test_set_beats_the_file(load):
     ("assignment", "expected"),
     [
         ("stages.denoizer.replicas=2", "there is no stage 'denoizer'; did you mean 'denoiser'?"),
-        ("stages.denoiser.replicas=0", "--set stages.denoiser.replicas: stages.denoiser.replicas: expected"),
+        ("stages.denoiser.replicas=0", "--set stages.denoiser.replicas: stages.denoiser.replicas: 0 leaves the pool"),
         ("limit.max_steps=1", "--set limit.max_steps: limit: unknown key; did you mean 'limits'?"),
         ("model.name=x", "model is not a mapping"),
         ("numerics", "expected dotted.key=value"),
