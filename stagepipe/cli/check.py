@@ -42,7 +42,7 @@ def _report(plan: Plan) -> None:
                 pool.name,
                 " + ".join(pool.settings.uses),
                 len(pool.devices),
-                ", ".join(_name_device(plan, device) for device in pool.devices),
+                ", ".join(" + ".join(_name_device(plan, card) for card in pool.span(first)) for first in pool.devices),
                 pool.settings.dtype,
                 pool.settings.threads,
             )

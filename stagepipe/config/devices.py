@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -64,18 +65,35 @@ def resolve_device(entry: str, cards: Sequence[Card]) -> str:
     return f"cuda:{found[0]}"
 
 
-def spread(replicas: Sequence[int], main: Sequence[int], gpus: Sequence[str], taken: Sequence[str]) -> list[list[str]]:
-    """Devices for each pool. The `main` pools choose first, and the others keep off their cards if they can."""
-    load = {gpu: taken.count(gpu) for gpu in gpus}
+def span(first: str, ranks: int) -> list[str]:
+    """The device of each rank of a replica that is placed on `first`."""
+    if not first.startswith("cuda:"):
+        return [first] * ranks
+    return [f"cuda:{int(first.removeprefix('cuda:')) + rank}" for rank in range(ranks)]
 
-    def take(candidates: Sequence[str]) -> str:
-        gpu = min(candidates, key=load.__getitem__)
-        load[gpu] += 1
+
+def least_used(gpus: Sequence[str], ranks: int, load: Counter[str]) -> str | None:
+    """The first of that many cards in a row."""
+    fitting = [gpu for gpu in gpus if set(span(gpu, ranks)) <= set(gpus)]
+    return min(fitting, key=lambda gpu: sum(load[card] for card in span(gpu, ranks)), default=None)
+
+
+def spread(
+    replicas: Sequence[int], ranks: Sequence[int], main: Sequence[int], gpus: Sequence[str], taken: Sequence[str]
+) -> list[list[str]]:
+    """Devices for each pool. The `main` pools choose first, and the others keep off their cards if they can."""
+    load = Counter(taken)
+
+    def take(pool: int, candidates: Sequence[str]) -> str:
+        gpu = least_used(candidates, ranks[pool], load) or least_used(gpus, ranks[pool], load)
+        assert gpu is not None
+        load.update(span(gpu, ranks[pool]))
         return gpu
 
-    own = {pool: [take(gpus) for _ in range(replicas[pool])] for pool in main}
-    others = [gpu for gpu in gpus if not any(gpu in cards for cards in own.values())] or gpus
-    return [own.get(pool) or [take(others) for _ in range(count)] for pool, count in enumerate(replicas)]
+    own = {pool: [take(pool, gpus) for _ in range(replicas[pool])] for pool in main}
+    owned = {card for pool, firsts in own.items() for first in firsts for card in span(first, ranks[pool])}
+    others = [gpu for gpu in gpus if gpu not in owned]
+    return [own.get(pool) or [take(pool, others) for _ in range(count)] for pool, count in enumerate(replicas)]
 
 
 def default_threads() -> int:

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from stagepipe.protocol.policies import MAX_REPLICAS, Autoscale, Order, Routing
 from stagepipe.protocol.request import Count, Limits, Seconds, Settings
-from stagepipe.protocol.to_worker import DtypeName, Numerics
+from stagepipe.protocol.to_worker import DtypeName, Numerics, Parallel
 
 Text = Annotated[str, Meta(min_length=1, extra={"expected": "text that is not empty"})]
 Duration = Annotated[float, Meta(ge=0, le=1e9)]
@@ -37,6 +37,7 @@ class StageConfig(Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     dtype: DtypeName = "auto"
     max_batch: Annotated[int, Meta(ge=1, le=64)] = 1
+    parallel: Parallel = Parallel()
     input: InputConfig = InputConfig()
     routing: Routing = "least_loaded"
     autoscale: Autoscale | None = None

@@ -1,6 +1,7 @@
 """Compiles a config into what the engine runs."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ from stagepipe.schema import KeyPath
 class Pool:
     settings: PoolSettings
     devices: tuple[str, ...]
-    """One for each replica."""
+    """One for each replica: that of its first rank."""
     credits: int
     routing: Routing
     autoscale: Autoscale | None
@@ -44,7 +45,10 @@ class Pool:
         return max_waiting_outputs(self.credits)
 
     def on(self, device: str) -> PoolSettings:
-        return replace(self.settings, device=device)
+        return replace(self.settings, device=device, rank=0)
+
+    def span(self, device: str) -> list[str]:
+        return devices.span(device, self.settings.ranks)
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,7 @@ def _compile(config: Config, document: Document) -> Plan:
             output_connectors=_connectors(config, index + 1, placement) if consumer else (),
             max_output_bytes=consumer.input.max_bytes if consumer else None,
             output_slots=max_waiting_outputs(stage.credits) + handed_off,
+            parallel=stage.parallel,
         )
         scheduling = stage.credits, stage.routing, stage.autoscale
         pools.append(Pool(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
@@ -165,18 +170,27 @@ def _place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tupl
     else:
         main = [place for place, index in enumerate(automatic) if _is_denoiser(stages[index])]
         gpus = [f"cuda:{index}" for index in range(len(cards))]
-        reserved = {
-            device for stage, named in zip(stages, placement, strict=True) if _is_denoiser(stage) for device in named
-        }
-        free = [gpu for gpu in gpus if gpu not in reserved] or gpus
-        chosen = devices.spread(replicas, main, free, [device for named in placement for device in named])
+        for index in automatic:
+            _check_spans(stages[index], index, gpus[:1], cards)
+        taken = [
+            (stage, card)
+            for stage, named in zip(stages, placement, strict=True)
+            for first in named
+            for card in devices.span(first, stage.parallel.ranks)
+        ]
+        reserved = {card for stage, card in taken if _is_denoiser(stage)}
+        free = [gpu for gpu in gpus if gpu not in reserved]
+        ranks = [stages[index].parallel.ranks for index in automatic]
+        if not devices.least_used(free, max(ranks, default=1), Counter()):
+            free = gpus
+        chosen = devices.spread(replicas, ranks, main, free, [card for _, card in taken])
     for index, picked in zip(automatic, chosen, strict=True):
         placement[index] = picked
     return placement, notices
 
 
 def _is_denoiser(stage: StageConfig) -> bool:
-    return "denoiser" in f"{stage.name} {stage.uses}".lower()
+    return stage.parallel.ranks > 1 or "denoiser" in f"{stage.name} {stage.uses}".lower()
 
 
 def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]) -> list[str]:
@@ -187,9 +201,21 @@ def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]
     if stage.replicas not in (None, len(entries)):
         raise schema.FieldError(key, f"lists {len(entries)} devices for {stage.replicas} replicas; give one for each")
     try:
-        return [devices.resolve_device(entry, cards) for entry in entries]
+        named = [devices.resolve_device(entry, cards) for entry in entries]
     except ValueError as error:
         raise schema.FieldError(key, str(error)) from None
+    _check_spans(stage, index, [device for device in named if device != "cpu"], cards)
+    return named
+
+
+def _check_spans(stage: StageConfig, index: int, firsts: Sequence[str], cards: Sequence[devices.Card]) -> None:
+    key, ranks = ("stages", index, "devices"), stage.parallel.ranks
+    rule = f"with `parallel`, each replica takes {ranks} cards in a row, and `devices` names only its first"
+    used = Counter(card for first in firsts for card in devices.span(first, ranks))
+    if missing := sorted(used.keys() - devices.span("cuda:0", len(cards))):
+        raise schema.FieldError(key, f"{rule}; there is no {missing[0]}")
+    if ranks > 1 and (shared := [card for card, count in used.items() if count > 1]):
+        raise schema.FieldError(key, f"{rule}; two replicas would share {shared[0]}")
 
 
 def _connectors(config: Config, index: int, placement: Sequence[Sequence[str]]) -> tuple[ConnectorName, ...]:

@@ -1,9 +1,11 @@
 """Asks the autoscaler once a second while there is anything to decide, and carries out what it says."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import replace
 
-from stagepipe.config.plan import Plan
+from stagepipe.config.devices import least_used
+from stagepipe.config.plan import Plan, Pool
 from stagepipe.engine.fleet import Replica
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.scaling import Scaling
@@ -36,7 +38,8 @@ class Autoscaling:
                 self._autoscaler.hold(name, now)
         on_card: defaultdict[str, list[Replica]] = defaultdict(list)
         for replica in self._fleet.replicas.values():
-            on_card[replica.device].append(replica)
+            for card in replica.cards:
+                on_card[card].append(replica)
         cards = [on_card[card] for card in self._fleet.usable_gpus]
         capacities = {
             pool.name: Capacity(
@@ -48,12 +51,26 @@ class Autoscaling:
             for pool in self._pools
         }
         # A seat whose worker is being replaced will want its card back.
-        vacant = sum(seat.replica is None and seat.pool.settings.device != "cpu" for seat in self._fleet.seats)
+        waiting = [seat.pool.settings for seat in self._fleet.seats if seat.replica is None]
+        vacant = sum(settings.ranks for settings in waiting if settings.device != "cpu")
         free = max(sum(not held for held in cards) - vacant, 0)
         freeing = sum(bool(held) and all(replica.is_retiring for replica in held) for held in cards)
         for decision in self._autoscaler.decide(now, capacities, free, freeing):
-            await self._scaling.autoscale(decision)
+            pool = next(pool for pool in self._pools if pool.name == decision.pool)
+            if (replicas := self._as_many_as_fit(pool, decision.replicas)) != capacities[pool.name].replicas:
+                await self._scaling.autoscale(replace(decision, replicas=replicas))
         self._counts = self._current_counts()
+
+    def _as_many_as_fit(self, pool: Pool, wanted: int) -> int:
+        """The autoscaler counts one card for a replica, but one with several ranks needs them in a row."""
+        if pool.settings.ranks == 1 or pool.settings.device == "cpu":
+            return wanted
+        held = {card for replica in self._fleet.replicas.values() for card in replica.cards}
+        free = [card for card in self._fleet.usable_gpus if card not in held]
+        fitting = sum(seat.replica is not None for seat in self._fleet.seats_of(pool.name))
+        while first := least_used(free, pool.settings.ranks, Counter()):
+            free, fitting = [card for card in free if card not in pool.span(first)], fitting + 1
+        return min(wanted, max(fitting, len(self._fleet.seats_of(pool.name)), 1))
 
     def _current_counts(self) -> dict[str, int]:
         return {name: len(self._fleet.seats_of(name)) for name in self._rules}

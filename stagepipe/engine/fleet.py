@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from stagepipe.config.devices import least_used
 from stagepipe.config.plan import Plan, Pool
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.launcher import LocalProcess, LogSettings
@@ -72,6 +73,10 @@ class Replica:
         return self.seat.pool
 
     @property
+    def cards(self) -> list[str]:
+        return self.pool.span(self.device)
+
+    @property
     def tags(self) -> dict[str, str]:
         return {"stage": self.pool.name, "worker": self.id}
 
@@ -109,8 +114,8 @@ class Fleet:
 
     def add_seat(self, pool: Pool) -> None:
         unused = Counter(pool.devices) - Counter(seat.device for seat in self.seats_of(pool.name) if seat.device)
-        lent = {replica.device for replica in self.replicas.values() if replica.device != replica.seat.device}
-        usual = next((device for device in unused if device not in lent), None)
+        lent = {card for other in self.replicas.values() if other.device != other.seat.device for card in other.cards}
+        usual = next((device for device in unused if lent.isdisjoint(pool.span(device))), None)
         self.seats.append(Seat(pool, "cpu" if pool.settings.device == "cpu" else usual))
 
     def remove_seat(self, seat: Seat) -> None:
@@ -119,18 +124,22 @@ class Fleet:
 
     def reconcile(self) -> None:
         # Seats with a device of their own go first, so that the others see those cards as taken.
-        for seat in sorted(self.seats, key=lambda seat: seat.device is None or seat.device in self.cordoned):
+        for seat in sorted(self.seats, key=self._is_displaced):
             if seat.replica is None and seat.backoff is None and not self._closing:
                 if device := self.device_for(seat):
                     self._spawn(seat, device)
                 else:
-                    seat.last_error = "every GPU is cordoned"
+                    is_wide = seat.pool.settings.ranks > 1
+                    seat.last_error = "too many GPUs are cordoned" if is_wide else "every GPU is cordoned"
 
     def device_for(self, seat: Seat) -> str | None:
-        if seat.device is not None and seat.device not in self.cordoned:
+        if not self._is_displaced(seat):
             return seat.device
-        used = Counter(replica.device for replica in self.replicas.values())
-        return min(self.usable_gpus, key=used.__getitem__, default=None)
+        used = Counter(card for replica in self.replicas.values() for card in replica.cards)
+        return least_used(self.usable_gpus, seat.pool.settings.ranks, used)
+
+    def _is_displaced(self, seat: Seat) -> bool:
+        return seat.device is None or not self.cordoned.isdisjoint(seat.pool.span(seat.device))
 
     def enter(self, replica: Replica, phase: StartupPhase | Literal["waiting", "ready"]) -> None:
         """Downloading has a time limit of its own; loading and warming up share one."""

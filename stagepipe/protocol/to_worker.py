@@ -1,8 +1,8 @@
 """Control messages from the front process to a worker."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.manifest import ConnectorName, Parcel
@@ -11,6 +11,17 @@ from stagepipe.protocol.request import Limits, ResolvedRequest
 Numerics = Literal["fast", "reference"]
 StopMode = Literal["abort", "pause", "hand_over", "recall"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Parallel(Struct, frozen=True, kw_only=True):
+    """How a replica shares one job among several devices."""
+
+    guidance: Annotated[int, Meta(ge=1, le=2)] = 1
+    ulysses: Annotated[int, Meta(ge=1, le=64)] = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.guidance * self.ulysses
 
 
 class PoolSettings(Struct, frozen=True, kw_only=True):
@@ -34,6 +45,14 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
     """The candidates for the edge to `next`, best first."""
     max_output_bytes: int | None
     output_slots: int
+    parallel: Parallel = Parallel()
+    rank: int | None = None
+    """0 in a worker, and above in the processes that it starts. With none, as in an inline run, it computes alone."""
+
+    @property
+    def ranks(self) -> int:
+        """The processes of one replica. On GPUs they take that many cards in a row, from `device` on."""
+        return self.parallel.ranks
 
 
 class Message(Struct, frozen=True, tag=True):
