@@ -181,4 +181,4 @@ def _expected(kind: types.Type) -> str:
 
 def _is_telling(bound: float | None) -> bool:
     """Some bounds exist only to keep a number within 64 bits."""
-    return bound is not None and bound < 2**62
+    return bound is not None and abs(bound) < 2**62

@@ -12,13 +12,15 @@ from stagepipe.schema import KeyPath
 
 def profile_of(engine: Engine) -> Profile:
     plan, model = engine.plan, engine.require_ready()
-    usual = model.admission.defaults
-    passes_per_step = 2 if (usual.get("guidance_scale") or 0) > 1 else 1
+    usual = model.admission.usual_job
+    passes_per_step = 2 if usual.is_guided else 1
+    # The planner knows only pictures. To it, sound is a strip with a pixel for each millisecond.
+    size = f"{usual.width}x{usual.height}" if usual.width else f"{usual.volume}x1"
     is_kept_off_gpus = [_is_only_cpu(stage.devices) for stage in plan.config.stages]
     stages = []
     for pool, off_gpus in zip(engine.orchestrator.scheduler.pools, is_kept_off_gpus, strict=True):
         only_if = model.facts[pool.name].only_if
-        times = [Timing()] if only_if and not usual.get(only_if) else _times(pool.costs, passes_per_step)
+        times = [Timing()] if only_if and not getattr(usual, only_if) else _times(pool.costs, passes_per_step)
         # Where every stage is kept off GPUs, as in the synthetic preset, the CPU stands in for them.
         gpu = not off_gpus or all(is_kept_off_gpus)
         memory_gb = round(engine.metrics.peak_memory_bytes[pool.name] / 2**30, 3) or None
@@ -26,9 +28,7 @@ def profile_of(engine: Engine) -> Profile:
     return Profile(
         version=FORMAT_VERSION,
         source=f"{plan.served_name}, measured by a server on {_hardware(plan)}",
-        defaults=DefaultJob(
-            steps=usual["num_inference_steps"], size=f"{usual['width']}x{usual['height']}", frames=usual["num_frames"]
-        ),
+        defaults=DefaultJob(steps=usual.num_inference_steps, size=size, frames=usual.num_frames or 1),
         stages=stages,
         config=_portable_config(plan),
     )

@@ -54,10 +54,7 @@ class ServedModel:
 
     def step_limit_s(self, request: ResolvedRequest) -> float:
         """Attention is quadratic in a clip's size, so the limit is too, above the default size."""
-        usual = self.admission.defaults
-        ratio = request.width * request.height * request.num_frames
-        ratio /= usual["width"] * usual["height"] * usual["num_frames"]
-        return self._step_s * max(1.0, ratio) ** 2
+        return self._step_s * max(1.0, request.volume / self.admission.usual_job.volume) ** 2
 
 
 def _digest(value: object) -> str:

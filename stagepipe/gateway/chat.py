@@ -59,12 +59,11 @@ class Chat:
         return [Route("POST", "/v1/chat/completions", self.complete, "Chat", ChatCompletion, [EVENTS], ChatBody)]
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        plan = self._engine.plan
-        fields = await read_fields(request, plan.config.limits.max_upload_bytes)
+        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
         conversation = _take_conversation(fields)
         modality = self._modality(conversation.modalities)
         fields.pop("response_format", None)  # In chat it is about text.
-        parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], plan)
+        parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], self._engine)
         results.refuse_trajectory(parsed.submission.request)
         async with results.attended(self._engine, request, parsed.submission) as job:
             if parsed.envelope.stream:

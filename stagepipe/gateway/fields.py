@@ -8,18 +8,21 @@ from msgspec import Meta, Struct
 
 from stagepipe import schema
 from stagepipe.config.plan import Plan
+from stagepipe.engine.engine import Engine
 from stagepipe.engine.jobs import Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway import references
 from stagepipe.gateway.bodies import parse_json
 from stagepipe.gateway.replies import HttpError
 from stagepipe.protocol.admission import parse_fields
+from stagepipe.protocol.arguments import resolve_arguments
 from stagepipe.protocol.request import CodecOptions, GenerationRequest, Modality
+from stagepipe.protocol.rules import ModelRules
 
 _GROUPS = ("extra_body", "video_params", "extra_params")
 """Their fields count as top-level ones, unless the top level has them too."""
 
-_ALIASES = {"num_outputs_per_prompt": "n", "sample_solver": "sampler"}
+_ALIASES = {"num_outputs_per_prompt": "n", "sample_solver": "sampler", "cfg_scale": "true_cfg_scale"}
 _LORA_ALIASES = {
     "lora_name": "name",
     "adapter": "name",
@@ -43,8 +46,6 @@ class Envelope(Struct):
 class _Unsupported(Struct):
     """Known fields that nothing here can honour. Each one's default is the value that asks for nothing."""
 
-    true_cfg_scale: float = 1
-    cfg_scale: float = 1
     frame_interpolation_scale: float = 1
     enhance_prompt: bool = False
     background: str = "opaque"
@@ -57,11 +58,14 @@ class ParsedRequest:
 
 
 async def parse_request(
-    fields: dict[str, Any], modality: Modality, honoured: Sequence[str], plan: Plan
+    fields: dict[str, Any], modality: Modality, honoured: Sequence[str], engine: Engine
 ) -> ParsedRequest:
     """`honoured` names the fields of the Envelope that the route acts on."""
+    plan, model = engine.plan, engine.orchestrator.model
     warnings: list[str] = []
     fields = _flatten(fields, warnings)
+    if model and (arguments := _take_arguments(fields, model.admission.rules)):
+        fields["extra_params"] = arguments
     _refuse_unsupported(fields)
     given = {name: fields.pop(name) for name in Envelope.__struct_fields__ if name in fields}
     envelope = parse_fields(Envelope, given)
@@ -94,6 +98,11 @@ def _flatten(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
             if schema.show(fields.setdefault(name, value)).strip("'") != schema.show(value).strip("'"):
                 warnings.append(f"{schema.show(name)} was given twice, and {schema.show(value)} was ignored")
     return fields
+
+
+def _take_arguments(fields: dict[str, Any], rules: ModelRules) -> dict[str, object]:
+    given = {name: fields.pop(name) for name in rules.arguments if name in fields}
+    return {name: value for name, value in resolve_arguments(rules, given).items() if name in given}
 
 
 def require_model(name: str, plan: Plan) -> None:

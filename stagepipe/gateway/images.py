@@ -53,9 +53,8 @@ class Images:
         ]
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        plan = self._engine.plan
-        fields = await read_fields(request, plan.config.limits.max_upload_bytes)
-        parsed = await parse_request(fields, "image", ["stream", "response_format", "partial_images"], plan)
+        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
+        parsed = await parse_request(fields, "image", ["stream", "response_format", "partial_images"], self._engine)
         envelope, response_format = parsed.envelope, parsed.envelope.response_format or "b64_json"
         results.refuse_trajectory(parsed.submission.request)
         if envelope.stream and response_format != "b64_json":

@@ -1,6 +1,6 @@
 """The request bodies as /openapi.json publishes them. The parser also takes the aliases in docs/http-api.md."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -16,7 +16,6 @@ class ImageReference(Struct):
 class _Generation(Settings, frozen=True, kw_only=True):
     model: str | None = None
     image_reference: ImageReference | None = None
-    extra_params: Annotated[dict[str, Any], Meta(description="Any of these fields, again.")] | None = None
 
 
 class RemixBody(Struct):

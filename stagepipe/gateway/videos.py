@@ -145,9 +145,8 @@ class Videos:
         return web.Response(body=poster, content_type=media_type)
 
     async def _parse(self, request: web.Request, honoured: list[str]) -> ParsedRequest:
-        plan = self._engine.plan
-        fields = await read_fields(request, plan.config.limits.max_upload_bytes)
-        return await parse_request(fields, "video", honoured, plan)
+        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
+        return await parse_request(fields, "video", honoured, self._engine)
 
     async def _find(self, request: web.Request) -> JobHandle:
         wanted = request.match_info["id"]

@@ -31,6 +31,10 @@ class Media(Struct, kw_only=True):
     """uint8, (frames, height, width, 3)."""
     fps: int | None = None
     """Set it only where it differs from the request's."""
+    audio: Tensor | None = None
+    """float32, (channels, samples), from -1 to 1. A clip's sound starts with its first frame, and may come whole in any
+    one chunk, or piece by piece."""
+    sample_rate: int | None = None
 
 
 class PayloadMeta(Struct, kw_only=True):
@@ -52,5 +56,7 @@ class OmniPayload(Struct, kw_only=True):
     image_latent: Tensor | None = None
     """The reference image, as the VAE encodes it."""
     media: Media = field(default_factory=Media)
+    action: Tensor | None = None
+    """From the last stage, in any chunk. It is reported with the job, so it may hold 32,768 values at most."""
     cache: dict[str, Any] = {}
     meta: PayloadMeta = field(default_factory=PayloadMeta)

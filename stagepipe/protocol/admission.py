@@ -11,13 +11,16 @@ import msgspec
 from stagepipe import schema
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol import support
-from stagepipe.protocol.request import FORMATS, GenerationRequest, Limits, Lora, LoraFile, ResolvedRequest, Settings
+from stagepipe.protocol.arguments import resolve_arguments
+from stagepipe.protocol.outputs import as_modality, choose_modality
+from stagepipe.protocol.request import GenerationRequest, Limits, Lora, LoraFile, ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, PoolFacts
 
 _LARGEST_SEED = 2**64 - 1
 _WIDEST_ASPECT = 4
 _WARM_UP_STEPS = 2
 _WARM_UP_SIDE = 32
+_WARM_UP_SOUND_S = 1.0
 
 
 def parse_fields(cls: type[schema.T], fields: Mapping[str, object], unknown: list[str] | None = None) -> schema.T:
@@ -31,9 +34,11 @@ def minimal_request(rules: ModelRules) -> ResolvedRequest:
     """The cheapest job that still takes a second step and decodes a second chunk."""
     side = -(-_WARM_UP_SIDE // rules.side_multiple) * rules.side_multiple
     shape = {"width": side, "height": side, "num_frames": rules.frame_multiple + 1}
-    values = _merge([rules.defaults]) | shape
-    values |= {"has_image": "image-to-video" in rules.tasks, "num_inference_steps": rules.fixed_steps or _WARM_UP_STEPS}
-    return _build(values | {"prompt": "warm-up", "seed": 0})
+    length = {"audio_length": min(_WARM_UP_SOUND_S, rules.max_audio_length or math.inf)}
+    values = as_modality(_merge([rules.defaults]) | shape | length, modality := rules.modalities[0])
+    values["has_image"] = f"image-to-{modality}" in rules.tasks
+    values["num_inference_steps"] = rules.fixed_steps or _WARM_UP_STEPS
+    return _build(values | {"prompt": "warm-up", "seed": 0}, rules)
 
 
 class Admission:
@@ -53,19 +58,25 @@ class Admission:
         self._layered = _merge([rules.defaults, rules.checkpoint_defaults, defaults])
         self._pools = pools
         self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
+        self.modalities = rules.modalities
         try:
-            self.defaults = self._shape(dict(self._layered), [])
-            support.drop_neutral_sampling_fields(self.defaults, rules)
+            layered = dict(self._layered)
+            support.drop_neutral_sampling_fields(layered, rules)
+            usual = self._shape(as_modality(layered, modality := self.modalities[0]), [])
+            asked = {"prompt": "", "seed": 0, "has_image": f"text-to-{modality}" not in rules.tasks}
+            self.usual_job = _build(usual | asked | {"loras": self._loras(usual)}, rules)
             self._check_edges(minimal_request(rules))
-            usual = self.defaults | {"prompt": "", "seed": 0, "has_image": "text-to-video" not in rules.tasks}
-            usual_job = _build(usual | {"loras": self._loras(usual)})
-            support.check_supported(usual_job, rules, self._offers)
+            support.check_supported(self.usual_job, rules, self._offers)
         except RequestError as error:
             raise StartupError(f"this pipeline cannot run its own defaults. {error}") from None
+        shown = {*layered, "num_frames"} if modality == "video" else layered
+        self.defaults = {name: value for name, value in usual.items() if name in shown}
+        if rules.arguments:
+            self.defaults["extra_params"] = self.usual_job.arguments
         self.notices: list[str] = []
         try:
-            self._check_limits(usual_job, defaults)
-            self._check_edges(usual_job)
+            self._check_limits(self.usual_job, defaults)
+            self._check_edges(self.usual_job)
         except RequestError as error:
             self.notices.append(f"a request that relies on the defaults will be refused. {error}")
 
@@ -76,15 +87,16 @@ class Admission:
         self._check_text(request)
         warnings: list[str] = []
         values: dict[str, Any] = _merge([request], self._layered) | {"has_image": image_size is not None}
+        modality = choose_modality(request, self.modalities)
         support.drop_neutral_sampling_fields(values, self.rules)
-        _choose_format(values, request)
-        if image_size and not (_size_of(request) or request.width or request.height):
+        values = as_modality(values, modality)
+        if image_size and modality != "audio" and not (_size_of(request) or request.width or request.height):
             values["width"], values["height"] = self._size_like(image_size)
         values = self._shape(values, warnings) | {"loras": self._loras(values)}
         values.setdefault("seed", secrets.randbits(32))
         if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
             raise _invalid("seed", f"{schema.show(values['seed'])} is too large; no output's may pass {_LARGEST_SEED}")
-        resolved = _build(values)
+        resolved = _build(values, self.rules)
         support.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
         self._check_edges(resolved)
@@ -104,7 +116,7 @@ class Admission:
         """The default size's area, in the image's proportions."""
         multiple = self.rules.side_multiple
         aspect = min(max(image_size[0] / image_size[1], 1 / _WIDEST_ASPECT), _WIDEST_ASPECT)
-        height = math.sqrt(self.defaults["width"] * self.defaults["height"] / aspect)
+        height = math.sqrt(self.usual_job.width * self.usual_job.height / aspect)
         width, height = (max(round(side) // multiple, 1) * multiple for side in (height * aspect, height))
         return width, height
 
@@ -117,6 +129,9 @@ class Admission:
                 raise _invalid(name, f"has {len(text)} characters; the limit is {limit}")
 
     def _shape(self, values: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
+        if values["modality"] == "audio":
+            values.pop("size")
+            return values
         multiple = self.rules.side_multiple
         width, height = values["width"], values["height"]
         size_field = "size" if values.pop("size", None) else "width" if width < multiple else "height"
@@ -144,12 +159,14 @@ class Admission:
         if job.num_frames > limits.max_frames:
             field = "seconds" if asked.seconds and not asked.num_frames else "num_frames"
             raise _invalid(field, f"{job.num_frames} frames are too many; the limit is {limits.max_frames}")
+        longest_s = min(limits.max_audio_length, self.rules.max_audio_length or math.inf)
+        if job.audio_length and job.audio_length > longest_s:
+            raise _invalid("audio_length", f"{job.audio_length:g} seconds is too long; the limit is {longest_s:g}")
         if job.num_inference_steps > limits.max_steps:
             raise _invalid("num_inference_steps", f"{job.num_inference_steps} is above the limit, {limits.max_steps}")
         if job.wants_trajectory and self.rules.trajectory_step:
-            pixels = job.width * job.height
-            step_bytes = self.rules.trajectory_step.bytes_for(pixels, job.num_frames)
-            step_bytes += 3 * pixels * job.num_frames * job.return_trajectory_decoded
+            step_bytes = self.rules.trajectory_step.bytes_of(job)
+            step_bytes += 3 * job.width * job.height * job.num_frames * job.return_trajectory_decoded
             if (total := step_bytes * job.num_inference_steps * job.n) > limits.max_trajectory_bytes:
                 field = "return_trajectory_decoded" if job.return_trajectory_decoded else "return_trajectory_latents"
                 raise _invalid(field, f"it would take {total} bytes; the limit is {limits.max_trajectory_bytes}")
@@ -157,13 +174,15 @@ class Admission:
     def _check_edges(self, job: ResolvedRequest) -> None:
         skipped = self.skipped_pools(job)
         for name, facts in [pool for pool in self._pools.items() if pool[0] not in skipped][:-1]:
-            needed = facts.output_size.bytes_for(job.width * job.height, job.num_frames)
-            if needed > facts.slot_bytes:
+            if (needed := facts.output_size.bytes_of(job)) > facts.slot_bytes:
+                field, shape = "size", f"{job.width}x{job.height} and {job.num_frames} frames"
+                if job.audio_length:
+                    field, shape = "audio_length", f"{job.audio_length:g} seconds"
                 message = (
-                    f"size: at {job.width}x{job.height} and {job.num_frames} frames the output of '{name}' needs "
+                    f"{field}: at {shape} the output of '{name}' needs "
                     f"{needed} bytes, but only {facts.slot_bytes} are available (input.max_bytes of the next stage)"
                 )
-                raise RequestError(message, param="size", code="payload_too_large")
+                raise RequestError(message, param=field, code="payload_too_large")
 
 
 def _merge(layers: Sequence[Settings], below: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -177,30 +196,19 @@ def _merge(layers: Sequence[Settings], below: Mapping[str, Any] | None = None) -
             given["size"] = None
         if "seconds" in given:
             values.pop("num_frames", None)
+        if layer.extra_params is not None:
+            given["extra_params"] = values.get("extra_params", {}) | layer.extra_params
         values |= given
     return values
-
-
-def _choose_format(values: dict[str, Any], request: GenerationRequest) -> None:
-    asked = request.output_format
-    modality = values["modality"] = request.modality or ("video" if asked in (None, *FORMATS["video"]) else "image")
-    formats = FORMATS[modality]
-    if asked not in (None, *formats):
-        raise _invalid("output_format", f"'{asked}' is no {modality} format; choose from {', '.join(formats)}")
-    if values.get("output_format") not in formats:
-        values["output_format"] = formats[0]
-    if modality == "image":
-        for name in ("num_frames", "seconds", "enable_frame_interpolation"):
-            if getattr(request, name) and (name, request.num_frames) != ("num_frames", 1):
-                raise _invalid(name, "an image is one frame; leave the field out, or ask for a video")
-        values |= {"num_frames": 1, "enable_frame_interpolation": False}
 
 
 def _size_of(settings: Settings) -> list[int]:
     return [int(side) for side in re.findall(r"[0-9]+", settings.size or "")]
 
 
-def _build(values: Mapping[str, Any]) -> ResolvedRequest:
+def _build(values: Mapping[str, Any], rules: ModelRules) -> ResolvedRequest:
+    arguments = resolve_arguments(rules, values.get("extra_params", {}))
+    values = {**values, "arguments": arguments, "guided_above": rules.guided_above}
     if "boundary_ratio" in values:
         values = {"guidance_scale_2": values.get("guidance_scale"), **values}
     return ResolvedRequest(**{name: values[name] for name in ResolvedRequest.__struct_fields__ if name in values})

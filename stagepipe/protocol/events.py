@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagepipe.errors import RequestError
-from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.jobs import Action, JobRecord
 from stagepipe.protocol.request import Modality, ResolvedRequest
 
 _EXTENSIONS = {"jpg": "jpeg"}
@@ -31,6 +31,7 @@ class Output(Struct, frozen=True, kw_only=True):
     num_frames: int | None = None
     fps: int | None = None
     sample_rate: int | None = None
+    channels: int | None = None
     chunk_index: int | None = None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -56,6 +57,7 @@ class Result(Output, frozen=True, kw_only=True):
     peak_memory_mb: float
     trajectory: bytes | None = None
     """A safetensors file."""
+    action: Action | None = None
     _others: tuple["Result", ...] = ()
 
     @property
@@ -70,9 +72,12 @@ def result_of(record: JobRecord, read: Callable[[str], bytes]) -> Result:
             modality=request.modality,
             format=request.output_format,
             data=read(record.file_name("output", index)),
-            width=file.width,
-            height=file.height,
-            num_frames=file.num_frames,
+            width=file.width or None,
+            height=file.height or None,
+            num_frames=file.num_frames or None,
+            sample_rate=file.sample_rate,
+            channels=file.channels,
+            action=file.action,
             fps=file.fps if request.modality == "video" else None,
             job_id=record.id,
             seed=request.seed + index,

@@ -1,7 +1,7 @@
 """A job's states, and its record. Records are stored, so a new field needs a default."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -43,6 +43,14 @@ def state_after(failure: Failure) -> JobState:
     return JobState.CANCELLED if failure.code == CANCELLED.code else JobState.FAILED
 
 
+class Action(Struct, frozen=True):
+    """A tensor as plain data: `data` is nested lists."""
+
+    data: list[Any]
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
     """What was really written."""
 
@@ -52,6 +60,9 @@ class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
     fps: int
     nbytes: int
     trajectory_bytes: int = 0
+    sample_rate: int | None = None
+    channels: int | None = None
+    action: Action | None = None
 
 
 class Stream(Struct):

@@ -1,6 +1,6 @@
 """What a user asks for, and what it becomes once every default is filled in."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs, to_builtins
 
@@ -11,10 +11,15 @@ Size = Annotated[
     str,
     Meta(pattern=r"^\s*(auto|[0-9]{1,9}\s*[xX*]\s*[0-9]{1,9})\s*$", extra={"expected": "WIDTHxHEIGHT or 'auto'"}),
 ]
-Modality = Literal["video", "image"]
-OutputFormat = Literal["mp4", "npy", "png", "jpeg", "webp"]
-FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {"video": ("mp4", "npy"), "image": ("png", "jpeg", "webp", "npy")}
+Modality = Literal["video", "image", "audio"]
+OutputFormat = Literal["mp4", "npy", "png", "jpeg", "webp", "wav", "flac", "mp3", "opus", "pcm"]
+FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
+    "video": ("mp4", "npy"),
+    "image": ("png", "jpeg", "webp", "npy"),
+    "audio": ("wav", "flac", "mp3", "opus", "pcm", "npy"),
+}
 """The first of each is its default."""
+ArgumentValue = bool | int | float | str
 
 
 class CodecOptions(Struct, frozen=True):
@@ -52,12 +57,16 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     num_frames: Count | None = None
     seconds: Seconds | None = None
     fps: Annotated[int, Meta(ge=1, le=240)] | None = None
+    audio_length: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     num_inference_steps: Count | None = None
     guidance_scale: Guidance | None = None
     guidance_scale_2: Guidance | None = None
+    true_cfg_scale: Guidance | None = None
     boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
     flow_shift: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     sampler: str | None = None
+    extra_params: dict[str, Any] | None = None
+    """Values for the model's own arguments, which `ModelRules.arguments` lists."""
     lora: list[Lora] | Lora | None = None
     n: Annotated[int, Meta(ge=1, le=10)] | None = None
     enable_frame_interpolation: bool | None = None
@@ -80,13 +89,16 @@ class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True)
 
     prompt: str
     modality: Modality | None = None
-    """By default a video, unless `output_format` is an image's."""
+    """By default the first of video, image and audio that the model makes and that `output_format` can hold."""
     image: bytes | None = None
     """The reference image's file, as it was saved."""
 
 
 class ResolvedRequest(Struct, frozen=True, kw_only=True):
-    """The values that a job really uses. It is stored with the job, so a new field needs a default."""
+    """The values that a job really uses. It is stored with the job, so a new field needs a default.
+
+    Sound alone has 0 for its width, height, frames and fps.
+    """
 
     prompt: str
     width: int
@@ -117,6 +129,21 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     priority: int = 0
     deadline_s: float | None = None
     affinity_key: str | None = None
+    true_cfg_scale: float | None = None
+    guided_above: float | None = 1.0
+    """From `ModelRules`."""
+    audio_length: float | None = None
+    arguments: dict[str, ArgumentValue] = {}
+    """Every one of `ModelRules.arguments`."""
+
+    @property
+    def duration_s(self) -> float:
+        return self.audio_length or self.num_frames / self.fps
+
+    @property
+    def volume(self) -> int:
+        """What a job's cost grows with: pixels times frames, or milliseconds of sound."""
+        return self.width * self.height * self.num_frames or round(1000 * self.duration_s)
 
     @property
     def wants_trajectory(self) -> bool:
@@ -124,12 +151,15 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def is_guided(self) -> bool:
-        return self.guidance_scale is not None and self.guidance_scale > 1
+        """Each step takes a second pass, on the negative prompt."""
+        if self.true_cfg_scale is not None:
+            return self.true_cfg_scale > 1
+        return self.guided_above is not None and (self.guidance_scale or 0) > self.guided_above
 
     @property
     def batch_key(self) -> tuple[object, ...]:
         """Jobs can share a step only if this is equal."""
-        return self.width, self.height, self.num_frames, self.has_image, self.loras
+        return self.width, self.height, self.num_frames, self.audio_length, self.has_image, self.loras
 
     def for_output(self, index: int) -> "ResolvedRequest":
         return structs.replace(self, seed=self.seed + index, n=1)
@@ -140,13 +170,15 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
         fields = {
             name: value for name, value in to_builtins(self).items() if name in GenerationRequest.__struct_fields__
         }
-        return fields | {"lora": to_builtins(self.loras), "deadline_s": None} | dict.fromkeys(unused)
+        fields |= {"lora": to_builtins(self.loras), "extra_params": self.arguments or None, "deadline_s": None}
+        return fields | dict.fromkeys(unused)
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     max_queued_jobs: Count = 1000
     max_pixels: Count = 1280 * 1024
     max_frames: Count = 257
+    max_audio_length: Seconds = 600.0
     max_steps: Count = 1000
     max_prompt_chars: Count = 10_000
     max_upload_bytes: Count = 32 * 2**20

@@ -5,9 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from stagepipe.protocol.caching import CacheRules
-from stagepipe.protocol.request import Limits, Settings
+from stagepipe.protocol.request import FORMATS, ArgumentValue, Limits, Modality, ResolvedRequest, Settings
 
-Task = Literal["text-to-video", "image-to-video", "text-to-image", "image-to-image"]
+Task = Literal["text-to-video", "image-to-video", "text-to-image", "image-to-image", "text-to-audio"]
 
 
 class SizeRule(Struct, frozen=True, kw_only=True):
@@ -16,16 +16,34 @@ class SizeRule(Struct, frozen=True, kw_only=True):
     fixed: int = 0
     per_pixel: float = 0
     per_pixel_and_frame: float = 0
+    per_second: float = 0
+    """Of sound: `audio_length`, or a video's duration at the request's fps."""
 
-    def bytes_for(self, pixels: int, frames: int) -> int:
-        return self.fixed + int(pixels * (self.per_pixel + self.per_pixel_and_frame * frames))
+    def bytes_for(self, pixels: int, frames: int, seconds: float = 0) -> int:
+        pictures = pixels * (self.per_pixel + self.per_pixel_and_frame * frames)
+        return self.fixed + int(pictures + self.per_second * seconds)
+
+    def bytes_of(self, job: ResolvedRequest) -> int:
+        return self.bytes_for(job.width * job.height, job.num_frames, job.duration_s)
 
     def largest(self, limits: Limits) -> int:
-        return self.bytes_for(limits.max_pixels, limits.max_frames)
+        longest_s = max(limits.max_audio_length, limits.max_frames)  # A video may play at 1 fps.
+        return self.bytes_for(limits.max_pixels, limits.max_frames, longest_s)
+
+
+class Argument(Struct, frozen=True, omit_defaults=True):
+    """A model argument that is held to `choices`, or to a range that includes its ends. Its type is its default's."""
+
+    default: ArgumentValue
+    choices: tuple[ArgumentValue, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
 
 
 class ModelRules(Struct, frozen=True, kw_only=True):
-    """`defaults` must give a size, a length, fps and steps. A sampling field with no default is not supported."""
+    """`defaults` must give steps, and what its tasks need: a size for images, also a length and fps for video, and
+    `audio_length` for sound alone. A sampling field with no default is not supported.
+    """
 
     defaults: Settings
     checkpoint_defaults: Settings = Settings()
@@ -43,6 +61,24 @@ class ModelRules(Struct, frozen=True, kw_only=True):
     takes_lora: bool = False
     trajectory_step: SizeRule | None = None
     """The latents of one step, if the model can record its trajectory."""
+    guided_above: float | None = 1.0
+    """A `guidance_scale` above this turns the negative prompt on. None where the scale is only an embedding.
+
+    In a model that has `true_cfg_scale`, that field decides instead.
+    """
+    max_audio_length: float | None = None
+    makes_sound: bool = False
+    """Its videos have a sound track."""
+    arguments: dict[str, ArgumentValue | Argument] = {}
+    """What a request may set in `extra_params`: by name, a default or an `Argument`, as in
+    `{"tiled": False, "domain": Argument("arm", choices=("arm", "car")), "chunk": Argument(16, minimum=1, maximum=64)}`.
+    Stages find them all in `ResolvedRequest.arguments`.
+    """
+
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        """What it makes, the default first."""
+        return tuple(name for name in FORMATS if any(task.endswith(name) for task in self.tasks))
 
 
 class PoolFacts(Struct, frozen=True, kw_only=True):

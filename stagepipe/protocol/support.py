@@ -11,6 +11,7 @@ _SAMPLING_FIELDS: dict[str, tuple[str, object]] = {
     "negative_prompt": ("negative_prompt", ""),
     "guidance_scale": ("guidance_scale", 1),
     "guidance_scale_2": ("boundary_ratio", None),
+    "true_cfg_scale": ("true_cfg_scale", 1),
     "boundary_ratio": ("boundary_ratio", None),
     "flow_shift": ("flow_shift", None),
     "sampler": ("sampler", None),
@@ -56,10 +57,12 @@ def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str
 
 def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
     is_off, off = not job.enable_frame_interpolation, "enable_frame_interpolation is not set"
+    scale, least = ("guidance_scale", job.guided_above) if job.true_cfg_scale is None else ("true_cfg_scale", 1)
+    unguided = "this model has no use for it" if least is None else f"{scale} is not above {least:g}"
     reasons = [
         (("width", "height"), "size was given", (asked.size or "auto").strip() != "auto"),
         (("seconds",), "num_frames was given", asked.num_frames is not None),
-        (("negative_prompt", "guidance_scale_2"), "guidance_scale is not above 1", not job.is_guided),
+        (("negative_prompt", "guidance_scale_2"), unguided, not job.is_guided),
         (("frame_interpolation_model_path",), off, is_off),
         (("frame_interpolation_exp",), off, is_off and job.frame_interpolation_exp > 1),
         (("fps",), "the output is an image", job.modality == "image"),

@@ -16,14 +16,14 @@ _UNMEASURED_S = 1e-15
 
 class Shape(NamedTuple):
     size: int
-    """Pixels times frames."""
+    """The request's `volume`."""
     passes: int
     """Steps, each counted twice under guidance."""
 
     @classmethod
     def of(cls, request: ResolvedRequest) -> "Shape":
         branches = 2 if request.is_guided else 1
-        return cls(request.width * request.height * request.num_frames, request.num_inference_steps * branches)
+        return cls(request.volume, request.num_inference_steps * branches)
 
 
 @dataclass

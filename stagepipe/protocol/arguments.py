@@ -1,0 +1,55 @@
+"""Reads the values of a model's own arguments, by the types of their defaults."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any
+
+import msgspec
+
+from stagepipe import schema
+from stagepipe.errors import RequestError
+from stagepipe.protocol.request import ArgumentValue
+from stagepipe.protocol.rules import Argument, ModelRules
+
+_LONGEST_TEXT = 1000
+_LARGEST_INTEGER = 2**62
+
+
+def declared_arguments(rules: ModelRules) -> dict[str, Argument]:
+    return {name: rule if isinstance(rule, Argument) else Argument(rule) for name, rule in rules.arguments.items()}
+
+
+def resolve_arguments(rules: ModelRules, given: Mapping[str, object]) -> dict[str, ArgumentValue]:
+    declared = declared_arguments(rules)
+    for name in given.keys() - declared:
+        problem = f"this model has no argument {schema.show(name)}; {schema.suggest(str(name), declared)}"
+        raise RequestError(f"extra_params: {problem}", param="extra_params", code="unsupported_parameter")
+    return {name: _read(name, rule, given.get(name)) for name, rule in declared.items()}
+
+
+def _read(name: str, rule: Argument, given: object) -> ArgumentValue:
+    if given is None:
+        return rule.default
+    param = f"extra_params.{name}"
+    try:
+        holder = schema.parse(_holder(type(rule.default), rule.minimum, rule.maximum), {"value": given})
+    except schema.FieldError as error:
+        raise RequestError(f"{param}: {error.problem}", param=param) from None
+    value: ArgumentValue = holder.value
+    if rule.choices and value not in rule.choices:
+        choices = ", ".join(map(str, rule.choices))
+        raise RequestError(f"{param}: {schema.show(value)} is not available; there is: {choices}", param=param)
+    return value
+
+
+@cache
+def _holder(kind: Any, minimum: float | None, maximum: float | None) -> Any:
+    """A Struct with one field, since that is what `schema` reads."""
+    if kind is str:
+        meta = msgspec.Meta(max_length=_LONGEST_TEXT, extra={"expected": f"text of up to {_LONGEST_TEXT} characters"})
+    elif kind is int:
+        low, high = -_LARGEST_INTEGER if minimum is None else minimum, _LARGEST_INTEGER if maximum is None else maximum
+        meta = msgspec.Meta(ge=int(low), le=int(high))
+    else:
+        meta = msgspec.Meta(ge=minimum, le=maximum)
+    return msgspec.defstruct("Holder", [("value", Annotated[kind, meta])])
