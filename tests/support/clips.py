@@ -15,6 +15,8 @@ COLOURS = {
     "white": (1, 1, 1),
 }
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+# How much of its bounding box each fills. A triangle's is above a half because its corners are too thin to count.
+SHAPES = {"square": 1, "circle": 0.79, "triangle": 0.55}
 
 
 def decode_mp4(data):
@@ -50,3 +52,12 @@ def direction_of(frames):
     if not np.linalg.norm(travel) > 8:
         return None
     return max(DIRECTIONS, key=lambda name: travel @ DIRECTIONS[name])
+
+
+def shape_of(frames):
+    fills = []
+    for frame in frames.max(axis=-1) > 130:
+        rows, columns = np.nonzero(frame)
+        fills.append(len(rows) / ((np.ptp(rows) + 1) * (np.ptp(columns) + 1)) if len(rows) else 0)
+    fill = np.median(fills)
+    return min(SHAPES, key=lambda name: abs(fill - SHAPES[name])) if fill > 0.4 else None
