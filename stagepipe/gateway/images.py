@@ -91,10 +91,10 @@ def _base_url(request: web.Request) -> str:
 
 def _url_reply(record: JobRecord, base: str) -> web.Response:
     items = [
-        results.DataItem(url=f"{base}/v1/images/{record.id}/content?variant={index}", seed=record.request.seed + index)
+        results.data_item(record, index, url=f"{base}/v1/images/{record.id}/content?variant={index}")
         for index in range(record.request.n)
     ]
-    return json_reply(results.DataReply(**views.summary_of(record), data=items))
+    return json_reply(results.data_reply(record, items))
 
 
 async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> web.StreamResponse:

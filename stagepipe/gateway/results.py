@@ -14,6 +14,7 @@ from stagepipe.gateway import views
 from stagepipe.gateway.embedding import Embedder
 from stagepipe.gateway.replies import HttpError, failure_error, without_paths
 from stagepipe.protocol.files import FileKind
+from stagepipe.protocol.jobs import Action, JobRecord
 from stagepipe.protocol.request import GenerationRequest
 
 _READ_ON_LOOP_BYTES = 256 * 1024
@@ -25,10 +26,13 @@ class DataItem(Struct, kw_only=True):
     url: str | None = None
     revised_prompt: str | None = None
     seed: int
+    action: Action | None = None
 
 
 class DataReply(views.Summary, kw_only=True):
     data: list[DataItem]
+    action: Action | None
+    """The first output's."""
 
 
 def idempotency_key(request: web.Request) -> bytes | None:
@@ -85,9 +89,17 @@ def embedding_reply(embedder: Embedder, body: object, job: JobHandle) -> web.Res
 
 
 def base64_reply(job: JobHandle) -> web.Response:
-    embedder, request = Embedder(), job.record.request
-    items = [DataItem(b64_json=embedded_output(embedder, job, i), seed=request.seed + i) for i in range(request.n)]
-    return embedding_reply(embedder, DataReply(**views.summary_of(job.record), data=items), job)
+    embedder, record = Embedder(), job.record
+    items = [data_item(record, i, b64_json=embedded_output(embedder, job, i)) for i in range(record.request.n)]
+    return embedding_reply(embedder, data_reply(record, items), job)
+
+
+def data_item(record: JobRecord, index: int, b64_json: str | None = None, url: str | None = None) -> DataItem:
+    return DataItem(b64_json=b64_json, url=url, seed=record.request.seed + index, action=record.files[index].action)
+
+
+def data_reply(record: JobRecord, items: list[DataItem]) -> DataReply:
+    return DataReply(**views.summary_of(record), data=items, action=items[0].action)
 
 
 def file_reply(job: JobHandle) -> web.Response:

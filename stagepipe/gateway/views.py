@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagepipe.gateway.replies import without_paths
-from stagepipe.protocol.jobs import FileFacts, JobRecord, JobState
+from stagepipe.protocol.jobs import Action, FileFacts, JobRecord, JobState
 from stagepipe.protocol.request import ResolvedRequest
 
 MEDIA_TYPES = {
@@ -17,6 +17,11 @@ MEDIA_TYPES = {
     "png": "image/png",
     "jpeg": "image/jpeg",
     "webp": "image/webp",
+    "wav": "audio/wav",
+    "flac": "audio/flac",
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "pcm": "audio/pcm",
     "trajectory": "application/octet-stream",
 }
 
@@ -73,12 +78,16 @@ class Video(Struct, kw_only=True):
     negative_prompt: str
     guidance_scale: float | None
     guidance_scale_2: float | None
+    true_cfg_scale: float | None
     boundary_ratio: float | None
     flow_shift: float | None
     sampler: str | None
+    extra_params: dict[str, Any]
     lora: list[LoraUsed]
     n: int
     output_format: str
+    sample_rate: int | None
+    action: Action | None
     warnings: list[str]
     inference_time_s: float | None
     stage_durations: dict[str, float]
@@ -123,6 +132,10 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         negative_prompt=request.negative_prompt,
         guidance_scale=request.guidance_scale,
         guidance_scale_2=request.guidance_scale_2,
+        true_cfg_scale=request.true_cfg_scale,
+        extra_params=request.arguments,
+        sample_rate=record.files[0].sample_rate if record.files else None,
+        action=record.files[0].action if record.files else None,
         boundary_ratio=request.boundary_ratio,
         flow_shift=request.flow_shift,
         sampler=request.sampler,
@@ -206,4 +219,6 @@ def result_headers(record: JobRecord, index: int = 0) -> dict[str, str]:
         "X-Stage-Durations": json.dumps(stage_durations(record)),
         "X-Peak-Memory-MB": f"{record.usage.peak_memory_mb:.1f}",
     }
+    if (file := record.files[index]).sample_rate:
+        headers |= {"X-Sample-Rate": str(file.sample_rate), "X-Channels": str(file.channels)}
     return headers | ({"X-Warnings": json.dumps(record.warnings)} if record.warnings else {})

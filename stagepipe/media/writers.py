@@ -2,16 +2,19 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from stagepipe.errors import PayloadError
 from stagepipe.media.fragments import LiveCopy
 from stagepipe.media.pictures import encode_picture
+from stagepipe.media.sound import Sound, add_track
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.request import CodecOptions, ResolvedRequest
 
@@ -37,15 +40,21 @@ class ClipWriter(ABC):
         self._write(np.ascontiguousarray(frames))
         self._count += len(frames)
 
-    def finish(self) -> FileFacts:
+    def finish(self, sound: Sound | None = None) -> FileFacts:
         self._finish()
+        rate = self._add_sound(sound) if sound else None
         nbytes = self._path.stat().st_size
-        return FileFacts(width=self._width, height=self._height, num_frames=self._count, fps=self._fps, nbytes=nbytes)
+        facts = FileFacts(width=self._width, height=self._height, num_frames=self._count, fps=self._fps, nbytes=nbytes)
+        return replace(facts, sample_rate=rate, channels=sound.channels) if sound and rate else facts
 
     def discard(self) -> None:
         with contextlib.suppress(OSError, av.FFmpegError):
             self._close()
         self._path.unlink(missing_ok=True)
+
+    def _add_sound(self, sound: Sound) -> int | None:
+        """To the closed file. Returns its sample rate there, or None if the format holds no sound."""
+        return None
 
     @abstractmethod
     def _write(self, frames: Frames) -> None: ...
@@ -103,9 +112,14 @@ class Mp4Writer(ClipWriter):
 
     def _finish(self) -> None:
         self._encode(None)
+        if self._live:
+            self._live.end_sound(Fraction(self._count, self._fps))
         self._close()
         if self._live:
             self._live.report()
+
+    def _add_sound(self, sound: Sound) -> int:
+        return add_track(self._path, sound, Fraction(self._count, self._fps))
 
     def _close(self) -> None:
         try:
@@ -133,6 +147,12 @@ class NpyWriter(ClipWriter):
 
     def _close(self) -> None:
         self._file.close()
+
+    def _add_sound(self, sound: Sound) -> int:
+        """A second array, which a second `numpy.load` on the open file returns."""
+        with self._path.open("ab") as file:
+            np.save(file, sound.samples())
+        return sound.rate
 
     def _write_header(self) -> None:
         shape = (self._count, self._height, self._width, 3)

@@ -52,12 +52,12 @@ class Action(Struct, frozen=True):
 
 
 class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
-    """What was really written."""
+    """What was really written. What the file does not have is 0 or None."""
 
-    width: int
-    height: int
-    num_frames: int
-    fps: int
+    width: int = 0
+    height: int = 0
+    num_frames: int = 0
+    fps: int = 0
     nbytes: int
     trajectory_bytes: int = 0
     sample_rate: int | None = None

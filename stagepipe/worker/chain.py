@@ -21,7 +21,7 @@ from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.registry import find_stage
 from stagepipe.worker.device import select
 
-_MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states", "action")
+_MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states", "media", "action")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Writes the last stage's frames to a file on another thread, while the next chunk is being computed."""
+"""Writes the last stage's frames and sound to a file on another thread, while the next chunk is being computed."""
 
 import contextlib
 import errno
@@ -8,19 +8,23 @@ from concurrent.futures import Executor, Future, wait
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
 from stagepipe.errors import PayloadError, StorageError
 from stagepipe.media.fragments import LiveCopy
+from stagepipe.media.sound import Sound, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol import files
-from stagepipe.protocol.jobs import FileFacts
+from stagepipe.protocol.jobs import Action, FileFacts
 from stagepipe.stages.base import Job
 from stagepipe.worker import device
 
 _CHUNKS_AHEAD = 2
+_MOST_ACTION_VALUES = 2**15
+_SAMPLE_RATES = range(1000, 384_001)
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
 
@@ -33,31 +37,28 @@ class OutputFile:
         self._path = partial(files.output_file, folder, attempt)
         self._request = job.request
         self._trajectory = job.trajectory
-        self._live = LiveCopy(self._path("stream"), on_fragment) if on_fragment else None
+        self._sound = Sound()
+        self._action: Action | None = None
+        self._live = LiveCopy(self._path("stream"), on_fragment, self._sound) if on_fragment else None
         self._thread = thread
         self._writer: ClipWriter | None = None
         self._writes: deque[Future[None]] = deque()
 
     def put(self, output: Flat) -> None:
-        frames = output.get("media.frames")
-        if frames is None:
-            return
-        if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
-            found = f"{frames.dtype} of shape {tuple(frames.shape)}"
-            raise PayloadError(f"media.frames: expected uint8 of shape (frames, height, width, 3), got {found}")
         while len(self._writes) >= _CHUNKS_AHEAD:
             self._writes.popleft().result()
-        if frames.numel():
-            fps = output.get("media.fps") or self._request.fps
-            self._writes.append(self._thread.submit(self._write, *device.start_download(frames), fps))
+        if (action := output.get("action")) is not None:
+            self._action = _as_plain_data(action)
+        if (audio := output.get("media.audio")) is not None:
+            self._put_sound(audio, output.get("media.sample_rate"))
+        if (frames := output.get("media.frames")) is not None and self._request.modality != "audio":
+            self._put_frames(frames, output.get("media.fps") or self._request.fps)
 
     def finish(self) -> FileFacts:
         while self._writes:
             self._writes.popleft().result()
-        if self._writer is None:
-            raise PayloadError("the last stage made no media.frames; a pipeline must end in a decoder")
         with _storage_errors():
-            facts = self._writer.finish()
+            facts = replace(self._finish_media(), action=self._action)
             if self._trajectory is None:
                 return facts
             return replace(facts, trajectory_bytes=self._trajectory.write_to(self._path("trajectory")))
@@ -66,6 +67,33 @@ class OutputFile:
         wait(self._writes)
         if self._writer:
             self._writer.discard()
+        with contextlib.suppress(OSError):
+            self._path().unlink()
+
+    def _put_frames(self, frames: torch.Tensor, fps: int) -> None:
+        if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
+            raise _misshapen("media.frames", "uint8 of shape (frames, height, width, 3)", frames)
+        if frames.numel():
+            self._writes.append(self._thread.submit(self._write, *device.start_download(frames), fps))
+
+    def _put_sound(self, audio: torch.Tensor, rate: int | None) -> None:
+        if audio.dtype != torch.float32 or audio.ndim != 2 or len(audio) not in (1, 2):
+            raise _misshapen("media.audio", "float32 of shape (1 or 2 channels, samples)", audio)
+        if rate is None or rate not in _SAMPLE_RATES:
+            raise PayloadError(f"media.sample_rate: expected {_SAMPLE_RATES[0]} to {_SAMPLE_RATES[-1]} Hz, got {rate}")
+        if audio.numel():
+            samples = np.ascontiguousarray(audio.clamp(-1, 1).cpu())  # A copy, so it outlives the chunk's slot.
+            self._writes.append(self._thread.submit(self._sound.add, samples, rate))
+
+    def _finish_media(self) -> FileFacts:
+        if self._writer:
+            return self._writer.finish(self._sound)
+        is_sound = self._request.modality == "audio"
+        if not (is_sound and self._sound):
+            key = "media.audio" if is_sound else "media.frames"
+            raise PayloadError(f"the last stage made no {key}; a pipeline must end in a decoder")
+        rate = write_sound(self._path(), self._sound, self._request.output_format)
+        return FileFacts(nbytes=self._path().stat().st_size, sample_rate=rate, channels=self._sound.channels)
 
     def _write(self, on_host: torch.Tensor, copied: device.Wait, fps: int) -> None:
         copied()
@@ -76,6 +104,16 @@ class OutputFile:
                     self._path(), self._request, frames.shape[2], frames.shape[1], fps, self._live
                 )
             self._writer.write(frames)
+
+
+def _as_plain_data(action: torch.Tensor) -> Action:
+    if not 0 < action.numel() <= _MOST_ACTION_VALUES or not action.ndim or action.is_complex():
+        raise _misshapen("action", f"an array of 1 to {_MOST_ACTION_VALUES} real values", action)
+    return Action(action.tolist(), tuple(action.shape), str(action.dtype).removeprefix("torch."))
+
+
+def _misshapen(key: str, expected: str, tensor: torch.Tensor) -> PayloadError:
+    return PayloadError(f"{key}: expected {expected}, got {tensor.dtype} of shape {tuple(tensor.shape)}")
 
 
 @contextlib.contextmanager
