@@ -28,6 +28,9 @@ _SMALL_PARAMETERS = 10**9
 _BLOCK = re.compile(r".*?blocks?\.[0-9]+\.")
 """The start of a parameter's name, up to its place in a list of blocks."""
 
+Parts = str | tuple[str, ...]
+"""Submodules, by their dotted names."""
+
 
 def library(name: str) -> Any:
     """Import `diffusers` or `transformers`, logging through us and drawing no progress bars."""
@@ -81,17 +84,18 @@ class Component:
             return torch.float32 if is_small else self._recommended
         return self._recommended
 
-    def weight_bytes(self, without: str | None = None) -> int:
+    def weight_bytes(self, without: Parts = ()) -> int:
         """The most that is on the device at once."""
         by_block: Counter[str] = Counter()
+        dropped = tuple(f"{part}." for part in _each(without))
         for name, count in self._parameter_counts.items():
-            if name.split(".")[0] != without:
+            if not name.startswith(dropped):
                 block = _BLOCK.match(name) if self._offload else None
                 by_block[block[0] if block else ""] += count * self._itemsize(name)
         outside_blocks = by_block.pop("", 0)
         return outside_blocks + sum(size for _, size in by_block.most_common(2))  # One runs while the next arrives.
 
-    def load(self, without: str | None = None, prepare: Callable[[Any], None] | None = None) -> Any:
+    def load(self, without: Parts = (), prepare: Callable[[Any], None] | None = None) -> Any:
         """Cast while loading, which keeps the modules that the library keeps in float32. `without` is dropped.
 
         `prepare` gets the model while it is on the host, and before offloading wraps its blocks.
@@ -109,8 +113,9 @@ class Component:
         unloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
         if missing := sorted({*report["missing_keys"], *unloaded}):
             raise StartupError(f"{folder} is missing {len(missing)} weights, among them {', '.join(missing[:3])}")
-        if without:
-            setattr(model, without, None)
+        for part in _each(without):
+            parent, _, name = part.rpartition(".")
+            setattr(model.get_submodule(parent), name, None)
         model.eval().requires_grad_(False)
         if prepare:
             prepare(model)
@@ -149,6 +154,10 @@ class Component:
         with torch.device("meta"):
             model = cls.from_config(self.config) if self._is_diffusers else cls(cls.config_class(**self.config))
         return {name: parameter.numel() for name, parameter in model.named_parameters()}
+
+
+def _each(parts: Parts) -> tuple[str, ...]:
+    return (parts,) if isinstance(parts, str) else parts
 
 
 def _check_offload(device: torch.device) -> None:

@@ -15,7 +15,16 @@ import torch
 from torch.nn.functional import linear
 
 from stagepipe.protocol.request import LoraFile
-from stagepipe.stages.lora_files import Adapter, KeyConverter, LowRankUpdate, Tensors, read_adapter, refusal
+from stagepipe.stages.lora_files import (
+    TRANSFORMER,
+    Adapter,
+    Factor,
+    KeyConverter,
+    LowRankUpdate,
+    Tensors,
+    read_adapter,
+    refusal,
+)
 
 ScaledAdapter = tuple[Adapter, float]
 
@@ -23,7 +32,11 @@ ScaledAdapter = tuple[Adapter, float]
 class LoraCache:
     """The adapters used last, on the device. A running job keeps its own alive after they leave."""
 
-    def __init__(self, capacity: int, convert_keys: KeyConverter, device: torch.device) -> None:
+    def __init__(
+        self, capacity: int, convert_keys: KeyConverter, device: torch.device, part: str = TRANSFORMER
+    ) -> None:
+        """`part` is the component whose layers it takes from each file."""
+        self._part = part
         self._capacity = capacity
         self._convert_keys = convert_keys
         self._device = device
@@ -48,7 +61,7 @@ class LoraCache:
             raise refusal(file, f"cannot be read ({error.strerror})") from None
         key = model, file.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         if key not in self._adapters:
-            self._adapters[key] = read_adapter(file, model, self._convert_keys, self._device)
+            self._adapters[key] = read_adapter(file, model, self._convert_keys, self._device, self._part)
         self._adapters.move_to_end(key)
         adapter = self._adapters[key]
         while len(self._adapters) > self._capacity:
@@ -67,7 +80,7 @@ def key_converter(loader: str) -> KeyConverter:
 
 @contextmanager
 def applied(adapters: Sequence[ScaledAdapter]) -> Iterator[None]:
-    by_layer: dict[torch.nn.Linear, list[tuple[LowRankUpdate, float]]] = {}
+    by_layer: dict[torch.nn.Linear, list[tuple[LowRankUpdate, Factor]]] = {}
     for adapter, scale in adapters:
         for layer, update in adapter.updates.items():
             by_layer.setdefault(layer, []).append((update, scale * update.alpha / update.divisor))
@@ -78,7 +91,7 @@ def applied(adapters: Sequence[ScaledAdapter]) -> Iterator[None]:
 
 
 def _add_updates(
-    updates: Sequence[tuple[LowRankUpdate, float]], layer: object, inputs: tuple[torch.Tensor], output: torch.Tensor
+    updates: Sequence[tuple[LowRankUpdate, Factor]], layer: object, inputs: tuple[torch.Tensor], output: torch.Tensor
 ) -> torch.Tensor:
     for update, scale in updates:
         output = output + linear(linear(inputs[0], update.down), update.up, update.bias) * scale

@@ -19,8 +19,11 @@ Tensors = dict[str, torch.Tensor]
 KeyConverter = Callable[[Tensors], Tensors]
 """From any key format of a family to Diffusers': `transformer.<layer>.lora_A.weight` and so on."""
 
-_PREFIX = "transformer."
-_KEY = re.compile(r"transformer\.(?P<layer>.+)\.(?P<part>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
+Factor = float | torch.Tensor
+"""An alpha that came as a tensor stays one, because PEFT then works out the scale in its dtype."""
+
+TRANSFORMER = "transformer"
+_KEY = re.compile(r"(?P<layer>.+)\.(?P<kind>lora_A\.weight|lora_B\.weight|lora_B\.bias|lora_alpha)")
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ class LowRankUpdate:
     down: torch.Tensor
     up: torch.Tensor
     bias: torch.Tensor | None
-    alpha: float
+    alpha: Factor
     divisor: float
 
 
@@ -61,20 +64,21 @@ def refusal(file: LoraFile, problem: str) -> RequestError:
     return RequestError(f"lora: '{file.name}' {problem}", param="lora", code="invalid_lora")
 
 
-def read_adapter(file: LoraFile, model: Any, convert_keys: KeyConverter, device: torch.device) -> Adapter:
+def read_adapter(file: LoraFile, model: Any, convert_keys: KeyConverter, device: torch.device, part: str) -> Adapter:
     """`device` is where the model computes, which is not where an offloaded one keeps its weights."""
-    tensors, training = _read(file)
+    tensors, training = _read(file, part)
     try:
         tensors = convert_keys(tensors)
-    except (LookupError, ValueError, ArithmeticError, NotImplementedError) as error:
+    except (LookupError, ValueError, ArithmeticError, AssertionError, NotImplementedError) as error:
         _log.warning("cannot convert the keys of %s: %.300r", file.path, error)
         raise refusal(file, "has keys in no format that this model knows, or some are missing") from None
     by_layer: dict[str, Tensors] = {}
     for key, tensor in tensors.items():
-        if found := _KEY.fullmatch(key):
-            by_layer.setdefault(found["layer"], {})[found["part"]] = tensor
-        elif key.startswith(_PREFIX):
+        if not key.startswith(f"{part}."):
+            continue
+        if not (found := _KEY.fullmatch(key.removeprefix(f"{part}."))):
             raise refusal(file, f"is not a plain LoRA: it holds '{key}'")
+        by_layer.setdefault(found["layer"], {})[found["kind"]] = tensor
     layers = dict(model.named_modules())
     updates = {}
     for name, parts in by_layer.items():
@@ -83,20 +87,21 @@ def read_adapter(file: LoraFile, model: Any, convert_keys: KeyConverter, device:
         if not (isinstance(layer, torch.nn.Linear) and _fits(parts, layer)):
             raise refusal(file, f"does not fit the layer {name}; it was made for another model")
         dtype = model.dtype if layer.weight.itemsize == 1 else layer.weight.dtype  # fp8 is only for storage.
-        placed = {part: tensor.to(device, dtype).contiguous() for part, tensor in parts.items()}
-        updates[layer] = _update(name, placed, training)
-    if not updates:
+        alpha = parts.pop("lora_alpha", None)
+        placed = {kind: tensor.to(device, dtype).contiguous() for kind, tensor in parts.items()}
+        updates[layer] = _update(name, placed, training, alpha)
+    if not updates and part == TRANSFORMER:
         raise refusal(file, "matches no layer of this model")
     return Adapter(updates, len(by_layer) - len(updates))
 
 
-def _read(file: LoraFile) -> tuple[Tensors, _Training]:
+def _read(file: LoraFile, part: str) -> tuple[Tensors, _Training]:
     try:
         with safetensors.safe_open(file.path, "pt") as opened:
             # Copies, since the file is mapped and may be overwritten while they are in use.
             tensors = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
             saved = dict(json.loads((opened.metadata() or {}).get("lora_adapter_metadata", "{}")))
-        settings = {key.removeprefix(_PREFIX): value for key, value in saved.items()}
+        settings = {key.removeprefix(f"{part}."): value for key, value in saved.items()}
         return tensors, msgspec.convert(settings, _Training)
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         _log.warning("cannot read %s: %s", file.path, error)
@@ -108,15 +113,16 @@ def _fits(parts: Tensors, layer: torch.nn.Linear) -> bool:
     if down is None or up is None or down.ndim != 2 or not down.numel():
         return False
     is_pair = down.shape[1] == layer.in_features and up.shape == (layer.out_features, len(down))
-    return is_pair and (bias is None or bias.shape == (layer.out_features,))
+    has_one_alpha = "lora_alpha" not in parts or parts["lora_alpha"].numel() == 1
+    return is_pair and has_one_alpha and (bias is None or bias.shape == (layer.out_features,))
 
 
-def _update(name: str, placed: Tensors, training: _Training) -> LowRankUpdate:
+def _update(name: str, placed: Tensors, training: _Training, alpha: torch.Tensor | None) -> LowRankUpdate:
     rank = len(placed["lora_A.weight"])
     return LowRankUpdate(
         down=placed["lora_A.weight"],
         up=placed["lora_B.weight"],
         bias=placed.get("lora_B.bias"),
-        alpha=training.alpha_of(name, rank),
+        alpha=training.alpha_of(name, rank) if alpha is None else alpha.reshape(()),
         divisor=math.sqrt(rank) if training.use_rslora else rank,
     )

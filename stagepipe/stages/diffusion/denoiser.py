@@ -12,6 +12,7 @@ from stagepipe.stages.components import Component, library
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC, SolverMemory
 from stagepipe.stages.diffusion.solver import Noise, Solver, clean
+from stagepipe.stages.lora_files import Tensors
 
 Streams = dict[str, torch.Tensor]
 """A tensor for each thing that is denoised, such as the video and its sound. Each has a solver of its own."""
@@ -49,8 +50,7 @@ class Denoiser(Stage):
         super().__init__(context)
         self.component = Component(context, "transformer", torch.bfloat16)
         self.scheduler_config = read_scheduler(context.model)
-        convert_keys = lora.key_converter(self.lora_loader)
-        self._loras = lora.LoraCache(context.options.max_loaded_loras, convert_keys, context.device)
+        self._loras = lora.LoraCache(context.options.max_loaded_loras, self.lora_keys, context.device)
 
     def blank_input(self, job: Job) -> OmniPayload:
         """Something like the encoder's output, for the warm-up."""
@@ -73,6 +73,9 @@ class Denoiser(Stage):
     def still(self, job: Job, latents: Streams) -> torch.Tensor | None:
         """The (channels, height, width) latents that a preview shows, in the decoder's colours."""
         return None
+
+    def lora_keys(self, tensors: Tensors) -> Tensors:
+        return lora.key_converter(self.lora_loader)(tensors)
 
     def components(self) -> tuple[str, ...]:
         return "transformer", "scheduler"

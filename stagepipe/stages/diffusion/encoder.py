@@ -71,10 +71,14 @@ def embeddings_of(payload: OmniPayload) -> list[Any]:
     return [embedding for embedding in found if embedding is not None]
 
 
+def cut_warning(field: str, limit: int) -> str:
+    return f"{field} was cut to the model's {limit} tokens"
+
+
 def tokenize(job: Job, field: str, tokenizer: Any, text: str, limit: int, pad: bool) -> Any:
     """One row of at most `limit` tokens, with a warning if that cut the text short."""
     if len(tokenizer(text, verbose=False).input_ids) > limit:
-        job.warnings.append(f"{field} was cut to the model's {limit} tokens")
+        job.warnings.append(cut_warning(field, limit))
     padding = "max_length" if pad else False
     return tokenizer(
         [text], padding=padding, max_length=limit, truncation=True, return_attention_mask=True, return_tensors="pt"

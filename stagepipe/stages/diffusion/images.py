@@ -1,0 +1,119 @@
+"""What the text-to-image families share: one latent picture in patches of 2x2, and Euler steps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from stagepipe.payload.types import Embed, OmniPayload
+from stagepipe.protocol.request import ResolvedRequest, Settings
+from stagepipe.protocol.rules import ModelRules, SizeRule
+from stagepipe.stages.base import Job, StageContext
+from stagepipe.stages.diffusion.checkpoint import read_scheduler
+from stagepipe.stages.diffusion.decoder import PictureDecoder
+from stagepipe.stages.diffusion.denoiser import Denoiser, Denoising, Streams
+from stagepipe.stages.diffusion.internals import EULER
+from stagepipe.stages.diffusion.solver import Noise, shift_for
+from stagepipe.stages.model_files import ModelFiles
+
+IMAGE = "image"
+"""The one stream."""
+PATCH = 2
+
+
+@dataclass(frozen=True)
+class ImageFamily:
+    channels: int
+    spatial_ratio: int
+    text_width: int
+    text_tokens: int
+    rules: ModelRules
+
+    def latent_shape(self, request: ResolvedRequest) -> tuple[int, int, int, int]:
+        return 1, self.channels, request.height // self.spatial_ratio, request.width // self.spatial_ratio
+
+    @property
+    def text_bytes(self) -> int:
+        return self.text_tokens * self.text_width * torch.float32.itemsize
+
+
+def image_rules(model: ModelFiles, spatial_ratio: int, defaults: Settings, **others: Any) -> ModelRules:
+    scheduler = read_scheduler(model, EULER)
+    # A shift that follows the picture's size cannot also be chosen.
+    shift = None if scheduler.get("use_dynamic_shifting") else float(scheduler.get("shift", 1.0))
+    return ModelRules(
+        defaults=replace(defaults, size="1024x1024", flow_shift=shift),
+        checkpoint_defaults=model.own_defaults(),
+        tasks=("text-to-image",),
+        side_multiple=spatial_ratio * PATCH,
+        takes_lora=True,
+        **others,
+    )
+
+
+def plain_vae_shape(model: ModelFiles) -> tuple[int, int]:
+    """The channels and the spatial ratio of an `AutoencoderKL`."""
+    vae = model.read_json("vae/config.json")
+    return vae.get("latent_channels", 4), 2 ** (len(vae.get("block_out_channels", (64,))) - 1)
+
+
+def to_tokens(latents: torch.Tensor) -> torch.Tensor:
+    """(1, channels, height, width) to a row for each patch."""
+    return torch.nn.functional.pixel_unshuffle(latents, PATCH).flatten(2).transpose(1, 2).contiguous()
+
+
+def from_tokens(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    patches = tokens.transpose(1, 2).unflatten(2, (like.shape[2] // PATCH, -1))
+    return torch.nn.functional.pixel_shuffle(patches.contiguous(), PATCH)
+
+
+class ImageDenoiser(Denoiser):
+    """A family gives `predict`."""
+
+    def __init__(self, context: StageContext, family: ImageFamily) -> None:
+        super().__init__(context)
+        self.family = family
+
+    def rules(self) -> ModelRules:
+        return self.family.rules
+
+    def output_size(self) -> SizeRule:
+        return SizeRule(per_pixel=self.family.channels * torch.float32.itemsize / self.family.spatial_ratio**2)
+
+    def blank_input(self, job: Job) -> OmniPayload:
+        return OmniPayload(embed=Embed(prompt=torch.zeros(1, 2, self.family.text_width, device=self.context.device)))
+
+    def first_latents(self, job: Job, given: OmniPayload, noise: Noise) -> Streams:
+        return {IMAGE: noise.draw(self.family.latent_shape(job.request), self.model.dtype)}
+
+    def schedule(self, job: Job) -> dict[str, Any]:
+        steps, (_, _, height, width) = job.request.num_inference_steps, self.family.latent_shape(job.request)
+        mu = shift_for(height * width // PATCH**2, self.scheduler_config)
+        return {"sigmas": np.linspace(1.0, 1 / steps, steps), "mu": mu}
+
+    def timestep(self, job: Job, index: int) -> torch.Tensor:
+        return self.solver(job, IMAGE).timesteps[index].expand(1)
+
+    def still(self, job: Job, latents: Streams) -> torch.Tensor:
+        return latents[IMAGE][0]
+
+    def output(self, job: Job, state: Denoising) -> OmniPayload:
+        return OmniPayload(latent=state.latents[IMAGE].unsqueeze(2))
+
+
+class ImageDecoder(PictureDecoder):
+    """For an `AutoencoderKL`, unless a family gives another `decode`."""
+
+    def __init__(self, context: StageContext, family: ImageFamily) -> None:
+        super().__init__(context, family.channels, family.spatial_ratio)
+
+    def output_size(self) -> SizeRule:
+        return SizeRule(per_pixel=3)
+
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        vae = self._vae
+        restored = latents[:, :, 0].to(vae.dtype) / vae.config.scaling_factor + (vae.config.shift_factor or 0)
+        pixels: torch.Tensor = vae.decode(restored, return_dict=False)[0]
+        return pixels.unsqueeze(2)

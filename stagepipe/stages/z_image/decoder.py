@@ -1,0 +1,10 @@
+"""Z-Image's latents to a picture."""
+
+from stagepipe.stages.base import StageContext
+from stagepipe.stages.diffusion.images import ImageDecoder
+from stagepipe.stages.z_image.family import read_family
+
+
+class ZImageDecoder(ImageDecoder):
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context, read_family(context.model))
