@@ -1,9 +1,13 @@
 """FLUX.1, Qwen-Image and Z-Image against stock Diffusers."""
 
+import io
+
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from tests.support.families import check_family
+from tests.support.families import check_family, read_npy
 from tests.support.image_checkpoints import PRESETS, StockImages, save_lora, tiny_images
 from tests.support.stock import START, Ours, frames_of, levels_apart
 
@@ -27,7 +31,26 @@ def cases_of(name):
 @pytest.mark.parametrize("name", ["flux_dev", "qwen_image", "z_image"])
 def test_pools_equal_stock_and_survive_interruptions(tmp_path_factory, tmp_path, name):
     model = tiny_images(tmp_path_factory, name)
-    check_family(tmp_path, PRESETS[name], model, StockImages(model, name), CASE, cases_of(name)[1:])
+    stock = StockImages(model, name)
+
+    def read(result):
+        return read_npy(result)[None]
+
+    async def has_previews_and_remembers_prompts(pools):
+        case = CASE | GUIDED[name][1] | {"prompt": "a new prompt"}
+        *events, first = [event async for event in pools.stream(**case)]
+        assert {(event.output.width, event.output.height) for event in events if event.type == "preview"} == {(6, 4)}
+        second = await pools.generate(**case)
+        assert first.result.stage_durations["encoder"] > 0 == second.stage_durations["encoder"]
+        assert second.data == first.result.data
+        picture = await pools.generate(**case | {"output_format": None})
+        assert (
+            picture.format == "png"
+            and levels_apart(np.array(Image.open(io.BytesIO(picture.data))), stock(**case)[0]) == 0
+        )
+
+    more = cases_of(name)[1:]
+    check_family(tmp_path, PRESETS[name], model, stock, CASE, more, read, then=has_previews_and_remembers_prompts)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

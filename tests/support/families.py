@@ -20,12 +20,13 @@ def read_npy(result):
     return np.load(io.BytesIO(result.data))
 
 
-def check_family(folder, preset, checkpoint, stock, case, more_cases=(), read=read_npy, overrides=None):
+def check_family(folder, preset, checkpoint, stock, case, more_cases=(), read=read_npy, overrides=None, then=None):
     """In `reference` mode the preset equals stock, and a job can be cancelled, preempted and killed.
 
     `case` holds a request's fields, among them a prompt, a seed and at least four steps. `stock(**case)` and
     `read(result)` must give the same array, or the same tuple of arrays, each of which depends on prompt and seed.
-    The preset's denoiser has one replica. Returns our result for each of `case` and `more_cases`.
+    The preset's denoiser has one replica. `then` is awaited last, with the pipeline.
+    Returns our result for each of `case` and `more_cases`.
     """
     varied = [case | {"seed": case["seed"] + 1}, case | {"prompt": "something else altogether"}]
     cases = [case, *more_cases, *varied]
@@ -52,6 +53,8 @@ def check_family(folder, preset, checkpoint, stock, case, more_cases=(), read=re
                 result = await interrupted()
                 np.testing.assert_equal(_parts(read(result)), _parts(expected[0]), err_msg=interrupted.__name__)
                 assert result.data == results[0].data
+            if then:
+                await then(pools)
             return results[: -len(varied)]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,153 @@
+"""What the image families do besides matching stock: sizes, refusals, previews, tiles and the prompt cache."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from stagepipe.config.plan import load_plan
+from stagepipe.errors import RequestError, StartupError
+from stagepipe.payload.flat import flatten
+from stagepipe.payload.packing import lay_out
+from stagepipe.worker.chain import Position, build_links, describe
+from tests.support.checkpoints import edit_json
+from tests.support.image_checkpoints import PRESETS, StockImages, save_lora, tiny_images
+from tests.support.stock import START, Ours, frames_of, levels_apart
+
+CASE = {"prompt": "a red fox", "seed": 1, "size": "64x96", "num_inference_steps": 3}
+GUIDED = {"flux_dev": {"true_cfg_scale": 2}, "qwen_image": {}, "z_image": {"guidance_scale": 0.5}}
+NAMES = list(GUIDED)
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def family(request, tmp_path_factory):
+    model = tiny_images(tmp_path_factory, request.param)
+    ours = Ours(model, PRESETS[request.param])
+    ours.warm_up()
+    ours.name, ours.model, ours.case = request.param, model, CASE | GUIDED[request.param]
+    return ours
+
+
+def links_of(preset, model, **overrides):
+    return {pool.name: build_links(pool.settings) for pool in load_plan(preset, str(model), overrides).pools}
+
+
+def test_a_job_goes_on_from_any_step_and_previews_change_nothing(family):
+    expected, saved, previews = family.frames(**family.case), [], []
+    jobs, steps = family.jobs(**family.case), []
+    for stepped in family.chain.run(jobs, START):
+        steps.append(stepped)
+        if stepped.link == 1 and not stepped.last:
+            saved.append(Position(1, stepped.step, flatten(stepped.state)))
+            previews.append(family.chain.preview(jobs, stepped))
+    assert levels_apart(frames_of(steps), expected) == 0
+    assert [levels_apart(frames_of(family.chain.run(family.jobs(**family.case), at)), expected) for at in saved] == [
+        0,
+        0,
+    ]
+    assert [(preview.shape, preview.dtype) for preview in previews] == [((12, 8, 3), torch.uint8)] * 2
+    assert not torch.equal(*previews)
+
+
+def test_the_longest_prompts_are_cut_with_a_warning_and_fit_their_buffers(family):
+    jobs = family.jobs(**family.case | {"prompt": "fox " * 400, "negative_prompt": "owl " * 400})
+    outputs = [stepped.output for stepped in family.chain.run(jobs, START) if stepped.output]
+    assert jobs[0].warnings == [f"{field} was cut to the model's 512 tokens" for field in ("prompt", "negative_prompt")]
+    for stage, output in zip(family.stages.values(), outputs, strict=True):
+        allowed = stage.output_size().bytes_of(jobs[0].request)
+        assert 0.95 * allowed < lay_out(output)[0].nbytes <= allowed
+    rules = family.stages["encoder"].cache_rules()
+    assert {key for key in outputs[0] if not key.startswith(("meta.", "request_id"))} == rules.entries.keys()
+    assert all(lay_out({name: outputs[0][name]})[0].nbytes <= entry.max_bytes for name, entry in rules.entries.items())
+
+
+def test_weight_bytes_are_those_that_were_loaded(family):
+    for stage in family.stages.values():
+        models = [value for value in vars(stage).values() if isinstance(value, torch.nn.Module)]
+        assert stage.weight_bytes() == sum(weight.nbytes for model in models for weight in model.parameters())
+
+
+def test_a_job_that_ran_out_of_memory_is_decoded_in_tiles_as_stock_would(family):
+    stock, whole = StockImages(family.model, family.name), family.frames(**family.case)
+    vae = stock.pipeline.vae
+    if family.name == "qwen_image":
+        vae.enable_tiling(32, 32, 24, 24)
+    else:
+        vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = True, 32, 4
+    jobs = family.jobs(**family.case)
+    jobs[2].low_memory = True
+    tiled = frames_of(family.chain.run(jobs, START))
+    assert levels_apart(tiled, stock(**family.case)) == 0 < levels_apart(tiled, whole)
+    assert jobs[0].warnings == [
+        "the VAE ran out of memory, so the image was decoded in tiles, which changes it slightly"
+    ]
+    assert levels_apart(family.frames(**family.case), whole) == 0
+
+
+def test_a_video_is_refused(family):
+    with pytest.raises(RequestError, match="image"):
+        family.jobs(**CASE, modality="video")
+
+
+def test_every_stage_refuses_a_checkpoint_of_another_family(family):
+    for preset in {"flux", "qwen_image", "z_image", "wan_t2v"} - {PRESETS[family.name]}:
+        for pool in load_plan(preset, str(family.model)).pools:
+            with pytest.raises(StartupError, match=r"stages serve \w+.* checkpoints, but this is a \w+Pipeline"):
+                build_links(pool.settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "change", "cause"),
+    [
+        ("flux_dev", "transformer/config.json", {"in_channels": 32}, "needs a control image"),
+        ("qwen_image", "transformer/config.json", {"guidance_embeds": True}, "guidance embedding"),
+        ("z_image", "scheduler/scheduler_config.json", {"_class_name": "DDIMScheduler"}, "got DDIMScheduler"),
+    ],
+)
+def test_a_variant_that_is_not_served_is_refused(tmp_path_factory, tmp_path, name, file, change, cause):
+    model = shutil.copytree(tiny_images(tmp_path_factory, name), tmp_path / "model")
+    edit_json(model / file, **change)
+    with pytest.raises(StartupError, match=cause):
+        links_of(PRESETS[name], model)
+
+
+def test_schnell_has_defaults_of_its_own_and_says_that_it_ignores_guidance(tmp_path_factory):
+    ours = Ours(tiny_images(tmp_path_factory, "flux_schnell"), "flux")
+    assert ours.admission.defaults.items() >= {"num_inference_steps": 4, "guidance_scale": 0}.items()
+    jobs = ours.jobs(**CASE, guidance_scale=3.5)
+    assert levels_apart(frames_of(ours.chain.run(jobs, START)), ours.frames(**CASE)) == 0
+    assert [warning.split(" because")[0] for warning in jobs[0].warnings] == ["guidance_scale was ignored"]
+
+
+def test_flux_keeps_no_embedding_that_an_adapter_may_have_changed(tmp_path_factory, tmp_path):
+    adapter = save_lora(tmp_path / "a.safetensors", {"transformer.transformer_blocks.0.attn.to_q": (32, 32)})
+    ours, asked = Ours(tiny_images(tmp_path_factory, "flux_dev"), "flux", **{"lora.adapters.a": str(adapter)}), []
+    for fields in ({}, {"lora": {"name": "a"}}):
+        jobs = ours.jobs(**CASE, **fields)
+        jobs[0].cache = lambda job, name, make: asked.append((name, job.request.loras)) or make()
+        next(ours.chain.run(jobs, START))
+    assert asked == [("cache.prompt", ())]
+
+
+REAL = {
+    "flux_dev": ({"latent_channels": 16}, 2 * (512 * 4096 + 768) * 4, 11.9e9),
+    "qwen_image": ({"z_dim": 16}, 2 * 512 * 3584 * 4, 20.4e9),
+    "z_image": ({"latent_channels": 16}, 2 * 512 * 2560 * 4, 6.15e9),
+}
+"""The VAE's channels, the bytes of two embeddings, and the transformer's parameters."""
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_buffers_and_weights_at_the_real_shapes(tmp_path_factory, tmp_path, name):
+    """Diffusers' defaults for each transformer are the published model's."""
+    vae, text_bytes, parameters = REAL[name]
+    model = shutil.copytree(tiny_images(tmp_path_factory, name), tmp_path / "model")
+    (model / "transformer/config.json").write_text(json.dumps({"guidance_embeds": True} if name == "flux_dev" else {}))
+    edit_json(model / "vae/config.json", **vae)
+    pools = links_of(PRESETS[name], model)
+    encoder, denoiser, _ = (describe(links).slot_bytes for links in pools.values())
+    assert text_bytes <= encoder <= text_bytes + 2048 and denoiser == 16 * 256 * 256 * 4
+    stage = pools["denoiser"][0].stage
+    assert stage.component.dtype == torch.bfloat16
+    assert stage.weight_bytes() == pytest.approx(2 * parameters, rel=0.01)
