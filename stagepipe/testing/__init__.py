@@ -1,0 +1,5 @@
+"""For the tests of a stage of your own."""
+
+from stagepipe.testing.check import Checked, StageCheckError, check_stage
+
+__all__ = ["Checked", "StageCheckError", "check_stage"]
