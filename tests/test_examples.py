@@ -1,12 +1,23 @@
+import re
+import shutil
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from stagepipe.cli import main
+from stagepipe.errors import ConfigError, PayloadError
+from stagepipe.testing import check_stage
 from tests.support import clips
-from tests.support.server import ROOT
+from tests.support.server import ROOT, Server
+
+WATERMARK = ROOT / "examples/watermark"
+CONFIG = WATERMARK / "watermark.yaml"
+PROMPT = "a red circle moving left"
+SMALL = {"num_inference_steps": 2, "num_frames": 5}
 
 
 def test_the_clients(demo, tmp_path):
@@ -16,16 +27,78 @@ def test_the_clients(demo, tmp_path):
     assert clips.decode_picture((tmp_path / "image.png").read_bytes()).shape == (64, 64, 3)
 
 
-def test_the_stage_is_found_beside_its_config(tmp_path):
-    arguments = [
-        ROOT / "examples/greyscale.yaml",
-        "a white circle",
-        "--steps",
-        2,
-        "--inline",
-        "-o",
-        tmp_path / "out.npy",
-    ]
-    assert CliRunner().invoke(main, ["generate", *map(str, arguments)]).exit_code == 0
-    frames = np.load(tmp_path / "out.npy")
-    assert frames.any() and (frames == frames[..., :1]).all()
+@pytest.fixture
+def own_imports(monkeypatch):
+    """Stages add their config's folder to the path, and their modules stay imported."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for module in ("stagepipe_watermark", "smoothing"):
+        sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def entry_points(tmp_path, own_imports):
+    """The example's entry points as an installer records them, with no index needed."""
+    project = tomllib.loads((WATERMARK / "pyproject.toml").read_text())["project"]
+    ((group, entries),) = project["entry-points"].items()
+    (record := tmp_path / "stagepipe_watermark-0.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {project['name']}\n")
+    (record / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, entries.items())]))
+    sys.path += [str(tmp_path), str(WATERMARK / "src")]
+
+
+def generate_inline(config, out):
+    result = CliRunner().invoke(main, ["generate", str(config), PROMPT, "--seed=1", "--steps=2", "--inline", "-o", out])
+    assert result.exit_code == 0, result.output
+    return np.load(out)
+
+
+def assert_is_marked(marked, plain):
+    """White letters in the bottom right corner of every frame, and no other change."""
+    gain = marked.astype(int) - plain
+    assert gain.min() == 0 and not gain[:, :48].any() and not gain[:, :, :24].any()
+    assert ((gain.max(axis=-1) > 60).sum(axis=(1, 2)) > 20).all()
+
+
+@pytest.mark.parametrize("stage", ["watermark.lettering", "watermark.stamp"])
+def test_the_watermark_is_found_by_its_entry_points_and_passes_the_check(entry_points, stage):
+    assert check_stage(CONFIG, stage, **SMALL).steps == 2
+
+
+def test_a_misspelt_entry_point_is_suggested(entry_points):
+    with pytest.raises(ConfigError, match=r"unknown stage 'watermark\.stomp'; did you mean 'watermark\.stamp'"):
+        check_stage(CONFIG, "watermark", overrides={"stages.watermark.uses": "watermark.stomp"})
+
+
+def test_the_typed_field_is_required(entry_points):
+    alone = {"stages.watermark.uses": "watermark.stamp", "stages.watermark.options": {}}
+    with pytest.raises(PayloadError, match="model -> watermark: stencil: is required but missing"):
+        check_stage(CONFIG, "watermark", overrides=alone, **SMALL)
+
+
+def test_a_stage_is_found_beside_its_config(tmp_path, own_imports):
+    shutil.copy(WATERMARK / "src/stagepipe_watermark.py", tmp_path)
+    by_class = "[stagepipe_watermark:Lettering, stagepipe_watermark:Stamp]"
+    config = tmp_path / "beside.yaml"
+    config.write_text(CONFIG.read_text().replace("[watermark.lettering, watermark.stamp]", by_class))
+    assert_is_marked(generate_inline(config, tmp_path / "a.npy"), generate_inline("demo", tmp_path / "b.npy"))
+
+
+def test_the_guides_stepped_stage_passes_its_test(tmp_path, own_imports, monkeypatch):
+    blocks = re.findall(r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs/own-stages.md").read_text(), re.DOTALL)
+    for name, text in blocks:
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    exec((tmp_path / "test_smoothing.py").read_text(), names := {})
+    names["test_smoothing"]()
+
+
+@pytest.mark.install
+def test_the_watermark_runs_in_a_pool_from_an_installed_package(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", WATERMARK]
+    subprocess.run(install, check=True)
+    assert "Requires-Dist" not in next(tmp_path.glob("site/*.dist-info/METADATA")).read_text()
+    with Server(tmp_path, shutil.copy(CONFIG, tmp_path), env={"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}"}) as server:
+        marked = server.frames(PROMPT, num_inference_steps=2)
+        assert server.worker("watermark").pid != server.worker("model").pid
+    assert_is_marked(marked, generate_inline("demo", tmp_path / "plain.npy"))
