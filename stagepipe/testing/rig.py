@@ -78,8 +78,8 @@ class Rig:
         return chain
 
     def case(self, fields: Mapping[str, object]) -> Case:
-        image = None if fields.get("image") is None else image_bytes(fields["image"])
-        request = parse_fields(GenerationRequest, {**fields, "image": image})
+        request = parse_fields(GenerationRequest, {**fields, "image": image_bytes(fields.get("image"))})
+        image = request.image
         image_size = inspect_image(image, self.admission.limits.max_image_pixels) if image else None
         resolved, _ = self.admission.resolve(request, image_size)
         case = Case(resolved.for_output(0), self._new_path())
