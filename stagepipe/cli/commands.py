@@ -152,6 +152,33 @@ def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags
 
 
 @main.command()
+@click.option("--connect", required=True, metavar="HOST:PORT", help="The front process's --listen address.")
+@click.option("--stage", required=True, metavar="NAME")
+@click.option("--key-file", type=_FILE, help="Or set STAGEPIPE_CLUSTER_KEY.")
+@click.option("--device", default="auto", show_default=True, help="cpu, cuda:N or a GPU's UUID.")
+@click.option("--model", metavar="FOLDER", help="This host's copy of the model, if its path differs.")
+@click.option("--data-address", metavar="HOST[:PORT]", help="Where other workers reach this one.")
+@click.option("--probe", metavar="HOST:PORT", help="Serve /liveness and /ready here.")
+@click.option("--launched-as", hidden=True)
+@_log_flags("info")
+def worker(**flags: Any) -> None:
+    """Join a running pipeline as a worker of one stage."""
+    from stagepipe.cli import worker
+
+    worker.run(**flags)
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+def keygen(file: Path) -> None:
+    """Write a new cluster key to FILE, for the front process and all its workers."""
+    from stagepipe.cli import worker
+
+    worker.write_key(file)
+    click.echo(f"Wrote {file}")
+
+
+@main.command()
 @_config_flags
 def check(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
     """Validate a config without loading weights, and show how it would run."""

@@ -72,12 +72,11 @@ class Engine:
         if not all(map(fleet.device_for, fleet.seats)):
             logger.warning("every GPU is cordoned, which would make a start impossible; the cordons are not applied")
             fleet.cordoned = set()
-        fleet.reconcile()
-        await orchestrator.changes.wait_until(
-            lambda: (
-                self._cannot_start or (all(seat.is_ready for seat in fleet.seats) and not orchestrator.trials.pending)
-            )
-        )
+        await orchestrator.open()
+        for pool in self.plan.pools:
+            if not fleet.seats_of(pool.name):
+                logger.info("waiting for an outside worker", extra={"stage": pool.name})
+        await orchestrator.changes.wait_until(lambda: self._cannot_start or self._is_manned)
         self._check_startup()
         model = orchestrator.model
         assert model
@@ -106,7 +105,7 @@ class Engine:
         """Set while a pool has no worker and its replacements keep dying."""
         for pool in self.plan.pools:
             seats = self.orchestrator.fleet.seats_of(pool.name)
-            if seats and all(seat.in_crash_loop for seat in seats):
+            if seats and all(seat.in_crash_loop for seat in seats) and not self.orchestrator.fleet.guests_of(pool.name):
                 message = f"stage '{pool.name}' is in a crash loop: {seats[0].last_error}"
                 return Failure("stage_unavailable", message, pool.name)
         return None
@@ -147,6 +146,14 @@ class Engine:
     @property
     def _cannot_start(self) -> bool:
         return bool(self.orchestrator.startup_error or self.vitals.fault)
+
+    @property
+    def _is_manned(self) -> bool:
+        orchestrator = self.orchestrator
+        has_workers = all(pool.workers for pool in orchestrator.scheduler.pools)
+        return (
+            has_workers and all(seat.is_ready for seat in orchestrator.fleet.seats) and not orchestrator.trials.pending
+        )
 
     def _check_startup(self) -> None:
         if self._cannot_start:

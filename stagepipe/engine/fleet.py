@@ -11,10 +11,9 @@ from typing import Literal
 
 from stagepipe.config.devices import least_used
 from stagepipe.config.plan import Plan, Pool
-from stagepipe.engine.folders import Folders
-from stagepipe.engine.launcher import LocalProcess, LogSettings
+from stagepipe.engine.launcher import Guest, Launch, Process
 from stagepipe.engine.vitals import Vitals
-from stagepipe.protocol.from_worker import Fatal, StartupPhase
+from stagepipe.protocol.from_worker import Fatal, Join, StartupPhase
 from stagepipe.protocol.rules import PoolFacts
 
 logger = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ class Replica:
     id: str
     seat: Seat
     device: str
-    process: LocalProcess
+    process: Process
     phase: StartupPhase | Literal["waiting", "ready", "draining", "stopping"] = "importing"
     facts: PoolFacts | None = None
     fatal: Fatal | None = None
@@ -67,10 +66,25 @@ class Replica:
     had_work: bool = False
     """When it was told to stop, or died."""
     time_limit: asyncio.TimerHandle | None = None
+    joined: Join | None = None
+    """Set if it came in over the network. Its `device` is then one that takes no card here."""
+    is_guest: bool = False
+    """Someone else started it, and will replace it."""
+    may_return: bool = False
+    """It was given up through no fault of its own."""
 
     @property
     def pool(self) -> Pool:
         return self.seat.pool
+
+    @property
+    def shown_device(self) -> str:
+        return self.joined.device if self.joined else self.device
+
+    @property
+    def is_awaited(self) -> bool:
+        """A launcher has started it elsewhere."""
+        return not (self.process.pid or self.joined) and self.phase == "importing"
 
     @property
     def cards(self) -> list[str]:
@@ -82,14 +96,7 @@ class Replica:
 
 
 class Fleet:
-    def __init__(
-        self,
-        plan: Plan,
-        folders: Folders,
-        logs: LogSettings,
-        vitals: Vitals,
-        on_exit: Callable[[Replica, str], None],
-    ) -> None:
+    def __init__(self, plan: Plan, launch: Launch, vitals: Vitals, on_exit: Callable[[Replica, str], None]) -> None:
         self.seats = [Seat(pool, device) for pool in plan.pools for device in pool.devices]
         self.replicas: dict[str, Replica] = {}
         self.cordoned: set[str] = set()
@@ -97,8 +104,7 @@ class Fleet:
         """By pool: how long its last replica took to start, downloading aside."""
         self._gpus = [f"cuda:{index}" for index in range(len(plan.cards))]
         self._timeouts = plan.config.timeouts
-        self._folders = folders
-        self._logs = logs
+        self._launch = launch
         self._vitals = vitals
         self._on_exit = on_exit
         self._numbers = {pool.name: itertools.count() for pool in plan.pools}
@@ -111,6 +117,20 @@ class Fleet:
 
     def seats_of(self, pool: str) -> list[Seat]:
         return [seat for seat in self.seats if seat.pool.name == pool]
+
+    def guests_of(self, pool: str) -> list[Replica]:
+        """Those that are ready."""
+        return [one for one in self.replicas.values() if one.is_guest and (one.pool.name, one.phase) == (pool, "ready")]
+
+    def admit(self, worker: str, pool: Pool, join: Join) -> Replica | None:
+        if self._closing:
+            return None
+        if (replica := self.replicas.get(worker)) is None:
+            process = Guest(self._vitals.guard(partial(self._exited, worker)))
+            replica = self.replicas[worker] = Replica(worker, Seat(pool, "cpu"), "cpu", process, is_guest=True)
+            self.enter(replica, "importing")
+        replica.joined = join
+        return replica
 
     def add_seat(self, pool: Pool) -> None:
         unused = Counter(pool.devices) - Counter(seat.device for seat in self.seats_of(pool.name) if seat.device)
@@ -148,7 +168,7 @@ class Fleet:
             replica.load_s += now - replica.entered_at
         replica.phase, replica.entered_at = phase, now
         if phase != "waiting":
-            place = f" on {replica.device}" if phase in ("loading", "ready") else ""
+            place = f" on {replica.shown_device}" if phase in ("loading", "ready") else ""
             logger.info("%s%s", phase, place, extra=replica.tags)
         if phase == "warming up":
             return
@@ -161,7 +181,9 @@ class Fleet:
             late = Fatal(f"was not done {phase} after {limit_s:g} s (timeouts.{key})")
             replica.time_limit = self._loop.call_later(limit_s, self.kill, replica, late)
 
-    def kill(self, replica: Replica, why: Fatal | None = None) -> None:
+    def kill(self, replica: Replica, why: Fatal | None = None, may_return: bool = False) -> None:
+        if replica.phase != "stopping":
+            replica.may_return = may_return
         replica.fatal = replica.fatal or why
         replica.phase = "stopping"
         replica.process.kill()
@@ -171,13 +193,13 @@ class Fleet:
         for seat in self.seats:
             _cancel(seat.backoff)
         for replica in self.replicas.values():
-            self.kill(replica)
+            self.kill(replica, may_return=True)
 
     def _spawn(self, seat: Seat, device: str) -> None:
         worker = f"{seat.pool.name}-{next(self._numbers[seat.pool.name])}"
         on_exit = self._vitals.guard(partial(self._exited, worker))
         try:
-            process = LocalProcess(worker, seat.pool, self._folders, self._logs, on_exit)
+            process = self._launch(worker, seat.pool, on_exit)
         except OSError as error:
             self._vacate(seat, f"worker {worker} could not be started: {error}", had_work=False)
             return
@@ -193,10 +215,12 @@ class Fleet:
         if replica.fatal:
             reason = f"stopped: {replica.fatal.message}"
         self._on_exit(replica, reason)
-        if replica.is_retiring:
+        if replica.is_guest and replica.fatal:
+            logger.warning("worker %s on %r %s", worker, replica.joined and replica.joined.host, reason)
+        elif replica.is_retiring:
             logger.info("has retired", extra=replica.tags)
             self.reconcile()
-        elif not self._closing:
+        elif not (self._closing or replica.is_guest):
             self._vacate(replica.seat, f"worker {worker} {reason}", replica.had_work)
 
     def _vacate(self, seat: Seat, error: str, had_work: bool) -> None:

@@ -1,4 +1,4 @@
-"""Starts and ends worker processes on this host."""
+"""What the fleet needs of a worker's process, and how one is started on this host."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from stagepipe.config.plan import Pool
 from stagepipe.config.secrets import KEY_VARIABLES
@@ -21,12 +22,39 @@ class LogSettings:
     format: str = "text"
 
 
+OnExit = Callable[[str], object]
+"""Called once on the event loop, with what became of the process."""
+
+
+class Process(Protocol):
+    pid: int
+    """0 if it is not a child of this process."""
+
+    def kill(self) -> None: ...
+
+
+Launch = Callable[[str, Pool, OnExit], Process]
+"""Starts the worker of that id, or raises OSError."""
+
+
+class Guest:
+    """Someone else's process. It cannot be killed, but once it is no member nothing that it does counts."""
+
+    pid = 0
+
+    def __init__(self, on_exit: OnExit) -> None:
+        self._on_exit: OnExit | None = on_exit
+
+    def kill(self, reason: str = "left") -> None:
+        on_exit, self._on_exit = self._on_exit, None
+        if on_exit:
+            asyncio.get_running_loop().call_soon(on_exit, reason)
+
+
 class LocalProcess:
     """It has a process group of its own, so that Ctrl-C reaches only the front process, which then shuts down."""
 
-    def __init__(
-        self, worker: str, pool: Pool, folders: Folders, logs: LogSettings, on_exit: Callable[[str], object]
-    ) -> None:
+    def __init__(self, folders: Folders, logs: LogSettings, worker: str, pool: Pool, on_exit: OnExit) -> None:
         command = [
             *(sys.executable, "-P", "-m", "stagepipe.worker"),
             *("--id", worker, "--stage", pool.name),
@@ -48,21 +76,27 @@ class LocalProcess:
         self._kill_group()  # Whatever a stage started.
         assert self._process.stdin
         self._process.stdin.close()
-        reason = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._on_exit, reason)
+            self._loop.call_soon_threadsafe(self._on_exit, describe_exit(status))
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
 
+def describe_exit(status: int) -> str:
+    return f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
+
+
+def thread_variables(pool: Pool) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(pool.settings.threads))
+
+
 def _environment(pool: Pool, logs: LogSettings) -> dict[str, str]:
-    threads = str(pool.settings.threads)
     shows_bars = sys.stderr is not None and sys.stderr.isatty() and logs.format == "text"
     defaults = {"TOKENIZERS_PARALLELISM": "false"} | ({} if shows_bars else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES.values()}
-    return defaults | inherited | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+    return defaults | inherited | thread_variables(pool)
 
 
 def _signal_name(number: int) -> str:

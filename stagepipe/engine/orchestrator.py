@@ -5,17 +5,20 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
-from typing import Any, get_args
-
-from msgspec.structs import replace
+from functools import partial
+from typing import Any
 
 from stagepipe.config.plan import Plan
+from stagepipe.config.secrets import configured_cluster_key, new_cluster_key
 from stagepipe.engine.changes import Changes
 from stagepipe.engine.fleet import Fleet, Replica
 from stagepipe.engine.folders import Folders
-from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.launcher import Launch, LocalProcess, LogSettings
 from stagepipe.engine.metrics import Metrics
+from stagepipe.engine.outsiders import Outsiders
+from stagepipe.engine.ray_launcher import RayLauncher
 from stagepipe.engine.served_model import ServedModel
+from stagepipe.engine.setups import Setups
 from stagepipe.engine.trials import Trials
 from stagepipe.engine.vitals import Vitals
 from stagepipe.errors import StagepipeError, StartupError
@@ -29,7 +32,6 @@ from stagepipe.transport.descriptors import DescriptorStore
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEATS_PER_LIMIT = 5
 _EARLIEST_TIMER_S = 0.001  # uvloop rounds to milliseconds, and a timer that fired early would be set again at once.
 
 
@@ -63,11 +65,15 @@ class Orchestrator:
         )
         guarded = vitals.guard(self._on_message)
         self._handle_events = vitals.guard(self._handle_all)
-        self.control = ControlServer(
-            folders.control_address, lambda worker, message: bool(guarded(worker, message)), self._handle_events
+        self._control: ControlServer[from_worker.FromWorker] = ControlServer(
+            from_worker.FromWorker, lambda worker, message: bool(guarded(worker, message)), self._handle_events
         )
-        self.fleet = Fleet(plan, folders, logs, vitals, self._on_exit)
-        self.trials = Trials(self.control.send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why)))
+        self._control.bind(folders.control_address)
+        self._outsiders: Outsiders | None = None
+        self._ray = RayLauncher(config.cluster.ray_address, logs) if config.launcher == "ray" else None
+        launch: Launch = self._ray.launch if self._ray else partial(LocalProcess, folders, logs)
+        self.fleet = Fleet(plan, launch, vitals, self._on_exit)
+        self.trials = Trials(self._send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why)))
         self.changes = Changes()
         self.metrics = metrics
         self.model: ServedModel | None = None
@@ -79,12 +85,33 @@ class Orchestrator:
         self._vitals = vitals
         self._on_job_news = on_job_news
         self._on_worker_exit = on_worker_exit
+        self._setups = Setups(plan, folders)
         self._descriptors = DescriptorStore(folders.descriptor_socket)
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._published: dict[str, Any] = {}
         self._is_handling = self._closing = False
+
+    @property
+    def dropped_messages(self) -> int:
+        return sum(server.dropped for server in self._servers)
+
+    async def open(self) -> None:
+        """Let workers in, and start those that are ours to start."""
+        if self._plan.config.spans_hosts:
+            address, key = self._plan.listen, configured_cluster_key(self._plan)
+            if self._ray:
+                own_address = await self._ray.connect()
+                address, key = address or own_address, key or new_cluster_key()
+            assert address
+            self._outsiders = Outsiders(
+                self._plan, self._folders, self._vitals, self, self._on_message, self._handle_events
+            )
+            self._setups.control_port = bound = self._outsiders.listen(address, key)
+            if self._ray and key:
+                self._ray.send_workers_to(bound, key)
+        self.fleet.reconcile()
 
     def handle(self, event: events.Event) -> None:
         """An event that a command gives rise to waits until the commands before it are carried out."""
@@ -105,8 +132,19 @@ class Orchestrator:
         await self.changes.wait_until(lambda: not self.fleet.replicas, timeout_s=30)
         if self._timer:
             self._timer[1].cancel()
-        self.control.close()
+        for server in self._servers:
+            server.close()
         self._descriptors.close()
+        if self._ray:
+            await self._ray.close()
+
+    @property
+    def _servers(self) -> list[ControlServer[Any]]:
+        return [self._control, self._outsiders.control] if self._outsiders else [self._control]
+
+    def _send(self, worker: str, message: to_worker.ToWorker) -> None:
+        outsiders = self._outsiders
+        (outsiders.control if outsiders and worker in outsiders.members else self._control).send(worker, message)
 
     def _handle_all(self) -> None:
         if self._is_handling or not self._events:
@@ -126,17 +164,17 @@ class Orchestrator:
     def _carry_out(self, command: commands.Command) -> None:
         match command:
             case commands.Send(worker, message):
-                self.control.send(worker, message)
+                self._send(worker, message)
             case commands.JobProgressed():
                 self._on_job_news(command)
-            case commands.Kill(worker, reason):
-                self.fleet.kill(self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"))
+            case commands.Kill(worker, reason, is_silent):
+                self.fleet.kill(self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"), may_return=is_silent)
             case commands.Drained(worker):
                 self.fleet.kill(self.fleet.replicas[worker])
             case commands.DropOutputSpace(worker):
                 self._drop_output_space(worker)
             case commands.DropOutputFile(attempt):
-                for kind in get_args(files.FileKind):
+                for kind in files.FILE_KINDS:
                     with contextlib.suppress(OSError):
                         files.output_file(self._folders.work, attempt, kind).unlink()
             case commands.DropCacheEntry(key):
@@ -157,7 +195,7 @@ class Orchestrator:
     def _broadcast(self, message: to_worker.ToWorker) -> None:
         for replica in self.fleet.replicas.values():
             if replica.phase == "ready":
-                self.control.send(replica.id, message)
+                self._send(replica.id, message)
 
     def _set_timer(self) -> None:
         """A timer that is too early does no harm, so it is moved only forward in time, and dropped when idle."""
@@ -171,7 +209,8 @@ class Orchestrator:
 
     def _on_timer(self) -> None:
         self._timer = None
-        self.control.drain()  # If this process was the one held up, the heartbeats are waiting to be read.
+        for server in self._servers:  # If this process was the one held up, the heartbeats are waiting to be read.
+            server.drain()
         self.handle(events.Tick())
 
     def _on_message(self, worker: str, message: from_worker.FromWorker) -> bool:
@@ -202,7 +241,7 @@ class Orchestrator:
         match message:
             case from_worker.Hello() if replica.phase == "importing":
                 self._descriptors.expect(replica.id)
-                self.control.send(replica.id, self._setup_for(replica))
+                self._send(replica.id, self._setups.for_replica(replica, self.model))
             case from_worker.Described(facts):
                 replica.facts = facts
                 self.fleet.enter(replica, "waiting")
@@ -221,45 +260,50 @@ class Orchestrator:
             case from_worker.Fatal():
                 self.fleet.kill(replica, message)
 
-    def _setup_for(self, replica: Replica) -> to_worker.Setup:
-        config, settings = self._plan.config, replica.pool.on(replica.device)
-        if self.model and (commit := self.model.facts[settings.name].commit):
-            settings = replace(settings, revision=commit)  # The branch may have moved since the launch.
-        return to_worker.Setup(
-            pool=settings,
-            descriptor_socket=self._folders.descriptor_socket,
-            work_folder=str(self._folders.work),
-            cache_folder=str(self._folders.cache),
-            checkpoint_folder=str(self._folders.checkpoints),
-            checkpoint_interval_s=config.recovery.checkpoint_interval_s if config.recovery.checkpoints else None,
-            heartbeat_s=config.timeouts.heartbeat_s / _HEARTBEATS_PER_LIMIT,
-        )
-
     def _release_waiting_workers(self) -> None:
         """Nobody downloads weights until every pool has described itself and the pipeline is known to fit."""
         waiting = [replica for replica in self.fleet.replicas.values() if replica.phase == "waiting"]
-        facts: dict[str, PoolFacts] = {replica.pool.name: replica.facts for replica in waiting if replica.facts}
-        if self.model is None:
-            if len(facts) < len(self._plan.pools):
-                return
-            try:
-                self.model = ServedModel(self._plan, facts)
-            except StartupError as error:
-                self._fail_startup(error)
-                return
+        if (model := self.model or self._put_model_together(waiting)) is None:
+            return
+        self.model = model
         for replica in waiting:
-            if replica.facts == self.model.facts[replica.pool.name]:
-                self.control.send(replica.id, to_worker.Load(self.model.warm_up, self.model.fingerprint))
-                replica.phase = "downloading"
+            assert replica.facts
+            if difference := _difference(replica.facts, model.facts[replica.pool.name]):
+                advice = "give it the same files and release" if replica.joined else "the files have changed; restart"
+                self.fleet.kill(replica, from_worker.Fatal(f"its {difference} not the pipeline's: {advice}"))
             else:
-                self.fleet.kill(replica, from_worker.Fatal("the model's files have changed since the launch; restart"))
+                largest = max(facts.slot_bytes for facts in model.facts.values())
+                self._send(replica.id, to_worker.Load(model.warm_up, model.fingerprint, largest))
+                replica.phase = "downloading"
+
+    def _put_model_together(self, waiting: list[Replica]) -> ServedModel | None:
+        """From each pool's first worker. A guest speaks for a pool only if we start none there."""
+        speakers = {r.pool.name: r for r in reversed(waiting) if not (r.is_guest and self.fleet.seats_of(r.pool.name))}
+        if len(speakers) < len(self._plan.pools):
+            return None
+        guests = [replica for replica in speakers.values() if replica.is_guest]
+        try:
+            return ServedModel(self._plan, {name: replica.facts for name, replica in speakers.items() if replica.facts})
+        except Exception as error:
+            if not guests and not isinstance(error, StartupError):
+                raise
+            problem = (
+                error if isinstance(error, StartupError) else StartupError(f"its stage's rules are faulty: {error!r}")
+            )
+        for guest in guests:
+            self.fleet.kill(guest, from_worker.Fatal(str(problem)))
+        if not guests:
+            self._fail_startup(problem)
+        return None
 
     def _on_exit(self, replica: Replica, reason: str) -> None:
         self.trials.remove(replica.id)
+        if self._outsiders:
+            self._outsiders.on_exit(replica)
         with contextlib.suppress(OSError):
             files.partial_checkpoint(self._folders.work, replica.id).unlink()
         if not self._closing:
-            if not self.has_started:
+            if not (self.has_started or replica.is_guest):
                 self._fail_startup(self._explain_failed_start(replica, reason))
             elif replica.fatal or not replica.is_retiring:
                 self.metrics.restarts.labels(replica.pool.name).inc()
@@ -281,3 +325,9 @@ class Orchestrator:
     def _fail_startup(self, error: StagepipeError) -> None:
         self.startup_error = self.startup_error or error
         self.fleet.close()
+
+
+def _difference(facts: PoolFacts, wanted: PoolFacts) -> str | None:
+    if (facts.weights, facts.commit) != (wanted.weights, wanted.commit):
+        return "model's weights are"
+    return None if facts == wanted else "stages' rules and sizes are"

@@ -101,7 +101,7 @@ def status_of(engine: Engine) -> Status:
     stages = [
         StageStatus(
             name=pool.name,
-            replicas=len(orchestrator.fleet.seats_of(pool.name)),
+            replicas=len(orchestrator.fleet.seats_of(pool.name)) + len(orchestrator.fleet.guests_of(pool.name)),
             autoscale=pool.autoscale,
             queued=len(state.queue),
             paused=len(state.paused),
@@ -114,7 +114,7 @@ def status_of(engine: Engine) -> Status:
     edges = [_edge(engine, producer, consumer) for producer, consumer in pairwise(engine.plan.pools)]
     slowest, cordoned = forecast.bottleneck(orchestrator.scheduler.pools, now), sorted(orchestrator.fleet.cordoned)
     bottleneck = slowest.name if slowest else None
-    return Status(_job_counts(engine), stages, edges, bottleneck, cordoned, orchestrator.control.dropped)
+    return Status(_job_counts(engine), stages, edges, bottleneck, cordoned, orchestrator.dropped_messages)
 
 
 def _job_counts(engine: Engine) -> JobCounts:
@@ -124,10 +124,15 @@ def _job_counts(engine: Engine) -> JobCounts:
 def _stage_health(engine: Engine, pool: Pool) -> StageHealth:
     seats = engine.orchestrator.fleet.seats_of(pool.name)
     empty = [seat for seat in seats if not seat.is_ready]
-    health = StageHealth(pool.name, "ready" if seats else "scaled_to_zero", len(seats) - len(empty), len(seats))
+    replicas = len(seats) + len(engine.orchestrator.fleet.guests_of(pool.name))
+    health, has_started = (
+        StageHealth(pool.name, "ready", replicas - len(empty), replicas),
+        engine.orchestrator.has_started,
+    )
+    if not replicas:
+        health.status = "scaled_to_zero" if has_started else "starting"
     if empty:
         worst = max(empty, key=lambda seat: seat.idle_deaths)
-        has_started = engine.orchestrator.has_started
         health.status = "crash_loop" if worst.in_crash_loop else "replacing" if has_started else "starting"
         health.last_error = worst.last_error
     return health
@@ -139,9 +144,9 @@ def _worker(engine: Engine, replica: Replica) -> WorkerStatus:
     return WorkerStatus(
         id=replica.id,
         state="ready" if replica.phase == "ready" else "draining" if is_leaving else "starting",
-        pid=replica.process.pid,
-        host=socket.gethostname(),
-        device=replica.device,
+        pid=replica.joined.pid if replica.joined else replica.process.pid,
+        host=replica.joined.host if replica.joined else socket.gethostname() if replica.process.pid else "",
+        device=replica.shown_device,
         jobs=[task.job.id for task in scheduled.tasks.values()] if scheduled else [],
         steps_run=scheduled.steps_run if scheduled else 0,
     )

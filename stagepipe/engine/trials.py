@@ -59,5 +59,6 @@ class Trials:
             self._send(producer.id, UseConnector(best))
 
     def _begin(self, producer: Replica, parcels: tuple[Parcel, ...], consumer: Replica) -> None:
-        self._failures[producer.id, consumer.id] = None
-        self._send(consumer.id, Trial(producer.id, parcels))
+        if parcels:
+            self._failures[producer.id, consumer.id] = None
+            self._send(consumer.id, Trial(producer.id, parcels))

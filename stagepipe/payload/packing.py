@@ -15,7 +15,11 @@ from stagepipe.protocol.manifest import Entry, Manifest, SequenceEntry, TensorEn
 # Kernels choose their code by alignment, so a view must be as aligned as a fresh tensor to round the same way.
 ALIGNMENT = 512
 _TWO_THREADS_BYTES = 32 * 2**20
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and not name.startswith("q")  # Using a view of a quantised kind crashes torch.
+}
 
 Pieces = list[tuple[int, torch.Tensor]]
 """Offsets, each with the bytes that belong there."""
@@ -78,9 +82,12 @@ def _view(key: str, entry: Entry, buffer: torch.Tensor) -> Any:
         raise PayloadError(f"{key}: {entry.nbytes} bytes are no {entry.dtype} tensor of shape {entry.shape}")
     if entry.offset % ALIGNMENT or entry.offset + entry.nbytes > buffer.numel():
         raise PayloadError(f"{key}: does not lie within the payload's {buffer.numel()} bytes")
-    if not entry.nbytes:
-        return torch.empty(entry.shape, dtype=dtype, device=buffer.device)
-    return buffer[entry.offset : entry.offset + entry.nbytes].view(dtype).view(entry.shape)
+    try:
+        if not entry.nbytes:
+            return torch.empty(entry.shape, dtype=dtype, device=buffer.device)
+        return buffer[entry.offset : entry.offset + entry.nbytes].view(dtype).view(entry.shape)
+    except (RuntimeError, TypeError):
+        raise PayloadError(f"{key}: there is no {entry.dtype} tensor of shape {entry.shape}") from None
 
 
 def _end_of(pieces: Pieces) -> int:

@@ -18,14 +18,17 @@ _COPY_BYTES = 2**20
 
 class Trajectory:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
+
+    def path_of(self, name: str, index: int) -> Path:
+        return self.folder / f"{name}.{index}"
 
     def record(self, name: str, index: int, tensor: torch.Tensor) -> None:
         """It is on disk when this returns, so no checkpoint can be ahead of it."""
-        path = self._folder / f"{name}.{index}"
+        path = self.path_of(name, index)
         partial = path.with_name(f".{os.getpid()}")
         try:
-            self._folder.mkdir(exist_ok=True)
+            self.folder.mkdir(exist_ok=True)
             with partial.open("wb") as file:
                 file.write(safetensors.torch.save({name: tensor.detach().cpu().contiguous()}))
                 file.flush()
@@ -35,7 +38,7 @@ class Trajectory:
             raise StorageError(f"cannot write the trajectory: {error.strerror}") from None
 
     def recorded(self, name: str, index: int) -> torch.Tensor:
-        return safetensors.torch.load((self._folder / f"{name}.{index}").read_bytes())[name]
+        return safetensors.torch.load(self.path_of(name, index).read_bytes())[name]
 
     def write_to(self, target: Path) -> int:
         """One safetensors file, with each name's tensors stacked by index. Returns its size.
@@ -43,13 +46,13 @@ class Trajectory:
         It is put together by hand because the library can only write what is all in memory at once.
         """
         indices: dict[str, list[int]] = defaultdict(list)
-        for path in self._folder.glob("[!.]*"):
+        for path in self.folder.glob("[!.]*"):
             indices[path.stem].append(int(path.suffix[1:]))
         header, end = {}, 0
         for name, found in sorted(indices.items()):
             if sorted(found) != list(range(len(found))):
                 raise PayloadError(f"some steps of '{name}' are missing from the trajectory")
-            with (self._folder / f"{name}.0").open("rb") as first:
+            with self.path_of(name, 0).open("rb") as first:
                 entry = _read_header(first)[name]
             start, end = end, end + len(found) * entry["data_offsets"][1]
             header[name] = {
@@ -63,7 +66,7 @@ class Trajectory:
             file.write(_LENGTH.pack(len(text)) + text)
             for name in header:
                 for index in range(len(indices[name])):
-                    with (self._folder / f"{name}.{index}").open("rb") as part:
+                    with self.path_of(name, index).open("rb") as part:
                         _read_header(part)
                         while data := part.read(_COPY_BYTES):
                             file.write(data)

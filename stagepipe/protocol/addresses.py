@@ -32,6 +32,13 @@ class Address(NamedTuple):
             raise OSError(f"{self.host!r} is no host name") from None
         return Address(str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), self.port)
 
+    def reached_from(self) -> str:
+        """This host's address on the way there. Nothing is sent."""
+        target = self.resolved()
+        with socket.socket(socket.AF_INET6 if ":" in target.host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+
     @property
     def is_loopback(self) -> bool:
         return self.host == "localhost" or ((ip := self._ip) is not None and ip.is_loopback)

@@ -1,9 +1,10 @@
 """Names of the files that workers write and the front process collects."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 FileKind = Literal["output", "stream", "trajectory"]
+FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
 
 # These lie among a job's checkpoints, under names that no pool can have, and go when the checkpoints go.
 IMAGE = "_image"

@@ -8,6 +8,9 @@ from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.rules import PoolFacts
 
+PROTOCOL_VERSION = 1
+"""Raise it when a worker of the last release could no longer serve this front process, or the other way round."""
+
 FailureKind = Literal["stage_error", "invalid_request", "out_of_memory", "input_lost", "storage"]
 StartupPhase = Literal["importing", "downloading", "loading", "warming up"]
 
@@ -18,6 +21,26 @@ class Message(Struct, frozen=True, tag=True):
 
 class Hello(Message, frozen=True):
     pass
+
+
+class Join(Message, frozen=True, kw_only=True):
+    """The Hello of a worker on another host. It keeps its form in every protocol version, so that it can be refused."""
+
+    protocol: int
+    stage: str
+    host: str
+    pid: int
+    device: str
+    replaces: str | None = None
+    """The id under which this process was last a member."""
+
+
+class Ping(Message, frozen=True):
+    """Between hosts, silence cannot mean that all is well."""
+
+
+class Leaving(Message, frozen=True):
+    """The worker asks to be drained."""
 
 
 class Phase(Message, frozen=True):
@@ -136,4 +159,4 @@ class Reports(Message, frozen=True):
     items: list[WorkReport]
 
 
-FromWorker = Reports | Hello | Phase | Described | Loaded | TrialResult | Fatal | WorkReport
+FromWorker = Reports | Hello | Join | Ping | Leaving | Phase | Described | Loaded | TrialResult | Fatal | WorkReport

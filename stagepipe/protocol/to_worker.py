@@ -8,6 +8,8 @@ from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.request import Limits, ResolvedRequest
 
+HEARTBEATS_PER_LIMIT = 5
+
 Numerics = Literal["fast", "reference"]
 StopMode = Literal["abort", "pause", "hand_over", "recall"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
@@ -55,6 +57,17 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
         return self.parallel.ranks
 
 
+class Network(Struct, frozen=True, kw_only=True):
+    """What the tcp connector needs. Every run of the front process draws a new `key`."""
+
+    key: bytes
+    bind: tuple[str, int]
+    advertised_host: str = ""
+    """Empty on the front process's host, which each worker knows by its own `front_host`."""
+    front_host: str
+    timeout_s: float
+
+
 class Message(Struct, frozen=True, tag=True):
     pass
 
@@ -67,6 +80,10 @@ class Setup(Message, frozen=True, kw_only=True):
     checkpoint_folder: str
     checkpoint_interval_s: float | None
     heartbeat_s: float
+    step_s: float
+    commit: str | None
+    """What `pool.revision` named at the launch. A branch may have moved since."""
+    network: Network | None
 
 
 class Load(Message, frozen=True):
@@ -75,6 +92,7 @@ class Load(Message, frozen=True):
     warm_up: ResolvedRequest
     fingerprint: str
     """The identity of the whole pipeline's weights and settings, which checkpoints are tied to."""
+    max_input_bytes: int
 
 
 class Trial(Message, frozen=True):
@@ -155,4 +173,17 @@ class Stop(Message, frozen=True):
     mode: StopMode
 
 
-ToWorker = Setup | Load | Trial | UseConnector | Published | Forget | Assign | Feed | Room | Watch | Stop
+class Pong(Message, frozen=True):
+    pass
+
+
+class Dismissed(Message, frozen=True):
+    """The worker, which is on another host, is no longer a member. This keeps its form in every protocol version."""
+
+    reason: str
+    then: Literal["rejoin", "exit", "fail"]
+
+
+ToWorker = (
+    Setup | Load | Trial | UseConnector | Published | Forget | Assign | Feed | Room | Watch | Stop | Pong | Dismissed
+)

@@ -17,6 +17,8 @@ class Kill(Struct, frozen=True):
 
     worker: str
     reason: str
+    is_silent: bool = False
+    """It may be well, and only out of reach."""
 
 
 class Drained(Struct, frozen=True):

@@ -184,5 +184,5 @@ class Scheduler:
             self._timers.watch(worker)
         else:
             reason = deadlines.why_hung(key, limit_s)
-            self._commands.append(commands.Kill(worker.id, reason))
+            self._commands.append(commands.Kill(worker.id, reason, is_silent=key == "heartbeat_s"))
             self._fence(worker, reason)

@@ -13,7 +13,7 @@ import torch
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
 from stagepipe.payload.flat import Flat
-from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.manifest import ConnectorName, Manifest, Parcel
 
 TRIAL_SLOT = 0
 """The scheduler hands out slots from 1."""
@@ -28,6 +28,7 @@ class Connector(ABC):
     def __init__(self, owner: str, slot_bytes: int) -> None:
         self.owner = owner
         self.slot_bytes = slot_bytes
+        self.address: tuple[str, int] | None = None
 
     def send(self, slot: int, values: Mapping[str, Any], index: int = 0, last: bool = True) -> Parcel:
         manifest, pieces = packing.lay_out(values)
@@ -36,16 +37,7 @@ class Connector(ABC):
                 f"the payload needs {manifest.nbytes} bytes but only {self.slot_bytes} are available; "
                 "raise input.max_bytes of the next stage"
             )
-        handle = self._write(slot, pieces, manifest.nbytes)
-        return Parcel(
-            producer=self.owner,
-            connector=self.name,
-            slot=slot,
-            handle=handle,
-            manifest=manifest,
-            index=index,
-            last=last,
-        )
+        return self._fill(slot, manifest, pieces, index, last)
 
     def receive(self, parcel: Parcel) -> Flat:
         """The tensors may be views of the slot: they are valid until the slot is let go."""
@@ -53,17 +45,32 @@ class Connector(ABC):
         return packing.views(parcel.manifest, buffer)
 
     def send_trial(self) -> Parcel:
-        manifest, pieces = packing.lay_out({"trial": _trial_pattern(self.owner)})
-        handle = self._write(TRIAL_SLOT, pieces, manifest.nbytes)
-        return Parcel(producer=self.owner, connector=self.name, slot=TRIAL_SLOT, handle=handle, manifest=manifest)
+        return self._fill(TRIAL_SLOT, *packing.lay_out({"trial": _trial_pattern(self.owner)}))
 
     def check_trial(self, parcel: Parcel) -> None:
-        if not torch.equal(self.receive(parcel)["trial"].cpu(), _trial_pattern(parcel.producer)):
+        trial = self.receive(parcel).get("trial")
+        if not (isinstance(trial, torch.Tensor) and torch.equal(trial.cpu(), _trial_pattern(parcel.producer))):
             raise PayloadError("the trial payload arrived changed")
 
     @abstractmethod
     def forget(self, producer: str) -> None:
         """Let go of a producer's memory."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of everything, its own slots too."""
+
+    def _fill(self, slot: int, manifest: Manifest, pieces: packing.Pieces, index: int = 0, last: bool = True) -> Parcel:
+        return Parcel(
+            producer=self.owner,
+            connector=self.name,
+            slot=slot,
+            handle=self._write(slot, pieces, manifest.nbytes),
+            manifest=manifest,
+            index=index,
+            last=last,
+            address=self.address,
+        )
 
     @abstractmethod
     def _write(self, slot: int, pieces: packing.Pieces, nbytes: int) -> bytes:

@@ -4,13 +4,16 @@ import logging
 from collections.abc import Sequence
 
 import torch
+from msgspec.structs import replace
 
 from stagepipe.errors import StartupError
+from stagepipe.payload.flat import Flat
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.transport.connector import Connector
 from stagepipe.transport.cuda_driver import CudaDriver
 from stagepipe.transport.cuda_ipc import CudaIpcConnector
 from stagepipe.transport.shm import ShmConnector
+from stagepipe.transport.tcp import TcpConnector
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +21,44 @@ _TRIAL_ERRORS = (OSError, RuntimeError, MemoryError)
 
 
 class Connectors:
-    def __init__(self, owner: str, device: torch.device, slot_bytes: int, slots: int, descriptor_socket: str) -> None:
+    def __init__(
+        self,
+        owner: str,
+        device: torch.device,
+        slot_bytes: int,
+        slots: int,
+        descriptor_socket: str,
+        tcp: TcpConnector | None = None,
+    ) -> None:
         self._shm = ShmConnector(owner, slot_bytes, slots, descriptor_socket)
-        self._all: dict[ConnectorName, Connector] = {"shm": self._shm}
+        self._tcp = tcp
+        self._all: dict[ConnectorName, Connector] = {"shm": self._shm, **({"tcp": tcp} if tcp else {})}
         if device.type == "cuda":
             try:
                 self._all["cuda_ipc"] = CudaIpcConnector(owner, slot_bytes, CudaDriver(device))
             except _TRIAL_ERRORS as error:
                 logger.warning("cuda_ipc is not available: %s", error)
-        self.output = self._all["shm"]
+        self.output: Connector = self._shm
 
     def __getitem__(self, name: ConnectorName) -> Connector:
         if name not in self._all:
             raise OSError(f"{name} is not available on this worker's device")
         return self._all[name]
+
+    def send(self, slot: int, values: Flat, index: int, last: bool, had_trials: bool) -> Parcel:
+        """Trials are held only with the next pool. A job that skips it takes the connector that always works."""
+        parcel = (self.output if had_trials else self._tcp or self._shm).send(slot, values, index, last)
+        if parcel.connector == "shm" and self._tcp:  # A worker on another host may join before this is read.
+            return replace(parcel, address=self._tcp.offer(slot, self._shm.own_bytes(parcel)))
+        return parcel
+
+    def receive(self, parcel: Parcel) -> Flat:
+        try:
+            return self[parcel.connector].receive(parcel)
+        except OSError:
+            if parcel.connector != "shm" or parcel.address is None:
+                raise
+        return self["tcp"].receive(parcel)
 
     def is_mapped(self, parcel: Parcel) -> bool:
         return parcel.connector == "shm" and self._shm.is_mapped(parcel)
@@ -46,9 +73,14 @@ class Connectors:
             except _TRIAL_ERRORS as error:
                 if name == candidates[-1] and not parcels:
                     raise StartupError(f"cannot write to the {name} connector: {error}") from None
-                logger.warning("not using %s: %s", name, error)
+                level = logging.INFO if "tcp" in candidates else logging.WARNING  # Between hosts, it is to be expected.
+                logger.log(level, "not using %s: %s", name, error)
         return tuple(parcels)
 
     def forget(self, producer: str) -> None:
         for connector in self._all.values():
             connector.forget(producer)
+
+    def close(self) -> None:
+        for connector in self._all.values():
+            connector.close()

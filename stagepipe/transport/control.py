@@ -1,17 +1,23 @@
-"""The control plane: msgspec messages over ZeroMQ, on a Unix socket in a private folder."""
+"""The control plane: msgspec messages over ZeroMQ. Workers on this host use a Unix socket in a private folder."""
 
 import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 import zmq
 
+from stagepipe.protocol import shipping
+from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.from_worker import FromWorker, Hello
 from stagepipe.protocol.to_worker import ToWorker
+from stagepipe.transport import curve
 
 logger = logging.getLogger(__name__)
+
+M = TypeVar("M")
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 _BATCH = 256
@@ -19,36 +25,50 @@ _SENDER_SUFFIX = b"/sender"
 _NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # Arithmetic on the enums is slow.
 
 
-def _socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
-    socket = context.socket(kind)
-    socket.linger = 0
-    socket.maxmsgsize = MAX_MESSAGE_BYTES
-    # Credits bound what the front process sends, and it always reads, so neither side needs ZeroMQ's own bound.
-    socket.sndhwm = 0
-    return socket
+class DisconnectedError(Exception):
+    """The worker is no longer a member of the pipeline."""
 
 
-class ControlServer:
-    """The front process's end. `on_message` returns False for a message that it had no use for."""
+class Control(Protocol):
+    """A worker's end. One thread receives, and any may send."""
 
-    def __init__(
-        self, address: str, on_message: Callable[[str, FromWorker], bool], on_drained: Callable[[], object]
-    ) -> None:
-        self.address = address
+    def send(self, message: FromWorker) -> None: ...
+
+    def receive(self, timeout_s: float | None = None) -> ToWorker | None: ...
+
+
+def encode(message: FromWorker | shipping.Request) -> bytes:
+    if len(body := msgspec.msgpack.encode(message)) > MAX_MESSAGE_BYTES:
+        raise ValueError(f"a control message of {len(body)} bytes is too large; put bulk data in tensors")
+    return body
+
+
+class ControlServer(Generic[M]):
+    """The front process's end, for messages of type `kinds`. `on_message` returns False for one it had no use for."""
+
+    def __init__(self, kinds: Any, on_message: Callable[[str, M], bool], on_drained: Callable[[], object]) -> None:
         self.dropped = 0
         self._on_message = on_message
         self._on_drained = on_drained
-        self._decoder: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._socket = _socket(self._context, zmq.ROUTER)
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(kinds)
+        self._context: curve.Context = zmq.Context()
+        self._socket = curve.new_socket(self._context, zmq.ROUTER, MAX_MESSAGE_BYTES)
         self._socket.router_mandatory = True
-        self._socket.bind(address)
+        self._stop_authenticating: Callable[[], None] = lambda: None
         self._descriptor = self._socket.fileno()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._descriptor, self.drain)
         self._drain_is_due = False
 
-    def send(self, worker: str, message: ToWorker) -> None:
+    def bind(self, path: str) -> None:
+        self._socket.bind(path)
+
+    def listen(self, address: Address, key: bytes | None) -> Address:
+        self._socket.tcp_keepalive = 1  # Or the connections of a host that has vanished would stay for ever.
+        bound, self._stop_authenticating = curve.listen(self._socket, address, key)
+        return bound
+
+    def send(self, worker: str, message: ToWorker | shipping.Answer) -> None:
         try:
             body = msgspec.msgpack.encode(message)
             self._socket.send(worker.encode(), _MORE_NOW)
@@ -74,6 +94,8 @@ class ControlServer:
 
     def close(self) -> None:
         self._loop.remove_reader(self._descriptor)
+        self._socket.close()
+        self._stop_authenticating()
         self._context.destroy()
 
     def _deliver(self, frames: list[bytes]) -> bool:
@@ -91,21 +113,19 @@ class ControlServer:
 
 
 class ControlClient:
-    """A worker's end. One thread receives; any thread may send, through a second socket, with no hand-over."""
+    """For a worker on this host. It sends through a second socket, so that no thread has to hand a message over."""
 
     def __init__(self, address: str, worker: str) -> None:
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: curve.Context = zmq.Context()
         self._receiver = self._connect(address, worker.encode())
         self._sender = self._connect(address, worker.encode() + _SENDER_SUFFIX)
         self._lock = threading.Lock()
         self._timeout_ms = -1
-        self._receiver.send(msgspec.msgpack.encode(Hello()))
+        self._receiver.send(encode(Hello()))
 
     def send(self, message: FromWorker) -> None:
-        body = msgspec.msgpack.encode(message)
-        if len(body) > MAX_MESSAGE_BYTES:
-            raise ValueError(f"a control message of {len(body)} bytes is too large; put bulk data in tensors")
+        body = encode(message)
         with self._lock:
             self._sender.send(body)
 
@@ -118,8 +138,8 @@ class ControlClient:
         except zmq.Again:
             return None
 
-    def _connect(self, address: str, identity: bytes) -> zmq.Socket[bytes]:
-        socket = _socket(self._context, zmq.DEALER)
+    def _connect(self, address: str, identity: bytes) -> curve.Socket:
+        socket = curve.new_socket(self._context, zmq.DEALER, MAX_MESSAGE_BYTES)
         socket.identity = identity
         socket.connect(address)
         return socket

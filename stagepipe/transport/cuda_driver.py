@@ -41,6 +41,9 @@ class CudaDriver:
         self._call("cuIpcGetMemHandle", ctypes.byref(handle), address)
         return address.value, bytes(handle)
 
+    def free(self, address: int) -> None:
+        self._call("cuMemFree_v2", ctypes.c_uint64(address))
+
     def open(self, handle: bytes) -> int:
         address = ctypes.c_uint64()
         copy = _MemoryHandle.from_buffer_copy(handle)

@@ -41,6 +41,12 @@ class CudaIpcConnector(Connector):
         for block in self._attached.pop(producer, {}).values():
             self._driver.close(block.address)
 
+    def close(self) -> None:
+        for producer in list(self._attached):
+            self.forget(producer)
+        while self._own:
+            self._driver.free(self._own.popitem()[1].address)
+
     def _write(self, slot: int, pieces: packing.Pieces, nbytes: int) -> bytes:
         if slot not in self._own:
             self._own[slot] = self._allocate(nbytes if slot == TRIAL_SLOT else self.slot_bytes)

@@ -77,7 +77,10 @@ def exchange(store_path: str, name: str, deposit: int | None = None) -> int:
     """A new descriptor for `name`, after depositing one if given. The caller closes it."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_TIMEOUT_S)
-        connection.connect(store_path)
+        try:
+            connection.connect(store_path)
+        except FileNotFoundError:
+            raise FileNotFoundError("the front process is on another host") from None
         socket.send_fds(connection, [name.encode()], [] if deposit is None else [deposit])
         _, received, _, _ = socket.recv_fds(connection, 1, 1)
     if not received:

@@ -31,6 +31,15 @@ class ShmConnector(Connector):
     def forget(self, producer: str) -> None:
         self._attached.pop(producer, None)
 
+    def close(self) -> None:
+        self._attached.clear()
+        self._arena = torch.empty(0, dtype=torch.uint8)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def own_bytes(self, parcel: Parcel) -> torch.Tensor:
+        return self._arena[_start_of(parcel) :][: parcel.manifest.nbytes]
+
     def is_mapped(self, parcel: Parcel) -> bool:
         arena = self._attached.get(parcel.producer)
         return arena is not None and _start_of(parcel) + parcel.manifest.nbytes <= arena.numel()

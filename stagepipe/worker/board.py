@@ -34,6 +34,7 @@ class Board:
         self._changed = threading.Condition()
         self._held: dict[int, Task] = {}
         self._waiting: deque[Task] = deque()
+        self._is_closed = False
 
     def attempts(self) -> tuple[int, ...]:
         with self._changed:
@@ -68,10 +69,19 @@ class Board:
         with self._changed:
             self._changed.notify()
 
-    def next_task(self) -> Task:
+    def close(self) -> None:
+        """Drop all work, and take no more."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting)
-            return self._waiting.popleft()
+            self._is_closed = True
+            self._waiting.clear()
+            for task in self._held.values():
+                task.stop = "abort"
+            self._changed.notify()
+
+    def next_task(self) -> Task | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            return self._waiting.popleft() if self._waiting else None
 
     def wait(self, task: Task, condition: Callable[[], object]) -> None:
         with self._changed:

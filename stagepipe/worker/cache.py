@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ from stagepipe.payload.flat import Flat, map_tensors
 from stagepipe.protocol.caching import CacheUse
 from stagepipe.stages.base import Job
 from stagepipe.worker import checkpoint_file
+from stagepipe.worker.folders import SharedFolders
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +25,13 @@ Entry = tuple[Flat, tuple[str, ...], int]
 class KeyedConnector:
     """An entry is a file that is never synced: it is read from memory, outlives its writer, and is safe to evict."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folders: SharedFolders) -> None:
+        self._folders = folders
 
     def load(self, key: str) -> Entry | None:
         try:
-            header, body = checkpoint_file.read(self._folder / key)
+            with self._folders.reading(self._folders.cache / key) as path:
+                header, body = checkpoint_file.read(path)
             return packing.views(header.manifest, body), header.warnings, header.manifest.nbytes
         except (OSError, PayloadError, checkpoint_file.BadCheckpointError):
             return None
@@ -42,8 +43,10 @@ class KeyedConnector:
             return None
         packing.copy_pieces(pieces, body := torch.empty(manifest.nbytes, dtype=torch.uint8))
         header = checkpoint_file.Header(fingerprint=key, job="", link=0, step=0, warnings=warnings, manifest=manifest)
+        path = self._folders.cache / key
         try:
-            checkpoint_file.write(self._folder / key, self._folder / f"{key}.partial", header, body, sync=False)
+            checkpoint_file.write(path, path.with_suffix(".partial"), header, body, sync=False)
+            self._folders.deliver(path)
         except OSError as error:
             logger.warning("could not write to the cache: %s", error)
             return None

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 
@@ -16,6 +15,7 @@ from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
 from stagepipe.worker import checkpoint_file, device
 from stagepipe.worker.chain import Position
+from stagepipe.worker.folders import SharedFolders
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +24,16 @@ _COST_SHARE = 0.015
 
 
 class Checkpoints:
-    def __init__(self, worker: str, setup: Setup, fingerprint: str, report: Callable[[Checkpointed], None]) -> None:
-        self._folder = Path(setup.checkpoint_folder)
-        self._partial = files.partial_checkpoint(Path(setup.work_folder), worker)
+    def __init__(
+        self,
+        worker: str,
+        setup: Setup,
+        folders: SharedFolders,
+        fingerprint: str,
+        report: Callable[[Checkpointed], None],
+    ) -> None:
+        self._folders = folders
+        self._partial = files.partial_checkpoint(folders.work, worker)
         self._pool = setup.pool.name
         self._interval_s = setup.checkpoint_interval_s
         self._fingerprint = fingerprint
@@ -72,11 +79,15 @@ class Checkpoints:
         writing, self._writing = self._writing, None
         return writing is None or writing.result()
 
+    def close(self) -> None:
+        self._writer.shutdown()
+
     def load(self, job: str) -> tuple[Position, tuple[str, ...]] | None:
         """The job's saved position in this pool, and its warnings so far. A checkpoint that is no use is deleted."""
-        path = files.checkpoint_file(self._folder, job, self._pool)
+        path = files.checkpoint_file(self._folders.checkpoints, job, self._pool)
         try:
-            header, body = checkpoint_file.read(path)
+            with self._folders.reading(path) as copy:
+                header, body = checkpoint_file.read(copy)
             if (header.fingerprint, header.job) != (self._fingerprint, job):
                 raise checkpoint_file.BadCheckpointError("it was made with another model or other settings")
             return Position(header.link, header.step, packing.views(header.manifest, body)), header.warnings
@@ -91,9 +102,10 @@ class Checkpoints:
         self, pool: str, header: checkpoint_file.Header, body: torch.Tensor, copied: device.Wait, copy_s: float
     ) -> bool:
         copied()
-        began = time.thread_time()
+        began, path = time.thread_time(), files.checkpoint_file(self._folders.checkpoints, header.job, pool)
         try:
-            checkpoint_file.write(files.checkpoint_file(self._folder, header.job, pool), self._partial, header, body)
+            checkpoint_file.write(path, self._partial, header, body, self._folders.must_sync)
+            self._folders.deliver(path)
         except OSError as error:
             logger.warning("could not write a checkpoint: %s", error, extra={"job": header.job})
             return False

@@ -99,7 +99,7 @@ class Inputs:
         if parcel.index != expected_index:
             raise InputLostError(f"chunk {expected_index} from {parcel.producer} never came")
         try:
-            values = self._connectors[parcel.connector].receive(parcel)
+            values = self._connectors.receive(parcel)
         except _READ_ERRORS as error:
             raise InputLostError(f"cannot read the output of {parcel.producer}: {error}") from None
         # A stream's slot is reused at once, while a stage may keep a chunk for as long as it likes.

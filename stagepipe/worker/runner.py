@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from typing import NoReturn
 
 from stagepipe.worker import failures
 from stagepipe.worker.board import Board, Task
@@ -23,9 +22,10 @@ class Runner:
         self._passes = 0
         """Tasks that have joined ahead of the first in line."""
 
-    def run_forever(self) -> NoReturn:
-        while True:
-            first, self._passes = self._board.next_task(), 0
+    def run(self) -> None:
+        """Until the board is closed."""
+        while first := self._board.next_task():
+            self._passes = 0
             self._tools.memory.reset()
             self._begin(first)
             while self._batch:

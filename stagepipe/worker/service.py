@@ -1,27 +1,25 @@
-"""A worker's life: describe the pool, load it, then answer the front process while the compute thread runs."""
+"""A worker's time in a pipeline: describe the pool, load it, then answer the front process while computing."""
 
-import gc
-import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-import torch
-
-from stagepipe import logs, schema
 from stagepipe.protocol import to_worker
-from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, Phase, Released
+from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, Released
 from stagepipe.transport.connectors import Connectors
-from stagepipe.transport.control import ControlClient
+from stagepipe.transport.control import Control, ControlClient, DisconnectedError
+from stagepipe.transport.tcp import TcpConnector
 from stagepipe.worker.board import Board, Task
 from stagepipe.worker.cache import KeyedConnector
-from stagepipe.worker.chain import Chain, build_links, describe
+from stagepipe.worker.chain import Chain
 from stagepipe.worker.checkpoints import Checkpoints
+from stagepipe.worker.folders import SharedFolders
 from stagepipe.worker.inputs import Inputs
-from stagepipe.worker.memory import PeakMemory, return_free_pages
+from stagepipe.worker.memory import PeakMemory
 from stagepipe.worker.outbox import Outbox
+from stagepipe.worker.resident import Resident
 from stagepipe.worker.runner import Runner
 from stagepipe.worker.task_run import Tools
 from stagepipe.worker.threads import run_or_exit
@@ -29,63 +27,62 @@ from stagepipe.worker.threads import run_or_exit
 M = TypeVar("M", bound=to_worker.Message)
 
 
-def serve(worker: str, address: str) -> None:
+def serve_on_this_host(worker: str, address: str) -> None:
     control = ControlClient(address, worker)
-    run_or_exit(control.send, _serve, worker, control)
+
+    def join() -> None:
+        setup = await_message(control, to_worker.Setup)
+        folders = SharedFolders(*map(Path, (setup.work_folder, setup.cache_folder, setup.checkpoint_folder)))
+        serve(worker, control, setup, Resident(setup), folders)
+
+    run_or_exit(control.send, join)
 
 
-def _serve(worker: str, control: ControlClient) -> NoReturn:
-    setup = _await(control, to_worker.Setup)
-    pool = setup.pool
-    device = _check_device(pool.device)
-    chain = Chain(build_links(pool))
-    if "huggingface_hub" in sys.modules:
-        logs.adopt("huggingface_hub")
-    facts = describe(chain.links)
+def serve(
+    worker: str,
+    control: Control,
+    setup: to_worker.Setup,
+    resident: Resident,
+    folders: SharedFolders,
+    on_ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Once disconnected, it returns or raises DisconnectedError, with nothing held but the weights."""
+    pool, chain, device, facts = setup.pool, resident.chain, resident.device, resident.facts
     control.send(Described(facts))
-
-    load = _await(control, to_worker.Load)
-    control.send(Phase("downloading"))
-    chain.download()
-    control.send(Phase("loading"))
-    chain.load()
-    gc.collect()
-    gc.freeze()  # What is loaded now stays for good, and scanning it again would stall a step.
-    gc.enable()
-    control.send(Phase("warming up"))
-    published = chain.warm_up(load.warm_up)
-    return_free_pages()
+    load = await_message(control, to_worker.Load)
+    published = resident.load(load.warm_up, control.send)
 
     board = Board()
-    connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket)
+    tcp = TcpConnector(worker, facts.slot_bytes, setup.network, load.max_input_bytes) if setup.network else None
+    connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket, tcp)
     outbox = Outbox(control.send)
-    checkpoints = Checkpoints(worker, setup, load.fingerprint, outbox.send)
-    cache = KeyedConnector(Path(setup.cache_folder))
-    listener = _Listener(control, outbox, chain, board, connectors, Inputs(pool, connectors, cache, checkpoints))
+    checkpoints = Checkpoints(worker, setup, folders, load.fingerprint, outbox.send)
+    cache = KeyedConnector(folders)
+    inputs = Inputs(pool, connectors, cache, checkpoints)
+    listener = _Listener(control, outbox, chain, board, connectors, inputs)
     control.send(Loaded(connectors.send_trials(pool.output_connectors), published))
     listen = (control.send, listener.listen, setup.heartbeat_s)
     threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
-    tools = Tools(setup, device, chain, connectors, cache, checkpoints, PeakMemory(device), outbox.send, control.send)
-    Runner(tools, board).run_forever()
+    on_ready()
+    memory = PeakMemory(device)
+    tools = Tools(setup, folders, device, chain, connectors, cache, checkpoints, memory, outbox.send, control.send)
+    Runner(tools, board).run()
+
+    tools.file_thread.shutdown()
+    inputs.thread.shutdown(cancel_futures=True)
+    checkpoints.close()
+    connectors.close()
 
 
-def _await(control: ControlClient, kind: type[M]) -> M:
+def await_message(control: Control, kind: type[M]) -> M:
     while not isinstance(message := control.receive(), kind):
         pass
     return message
 
 
-def _check_device(name: str) -> torch.device:
-    device = torch.device(name)
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
-        found = f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
-        raise schema.FieldError(("devices",), f"{name} cannot be used: {found}")
-    return device
-
-
 class _Listener:
     def __init__(
-        self, control: ControlClient, outbox: Outbox, chain: Chain, board: Board, connectors: Connectors, inputs: Inputs
+        self, control: Control, outbox: Outbox, chain: Chain, board: Board, connectors: Connectors, inputs: Inputs
     ) -> None:
         self._control = control
         self._outbox = outbox
@@ -95,7 +92,13 @@ class _Listener:
         self._inputs = inputs
         self._newest_attempt = 0
 
-    def listen(self, heartbeat_s: float) -> NoReturn:
+    def listen(self, heartbeat_s: float) -> None:
+        try:
+            self._listen(heartbeat_s)
+        except DisconnectedError:
+            self._board.close()
+
+    def _listen(self, heartbeat_s: float) -> NoReturn:
         beat_at = 0.0
         while True:
             attempts, now = self._board.attempts(), time.monotonic()

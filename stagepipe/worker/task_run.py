@@ -1,5 +1,6 @@
 """One task, from its first input to its report."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -10,9 +11,9 @@ from pathlib import Path
 import torch
 
 from stagepipe.payload.flat import Flat, flatten
-from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol import files, from_worker
 from stagepipe.protocol.from_worker import Failed, Finished, Progress, Released
+from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
@@ -23,6 +24,7 @@ from stagepipe.worker.cache import JobCache, KeyedConnector
 from stagepipe.worker.chain import Chain, Position, Stepped, Upcoming
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.device import Stopwatch
+from stagepipe.worker.folders import SharedFolders
 from stagepipe.worker.memory import PeakMemory, return_free_pages
 from stagepipe.worker.output_file import OutputFile
 from stagepipe.worker.previews import Previews
@@ -39,6 +41,7 @@ class Tools:
     """What all of a worker's tasks use."""
 
     setup: Setup
+    folders: SharedFolders
     device: torch.device
     chain: Chain
     connectors: Connectors
@@ -71,7 +74,11 @@ class TaskRun:
         """Does the whole task, stopping before each step that may be shared with others."""
         outcome: Failed | Released | None = None
         try:
-            yield from self._compute()
+            if self.task.assign.image_file:
+                with self._reference_image(self.task.assign.image_file) as self._job.image_file:
+                    yield from self._compute()
+            else:
+                yield from self._compute()
         except StoppedError:
             outcome = Released(self._attempt, time.monotonic() - self._began)
         except Exception as error:
@@ -97,17 +104,28 @@ class TaskRun:
     def _make_job(self) -> Job:
         assign = self.task.assign
         job = Job(assign.job, assign.request, self.task.warnings, assign.low_memory, assign.warm_up, cache=self._cache)
-        job.image_file = Path(assign.image_file) if assign.image_file else None
         if job.request.wants_trajectory:
-            folder = files.checkpoint_file(Path(self._tools.setup.checkpoint_folder), job.id, files.TRAJECTORY)
-            job.trajectory = Trajectory(folder)
+            folders = self._tools.folders
+            job.trajectory = folders.trajectory(files.checkpoint_file(folders.checkpoints, job.id, files.TRAJECTORY))
         return job
+
+    @contextlib.contextmanager
+    def _reference_image(self, name: str) -> Iterator[Path]:
+        with contextlib.ExitStack() as stack:
+            try:
+                path = stack.enter_context(
+                    self._tools.folders.reading(self._tools.folders.checkpoints / Path(name).name)
+                )
+            except OSError as error:
+                raise failures.InputLostError(f"cannot fetch the reference image: {error.strerror}") from None
+            yield path
 
     def _make_file(self) -> OutputFile:
         def on_fragment(end: int) -> None:
+            self._tools.folders.deliver_part(files.output_file(folder, self._attempt, "stream"), end)
             self._send(from_worker.Fragment(self._attempt, end))
 
-        folder, thread = Path(self._tools.setup.work_folder), self._tools.file_thread
+        folder, thread = self._tools.folders.work, self._tools.file_thread
         return OutputFile(folder, self._attempt, self._job, thread, on_fragment if self.task.assign.live else None)
 
     def _compute(self) -> Iterator[Upcoming]:
@@ -186,10 +204,8 @@ class TaskRun:
         index, last = output["meta.chunk_index"], output["meta.last_chunk"]
         if index >= len(slots):
             self._wait(lambda: index - task.consumed < len(slots))
-        # Trials are held only with the next pool. A job that skips it takes the connector that always works.
-        connector = connectors.output if task.assign.next == self._tools.setup.pool.next else connectors["shm"]
-        began = time.monotonic()
-        parcel = connector.send(slots[index % len(slots)], output, index, last)
+        began, had_trials = time.monotonic(), task.assign.next == self._tools.setup.pool.next
+        parcel = connectors.send(slots[index % len(slots)], output, index, last, had_trials)
         self._send_s += time.monotonic() - began
         if last:
             self._last_parcel = parcel
@@ -218,7 +234,7 @@ class TaskRun:
         """For the last pool this runs on the file's thread, so that the next job need not wait for the encoder."""
         if outcome is None:
             try:
-                output = self._file.finish() if self._file else self._last_parcel
+                output = self._finish_file(self._file) if self._file else self._last_parcel
                 assert output is not None
                 outcome = Finished(
                     attempt=self._attempt,
@@ -234,11 +250,19 @@ class TaskRun:
                 outcome = self._failed(error)
         if self._file and not isinstance(outcome, Finished):
             self._file.discard()
+            self._tools.folders.drop_outputs(self._attempt)
+        if self._job.trajectory:
+            self._tools.folders.drop(self._job.trajectory.folder)
         if self._job.trajectory and not isinstance(outcome, Finished):
             # It may have been written after the job's end.
             self._send(from_worker.Checkpointed(self._job.id, files.TRAJECTORY))
         self._send(outcome)
         self._board.remove(self.task)
+
+    def _finish_file(self, file: OutputFile) -> FileFacts:
+        facts = file.finish()
+        self._tools.folders.deliver_outputs(self._attempt)
+        return facts
 
     def _failed(self, error: Exception) -> Failed:
         kind, message = failures.kind_of(error), failures.explain(error)

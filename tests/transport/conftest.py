@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import ctypes
 import os
 import tempfile
@@ -7,7 +8,16 @@ import threading
 import pytest
 import torch
 
+from stagepipe.protocol.to_worker import Network
 from stagepipe.transport.descriptors import DescriptorStore
+from stagepipe.transport.tcp import TcpConnector
+
+KEY = bytes(range(32))
+
+
+def tcp_connector(owner, slot_bytes, key=KEY):
+    network = Network(key=key, bind=("127.0.0.1", 0), front_host="127.0.0.1", timeout_s=60)
+    return contextlib.closing(TcpConnector(owner, slot_bytes, network, slot_bytes))
 
 
 class HostDriver:
@@ -24,6 +34,9 @@ class HostDriver:
     def allocate(self, nbytes):
         block = ctypes.create_string_buffer(nbytes)
         return ctypes.addressof(block), self._export(block)
+
+    def free(self, address):
+        del self._machine[next(key for key, block in self._machine.items() if ctypes.addressof(block) == address)]
 
     def open(self, handle):
         self.opened.append(ctypes.addressof(self._machine[handle]))

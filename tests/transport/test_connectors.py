@@ -17,11 +17,11 @@ from stagepipe import OmniPayload, PayloadError
 from stagepipe.payload import packing
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, HiddenStates
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import Manifest, Parcel, TensorEntry
 from stagepipe.transport.cuda_driver import CudaDriver
 from stagepipe.transport.cuda_ipc import CudaIpcConnector
 from stagepipe.transport.shm import ShmConnector
-from tests.transport.conftest import HostDriver
+from tests.transport.conftest import HostDriver, tcp_connector
 
 SLOT_BYTES = 2**20
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -72,7 +72,7 @@ class SenderProcess:
 
 
 @pytest.fixture(
-    params=["shm", "shm without memfd", "cuda_ipc on the host", pytest.param("cuda_ipc", marks=pytest.mark.gpu)]
+    params=["shm", "shm without memfd", "tcp", "cuda_ipc on the host", pytest.param("cuda_ipc", marks=pytest.mark.gpu)]
 )
 def pair(request, store, monkeypatch):
     owner = next(NAMES)
@@ -82,6 +82,9 @@ def pair(request, store, monkeypatch):
             consumer = CudaIpcConnector("consumer", 0, CudaDriver(last_card))
             yield sender, consumer
             consumer.forget(owner)
+    elif request.param == "tcp":
+        with tcp_connector(owner, SLOT_BYTES) as producer, tcp_connector("consumer", SLOT_BYTES) as consumer:
+            yield producer, consumer
     elif request.param == "cuda_ipc on the host":
         machine = {}
         yield tuple(CudaIpcConnector(name, SLOT_BYTES, HostDriver(machine)) for name in (owner, "consumer"))
@@ -165,6 +168,26 @@ def test_a_parcel_that_points_outside_is_refused(pair):
         consumer.receive(huge)
 
 
+NUMBERS = st.sampled_from([0, 1, 2, 4, 512, 1024, 4096, SLOT_BYTES, 2**31, 2**62, 2**63 - 1, 2**64 - 1])
+KINDS = st.sampled_from([*{name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}, "", "load"])
+tensor_entries = st.builds(TensorEntry, KINDS, st.lists(NUMBERS, max_size=3).map(tuple), NUMBERS, NUMBERS)
+sized_entries = st.builds(lambda kind, count: TensorEntry(kind, (count,), 0, 4), KINDS, st.sampled_from([1, 2, 4]))
+
+
+@settings(suppress_health_check=list(HealthCheck), max_examples=300)
+@given(entry=tensor_entries | sized_entries, nbytes=NUMBERS | st.just(4096), slot=st.just(1) | NUMBERS)
+def test_a_fuzzed_manifest_is_refused_or_reads_within_the_slots(pair, entry, nbytes, slot):
+    producer, consumer = pair
+    parcel = producer.send(1, {"latent": torch.ones(1024)})
+    parcel = msgspec.structs.replace(parcel, slot=slot, manifest=Manifest({"latent": entry}, nbytes))
+    try:
+        tensor = consumer.receive(parcel)["latent"]
+    except PayloadError:
+        return
+    assert tensor.nbytes == entry.nbytes and entry.offset + entry.nbytes <= nbytes <= 3 * SLOT_BYTES
+    assert tensor.nbytes == 0 or len(tensor.view(-1).view(torch.uint8).clone()) == entry.nbytes
+
+
 def test_shm_gives_a_view_that_outlives_its_producer(store):
     store.expect(owner := next(NAMES))
     producer, consumer = (ShmConnector(name, SLOT_BYTES, 2, store.path) for name in (owner, "consumer"))
@@ -204,6 +227,8 @@ def test_cuda_blocks_are_opened_once_and_closed_when_forgotten():
     assert (len(machine), len(driver.opened)) == (1, 1)
     consumer.forget("producer")
     assert driver.opened == []
+    producer.close()
+    assert machine == {}
 
 
 def test_a_card_that_the_consumer_cannot_see_fails_the_trial():

@@ -11,6 +11,7 @@ from stagepipe.stages.base import Job
 from stagepipe.worker import checkpoint_file
 from stagepipe.worker.chain import Chain, Position, build_links
 from stagepipe.worker.checkpoints import Checkpoints
+from stagepipe.worker.folders import SharedFolders
 from tests.support.checkpoints import build_lora, build_wan21, tiny
 from tests.support.stock import SMALL, START, Ours, save_picture
 
@@ -19,13 +20,10 @@ REQUEST = ResolvedRequest(prompt="fox", **SHAPE, num_inference_steps=5, seed=3, 
 
 
 def checkpoints_in(folder, interval_s=0.0):
-    setup = SimpleNamespace(
-        checkpoint_folder=folder,
-        work_folder=folder,
-        pool=SimpleNamespace(name="pool"),
-        checkpoint_interval_s=interval_s,
+    setup = SimpleNamespace(pool=SimpleNamespace(name="pool"), checkpoint_interval_s=interval_s)
+    return Checkpoints(
+        "worker", setup, SharedFolders(folder, folder, folder), "fingerprint", report=lambda message: None
     )
-    return Checkpoints("worker", setup, "fingerprint", report=lambda message: None)
 
 
 @pytest.mark.parametrize(

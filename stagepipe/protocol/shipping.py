@@ -1,0 +1,35 @@
+"""How a worker on another host reads and writes the front process's files, one piece at a time.
+
+A name is an area and a path within it, such as `checkpoints/JOB.denoiser`.
+"""
+
+from msgspec import Struct
+
+from stagepipe.protocol.manifest import Natural
+
+AREAS = WORK, CACHE, CHECKPOINTS = "work", "cache", "checkpoints"
+
+
+class Get(Struct, frozen=True, tag=True):
+    """A folder reads as the names in it, a line each."""
+
+    name: str
+    offset: Natural
+
+
+class Put(Struct, frozen=True, tag=True):
+    """Pieces come in order. Outside the work area, the file appears whole with the last."""
+
+    name: str
+    offset: Natural
+    data: bytes
+    last: bool
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    data: bytes = b""
+    last: bool = True
+    errno: int = 0
+
+
+Request = Get | Put
