@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         QueuedEvent,
         ResetEvent,
         Result,
+        TextEvent,
     )
     from stagepipe.protocol.request import GenerationRequest
     from stagepipe.stages.base import Stage
@@ -52,6 +53,7 @@ __all__ = [
     "Stage",
     "StagepipeError",
     "StartupError",
+    "TextEvent",
     "UnavailableError",
 ]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 import click
+import msgspec
 import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -24,7 +25,7 @@ from stagepipe.protocol.request import GenerationRequest, OutputFormat
 
 
 def run(
-    plan: Plan, output: Path, image: Path | None, inline: bool, log_level: str, log_format: str, **fields: str | None
+    plan: Plan, output: Path, image: Path | None, inline: bool, log_level: str, log_format: str, **fields: object
 ) -> None:
     logs.configure(log_level, log_format)
     request = parse_fields(
@@ -52,10 +53,21 @@ def run(
         result.save(output)
     except OSError as error:
         raise StagepipeError(f"cannot write {output}: {error.strerror}; --seed {result.seed} makes it again") from None
-    shape = f"{result.width}x{result.height}" + (
-        f", {result.num_frames} frames at {result.fps} fps" if result.fps else ""
-    )
-    click.echo(f"Wrote {output}: {shape}, seed {result.seed}")
+    if result.revised_prompt and result.modality != "text":
+        click.echo(f"Revised prompt: {result.revised_prompt!r}")
+    if result.action:
+        click.echo(f"Action: {msgspec.json.encode(result.action).decode()}")
+    click.echo(f"Wrote {output}: {_describe(result)}")
+
+
+def _describe(result: Result) -> str:
+    parts = [
+        result.width and f"{result.width}x{result.height}",
+        result.fps and f"{result.num_frames} frames at {result.fps} fps",
+        result.sample_rate and f"{'mono' if result.channels == 1 else 'stereo'} at {result.sample_rate} Hz",
+        f"seed {result.seed}",
+    ]
+    return ", ".join(str(part) for part in parts if part)
 
 
 async def _through_pools(

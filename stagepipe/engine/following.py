@@ -8,7 +8,7 @@ import re
 from typing import Self
 
 from stagepipe.engine.job_handle import JobHandle
-from stagepipe.protocol.events import ChunkEvent, LiveEvent, Output, ProgressEvent, ResetEvent
+from stagepipe.protocol.events import ChunkEvent, LiveEvent, Output, ProgressEvent, ResetEvent, TextEvent
 from stagepipe.protocol.jobs import Stream
 
 _WHOLE_FILE = "file"
@@ -16,12 +16,13 @@ _PIECE_BYTES = 256 * 1024
 
 
 class Follower:
-    """An async iterator that ends with the job. Previews are made only while it is entered with `with`."""
+    """An async iterator that ends with the job. Previews and text come only while it is entered with `with`."""
 
     def __init__(self, job: JobHandle, previews: bool = True, chunks: bool = True, cursor: str = "") -> None:
         self._job = job
         self._wants_previews, self._wants_chunks = previews, chunks
         self._progress: ProgressEvent | None = None
+        self._text = ""
         self._previews_seen = max(job.previews_made - 1, 0)
         found = re.fullmatch(r"([\w-]+):([0-9]{1,9})", cursor)
         self._token, self._chunks_seen = (found[1], int(found[2])) if found else ("start", 0)
@@ -64,6 +65,10 @@ class Follower:
         if self._chunks_seen and not job.record.failure and (stream is None or stream.token != self._token):
             self._chunks_seen = 0
             return ResetEvent(job.record.id)
+        # A retry writes the same text again, and there is nothing new until it has caught up.
+        if self._wants_previews and job.text != self._text and job.text.startswith(self._text):
+            delta, self._text = job.text.removeprefix(self._text), job.text
+            return TextEvent(job.record.id, delta, job.text)
         if self._wants_previews and (unseen := min(job.previews_made - self._previews_seen, len(job.previews))):
             self._previews_seen = job.previews_made - unseen + 1
             return job.previews[-unseen]

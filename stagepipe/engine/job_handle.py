@@ -25,6 +25,8 @@ class JobHandle:
     latest: ProgressEvent | None = None
     previews: deque[PreviewEvent] = field(default_factory=lambda: deque(maxlen=_RECENT_PREVIEWS))
     previews_made: int = 0
+    text: str = ""
+    """The revised prompt so far."""
     stream: Stream | None = None
     watchers: int = 0
     has_had_listener: bool = False

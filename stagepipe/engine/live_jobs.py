@@ -24,7 +24,7 @@ from stagepipe.engine.store import JobStore
 from stagepipe.engine.vitals import Vitals
 from stagepipe.protocol import files
 from stagepipe.protocol.events import Output, PreviewEvent, ProgressEvent
-from stagepipe.protocol.from_worker import Fragment, Preview
+from stagepipe.protocol.from_worker import Fragment, Preview, Text
 from stagepipe.protocol.jobs import Failure, FileFacts, JobRecord, JobState, Stream, Usage, state_after
 from stagepipe.scheduler import commands, events
 
@@ -164,7 +164,11 @@ class LiveJobs:
                     self.recent.note(job, job.timeline)
             case commands.JobProgressed():
                 self._on_progress(job, index, news)
-            case commands.JobShowed(_, output):
+            case commands.JobShowed(_, Text() as text):
+                if index == 0:
+                    job.text = text.text
+                    job.record.revised_prompt = text.text if text.is_whole else None
+            case commands.JobShowed(_, Preview() | Fragment() as output):
                 self._on_live_output(job, output)
             case commands.JobRetried(_, cause):
                 job.record.usage.attempts += 1

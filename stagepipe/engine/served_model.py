@@ -50,7 +50,9 @@ class ServedModel:
         """Only there: what a later pool makes also depends on its input."""
         first = next(name for name in self.facts if name not in self.admission.skipped_pools(request))
         rules = self._cache_rules.get(first)
-        return rules is not None and rules.is_whole_output and not (rules.unless and getattr(request, rules.unless))
+        if rules is None or request.enhance_prompt:
+            return False
+        return rules.is_whole_output and not (rules.unless and getattr(request, rules.unless))
 
     def step_limit_s(self, request: ResolvedRequest) -> float:
         """Attention is quadratic in a clip's size, so the limit is too, above the default size."""

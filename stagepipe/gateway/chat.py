@@ -1,4 +1,4 @@
-"""/v1/chat/completions: the last user message is the prompt, and the answer is media."""
+"""/v1/chat/completions: the last user message is the prompt, and the answer is media, or the rewritten prompt."""
 
 from typing import Any, Literal
 
@@ -11,14 +11,17 @@ from stagepipe.engine.following import Follower
 from stagepipe.engine.job_handle import JobHandle
 from stagepipe.errors import RequestError
 from stagepipe.gateway import results, views
-from stagepipe.gateway.bodies import parse_json, read_fields
+from stagepipe.gateway.bodies import read_fields
 from stagepipe.gateway.embedding import Embedder
-from stagepipe.gateway.fields import as_object, parse_request
+from stagepipe.gateway.fields import parse_request, take_fields
+from stagepipe.gateway.replies import HttpError
 from stagepipe.gateway.requests import ChatBody, Conversation, MessagePart, Url
 from stagepipe.gateway.route import EVENTS, Route
 from stagepipe.gateway.sse import event_stream
-from stagepipe.protocol.admission import parse_fields
-from stagepipe.protocol.request import FORMATS, Modality
+from stagepipe.protocol.events import TextEvent
+from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.outputs import cannot_make
+from stagepipe.protocol.request import Modality
 
 
 class MediaPart(Struct, omit_defaults=True):
@@ -27,21 +30,35 @@ class MediaPart(Struct, omit_defaults=True):
     video_url: Url | None = None
 
 
+class Sound(Struct):
+    id: str
+    data: str
+    expires_at: int
+    """At once, since a later message cannot refer to it."""
+    transcript: str = ""
+
+
 class Answer(Struct):
-    content: list[MediaPart]
+    content: str | list[MediaPart] | None = None
+    audio: Sound | None = None
     role: Literal["assistant"] = "assistant"
 
 
 class Choice(Struct):
     message: Answer
     index: int = 0
-    finish_reason: Literal["stop"] = "stop"
+    finish_reason: Literal["stop", "length"] = "stop"
+
+
+class PromptTokens(Struct):
+    cached_tokens: int
 
 
 class TokenUsage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    total_tokens: int = 0
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokens
 
 
 class ChatCompletion(views.Summary, kw_only=True):
@@ -60,36 +77,35 @@ class Chat:
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
-        conversation = _take_conversation(fields)
+        conversation = take_fields(fields, Conversation, json_text=True)
         modality = self._modality(conversation.modalities)
-        fields.pop("response_format", None)  # In chat it is about text.
+        fields.pop("response_format", None)  # In chat it is about JSON.
+        if modality == "audio" and conversation.audio and conversation.audio.format:
+            fields["output_format"] = conversation.audio.format.removesuffix("16")
         parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], self._engine)
         results.refuse_trajectory(parsed.submission.request)
         async with results.attended(self._engine, request, parsed.submission) as job:
             if parsed.envelope.stream:
                 return await _stream(request, job)
-            choices = [Choice(Answer(await _parts(embedder := Embedder(), job)))]
-            summary = views.summary_of(job.record)
-            completion = ChatCompletion(**summary, id=_id_of(job), choices=choices, usage=TokenUsage())
+            record = (await results.succeeded(job)).record
+            embedder = Embedder()
+            choices = [_choice(embedder, job, index) for index in range(_count_choices(record))]
+            completion = ChatCompletion(
+                **views.summary_of(record), id=_id_of(job), choices=choices, usage=_usage(record)
+            )
             return results.embedding_reply(embedder, completion, job)
 
     def _modality(self, asked: list[str] | None) -> Modality:
         """Clients add "text" to what they really want, so it is let pass beside a medium."""
-        tasks = self._engine.require_ready().admission.rules.tasks
-        possible = [name for name in FORMATS if any(task.endswith(name) for task in tasks)]
-        wanted = {*(asked or possible[:1])} - {"text"}
-        for name in possible:
-            if wanted == {name}:
+        admission = self._engine.require_ready().admission
+        wanted = {*(asked or admission.modalities[:1])}
+        if "video" in wanted and admission.rules.makes_sound:
+            wanted.discard("audio")
+        for name in admission.modalities:
+            if (wanted - {"text"} or wanted) == {name}:
                 return name
-        message = f"modalities: {schema.show(asked)} cannot be made; this model makes one of: {', '.join(possible)}"
-        raise RequestError(message, param="modalities", code="unsupported_parameter")
-
-
-def _take_conversation(fields: dict[str, Any]) -> Conversation:
-    extra = fields["extra_body"] = as_object(fields.get("extra_body"), "extra_body")
-    own = {name: fields.pop(name, extra.pop(name, None)) for name in Conversation.__struct_fields__}
-    decoded = {name: parse_json(value, name) if isinstance(value, str) else value for name, value in own.items()}
-    return parse_fields(Conversation, decoded, unknown=[])
+        what = schema.show(asked) + (" at once" if wanted <= {*admission.modalities} else "")
+        raise cannot_make("modalities", what, admission.modalities)
 
 
 def _last_user_message(conversation: Conversation) -> dict[str, object]:
@@ -111,17 +127,42 @@ def _id_of(job: JobHandle) -> str:
     return f"chatcmpl-{job.record.id}"
 
 
-async def _parts(embedder: Embedder, job: JobHandle) -> list[MediaPart]:
-    asked = (await results.succeeded(job)).record.request
+def _count_choices(record: JobRecord) -> int:
+    """Pictures and clips are the parts of one message, but a message holds only one text or sound."""
+    return record.request.n if record.request.modality in ("text", "audio") else 1
+
+
+def _choice(embedder: Embedder, job: JobHandle, index: int) -> Choice:
+    record, asked, file = job.record, job.record.request, job.record.files[index]
+    if file.tokens:
+        return Choice(Answer(file.revised_prompt), index, "length" if file.tokens.is_cut else "stop")
+    if asked.modality == "audio":
+        sound = Sound(record.part(index), results.embedded_output(embedder, job, index), int(record.ended_at or 0))
+        return Choice(Answer(audio=sound), index)
     prefix = f"data:{views.MEDIA_TYPES[asked.output_format]};base64,"
-    urls = [Url(prefix + results.embedded_output(embedder, job, index)) for index in range(asked.n)]
+    urls = [Url(prefix + results.embedded_output(embedder, job, output)) for output in range(asked.n)]
     if asked.modality == "image":
-        return [MediaPart("image_url", image_url=url) for url in urls]
-    return [MediaPart("video_url", video_url=url) for url in urls]
+        return Choice(Answer([MediaPart("image_url", image_url=url) for url in urls]))
+    return Choice(Answer([MediaPart("video_url", video_url=url) for url in urls]))
+
+
+def _usage(record: JobRecord) -> TokenUsage:
+    counts = [file.tokens for file in record.files if file.tokens]
+    prompt, cached = (counts[0].prompt, counts[0].cached) if counts else (0, 0)
+    written = sum(count.written for count in counts)
+    return TokenUsage(prompt, written, prompt + written, PromptTokens(cached))
+
+
+def _rest_of(answer: Answer, sent: str) -> dict[str, object]:
+    if not isinstance(answer.content, str):
+        return {"audio": answer.audio} if answer.audio else {"content": answer.content}
+    if not answer.content.startswith(sent):
+        raise HttpError(500, "stage_error", "the job was tried again on other hardware, and wrote another text there")
+    return {"content": answer.content.removeprefix(sent)}
 
 
 async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
-    record = job.record
+    record, modality = job.record, job.record.request.modality
     head = {
         "id": _id_of(job),
         "object": "chat.completion.chunk",
@@ -129,17 +170,26 @@ async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
         "model": record.model,
     }
 
-    def chunk(delta: dict[str, object], finish_reason: str | None = None, **extra: object) -> dict[str, object]:
-        return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}], **extra}
+    def chunk(delta: dict[str, object], index: int = 0, finish_reason: str | None = None, **extra: Any) -> object:
+        return {**head, "choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}], **extra}
 
-    async with event_stream(request) as stream:
-        # With `content: ""` here, the SDK's helper would join strings and lose the list that follows.
-        await stream.send(chunk({"role": "assistant"}))
-        progress = -1
-        async for _ in Follower(job, previews=False, chunks=False):
-            if job.record.progress > progress:
-                await stream.send(chunk({}, progress=(progress := job.record.progress)))
-        parts = await _parts(embedder := Embedder(), job)
-        await stream.send(chunk({"content": parts}, modality=record.request.modality), embedder=embedder)
-        await stream.send(chunk({}, "stop", **views.summary_of(job.record), usage=TokenUsage()))
+    with Follower(job, previews=modality == "text", chunks=False) as follower:
+        async with event_stream(request) as stream:
+            for index in range(count := _count_choices(record)):
+                # With `content: ""` here, the SDK's helper would join strings and lose a list that follows.
+                await stream.send(chunk({"role": "assistant"}, index))
+            progress, sent = -1, ""
+            async for event in follower:
+                if isinstance(event, TextEvent):
+                    await stream.send(chunk({"content": event.delta}, modality=modality))
+                    sent = event.text
+                elif modality != "text" and job.record.progress > progress:
+                    await stream.send(chunk({}, progress=(progress := job.record.progress)))
+            record = (await results.succeeded(job)).record
+            for index in range(count):
+                choice = _choice(embedder := Embedder(), job, index)
+                rest = _rest_of(choice.message, "" if index else sent)
+                await stream.send(chunk(rest, index, modality=modality), embedder=embedder)
+                summary = views.summary_of(record) | {"usage": _usage(record)} if index == count - 1 else {}
+                await stream.send(chunk({}, index, choice.finish_reason, **summary))
     return stream.response

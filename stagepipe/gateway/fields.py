@@ -22,7 +22,12 @@ from stagepipe.protocol.rules import ModelRules
 _GROUPS = ("extra_body", "video_params", "extra_params")
 """Their fields count as top-level ones, unless the top level has them too."""
 
-_ALIASES = {"num_outputs_per_prompt": "n", "sample_solver": "sampler", "cfg_scale": "true_cfg_scale"}
+_ALIASES = {
+    "num_outputs_per_prompt": "n",
+    "sample_solver": "sampler",
+    "cfg_scale": "true_cfg_scale",
+    "max_completion_tokens": "max_tokens",
+}
 _LORA_ALIASES = {
     "lora_name": "name",
     "adapter": "name",
@@ -47,7 +52,6 @@ class _Unsupported(Struct):
     """Known fields that nothing here can honour. Each one's default is the value that asks for nothing."""
 
     frame_interpolation_scale: float = 1
-    enhance_prompt: bool = False
     background: str = "opaque"
 
 
@@ -86,6 +90,15 @@ async def parse_request(
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
     return ParsedRequest(Submission(request, warnings), envelope)
+
+
+def take_fields(fields: dict[str, Any], cls: type[schema.T], json_text: bool = False) -> schema.T:
+    """Removes a route's own fields, from the top level or `extra_body`. In a form, objects are `json_text`."""
+    extra = fields["extra_body"] = as_object(fields.get("extra_body"), "extra_body")
+    own = {name: fields.pop(name, extra.pop(name, None)) for name in cls.__struct_fields__}
+    if json_text:
+        own = {name: parse_json(value, name) if isinstance(value, str) else value for name, value in own.items()}
+    return parse_fields(cls, own, unknown=[])
 
 
 def _flatten(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:

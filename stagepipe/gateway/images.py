@@ -120,7 +120,7 @@ async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> 
             await results.succeeded(job)
             for index in range(asked.n):
                 output = results.embedded_output(embedder := Embedder(), job, index)
-                summary = views.summary_of(job.record) | {"seed": asked.seed + index, "usage": _NO_TOKENS}
+                summary = views.summary_of(job.record) | views.own_to_output(job.record, index) | {"usage": _NO_TOKENS}
                 done = {"type": "image_generation.completed", "b64_json": output, **common, **summary}
                 await stream.send(done, embedder=embedder)
     return stream.response

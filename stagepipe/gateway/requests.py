@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from stagepipe.protocol.request import Settings
+from stagepipe.protocol.request import Modality, Settings
 
 Prompt = Annotated[str, Meta(min_length=1)]
+SoundFormat = Literal["wav", "flac", "mp3", "opus", "pcm", "npy"]
 
 
 class ImageReference(Struct):
@@ -43,6 +44,11 @@ class ImageBody(_Prompted, frozen=True, kw_only=True):
     partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
+class AudioBody(_Generation, frozen=True, kw_only=True):
+    input: Prompt
+    response_format: SoundFormat = "wav"
+
+
 class Url(Struct):
     url: str
 
@@ -58,12 +64,20 @@ class Message(Struct):
     content: str | list[MessagePart] | None = None
 
 
+class AudioOptions(Struct):
+    """OpenAI's clients also send a `voice`, which means nothing here."""
+
+    format: Literal[SoundFormat, "pcm16"] | None = None
+
+
 class Conversation(Struct):
     messages: Annotated[list[Message], Meta(min_length=1)]
     modalities: list[str] | None = None
+    audio: AudioOptions | None = None
 
 
 class ChatBody(_Generation, frozen=True, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
-    modalities: list[Literal["video", "image", "text"]] | None = None
+    modalities: list[Modality] | None = None
+    audio: AudioOptions | None = None
     stream: bool = False

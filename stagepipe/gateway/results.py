@@ -31,8 +31,6 @@ class DataItem(Struct, kw_only=True):
 
 class DataReply(views.Summary, kw_only=True):
     data: list[DataItem]
-    action: Action | None
-    """The first output's."""
 
 
 def idempotency_key(request: web.Request) -> bytes | None:
@@ -64,9 +62,9 @@ def refuse_trajectory(request: GenerationRequest) -> None:
             raise RequestError(message, param=name, code="unsupported_parameter")
 
 
-def refuse_several_files(request: GenerationRequest) -> None:
+def refuse_several_files(request: GenerationRequest, advice: str = "set response_format to b64_json") -> None:
     if (request.n or 1) > 1:
-        raise RequestError(f"n: one file cannot hold {request.n} outputs; set response_format to b64_json", param="n")
+        raise RequestError(f"n: one file cannot hold {request.n} outputs; {advice}", param="n")
 
 
 async def succeeded(job: JobHandle) -> JobHandle:
@@ -95,11 +93,11 @@ def base64_reply(job: JobHandle) -> web.Response:
 
 
 def data_item(record: JobRecord, index: int, b64_json: str | None = None, url: str | None = None) -> DataItem:
-    return DataItem(b64_json=b64_json, url=url, seed=record.request.seed + index, action=record.files[index].action)
+    return DataItem(b64_json=b64_json, url=url, **views.own_to_output(record, index))
 
 
 def data_reply(record: JobRecord, items: list[DataItem]) -> DataReply:
-    return DataReply(**views.summary_of(record), data=items, action=items[0].action)
+    return DataReply(**views.summary_of(record), data=items)
 
 
 def file_reply(job: JobHandle) -> web.Response:

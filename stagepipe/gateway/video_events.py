@@ -10,7 +10,7 @@ from stagepipe.engine.job_handle import JobHandle
 from stagepipe.gateway.replies import failure_error
 from stagepipe.gateway.sse import event_stream
 from stagepipe.gateway.views import Video
-from stagepipe.protocol.events import ChunkEvent, LiveEvent, PreviewEvent, ProgressEvent
+from stagepipe.protocol.events import ChunkEvent, LiveEvent, PreviewEvent, ProgressEvent, TextEvent
 from stagepipe.protocol.jobs import JobRecord
 
 
@@ -34,6 +34,8 @@ def _details(event: LiveEvent) -> dict[str, object]:
             return {"progress": event.progress, "stage": event.stage, "step": event.step, "steps": event.steps}
         case PreviewEvent(_, progress, picture):
             return {"progress": progress, "output_format": picture.format, "b64_json": picture.data}
+        case TextEvent(_, delta, text):
+            return {"delta": delta, "text": text}
         case ChunkEvent(_, chunk):
             return {"index": chunk.chunk_index, "b64_json": chunk.data}
     return {}

@@ -22,8 +22,11 @@ MEDIA_TYPES = {
     "mp3": "audio/mpeg",
     "opus": "audio/ogg",
     "pcm": "audio/pcm",
+    "txt": "text/plain; charset=utf-8",
     "trajectory": "application/octet-stream",
 }
+_LONGEST_HEADER = 3000
+"""Proxies commonly refuse a reply with more than 4 kB of headers."""
 
 Status = Literal["queued", "in_progress", "completed", "failed"]
 # The SDK stops polling at any other status.
@@ -69,6 +72,7 @@ class Video(Struct, kw_only=True):
     seconds: str
     size: str
     prompt: str
+    revised_prompt: str | None
     error: VideoError | None
     remixed_from_video_id: str | None
     seed: int
@@ -124,6 +128,7 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         seconds=f"{shape.num_frames / shape.fps:g}",
         size=size_of(record),
         prompt=request.prompt,
+        revised_prompt=record.revised_prompt,
         error=VideoError(record.failure.code, without_paths(record.failure.message)) if record.failure else None,
         seed=request.seed,
         fps=shape.fps,
@@ -152,13 +157,16 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
 
 
 class Summary(Struct, kw_only=True):
-    """What every reply that carries a result says about it."""
+    """What every reply that carries a result says about it, or about its first output."""
 
     created: int
     model: str
-    size: str
+    size: str | None
+    sample_rate: int | None
     output_format: str
     seed: int
+    revised_prompt: str | None
+    action: Action | None
     warnings: list[str]
     stage_durations: dict[str, float]
     peak_memory_mb: float
@@ -170,14 +178,20 @@ def summary_of(record: JobRecord) -> dict[str, Any]:
     return {
         "created": int(record.created_at),
         "model": record.model,
-        "size": size_of(record),
+        "size": size_of(record) if record.files[0].width else None,
+        "sample_rate": record.files[0].sample_rate,
         "output_format": record.request.output_format,
-        "seed": record.request.seed,
+        **own_to_output(record, 0),
         "warnings": record.warnings,
         "stage_durations": stage_durations(record),
         "peak_memory_mb": round(record.usage.peak_memory_mb, 1),
         "metrics": metrics_of(record),
     }
+
+
+def own_to_output(record: JobRecord, index: int) -> dict[str, Any]:
+    file = record.files[index]
+    return {"seed": record.request.seed + index, "revised_prompt": file.revised_prompt, "action": file.action}
 
 
 def metrics_of(record: JobRecord) -> Metrics:
@@ -221,4 +235,6 @@ def result_headers(record: JobRecord, index: int = 0) -> dict[str, str]:
     }
     if (file := record.files[index]).sample_rate:
         headers |= {"X-Sample-Rate": str(file.sample_rate), "X-Channels": str(file.channels)}
+    if file.revised_prompt and len(revised := json.dumps(file.revised_prompt)) <= _LONGEST_HEADER:
+        headers["X-Revised-Prompt"] = revised
     return headers | ({"X-Warnings": json.dumps(record.warnings)} if record.warnings else {})

@@ -37,6 +37,17 @@ class Media(Struct, kw_only=True):
     sample_rate: int | None = None
 
 
+class Tokens(Struct, kw_only=True):
+    """What a language model read and wrote."""
+
+    prompt: int | None = None
+    cached: int | None = None
+    """Those of `prompt` that it did not have to read."""
+    written: int | None = None
+    is_cut: bool | None = None
+    """A limit ended the text."""
+
+
 class PayloadMeta(Struct, kw_only=True):
     """Set by the runtime. A payload that is not streamed is chunk 0 and the last."""
 
@@ -58,5 +69,8 @@ class OmniPayload(Struct, kw_only=True):
     media: Media = field(default_factory=Media)
     action: Tensor | None = None
     """From the last stage, in any chunk. It is reported with the job, so it may hold 32,768 values at most."""
+    revised_prompt: str | None = None
+    """For a job with `enhance_prompt`. The runtime carries it on, as the `job.request.prompt` of later stages."""
+    tokens: Tokens = field(default_factory=Tokens)
     cache: dict[str, Any] = {}
     meta: PayloadMeta = field(default_factory=PayloadMeta)

@@ -12,8 +12,8 @@ from stagepipe import schema
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol import support
 from stagepipe.protocol.arguments import resolve_arguments
-from stagepipe.protocol.outputs import as_modality, choose_modality
-from stagepipe.protocol.request import GenerationRequest, Limits, Lora, LoraFile, ResolvedRequest, Settings
+from stagepipe.protocol.outputs import as_modality, as_text, choose_modality
+from stagepipe.protocol.request import GenerationRequest, Limits, Lora, LoraFile, Modality, ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, PoolFacts
 
 _LARGEST_SEED = 2**64 - 1
@@ -58,7 +58,9 @@ class Admission:
         self._layered = _merge([rules.defaults, rules.checkpoint_defaults, defaults])
         self._pools = pools
         self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
-        self.modalities = rules.modalities
+        self.modalities: tuple[Modality, ...] = rules.modalities
+        if "enhance_prompt" in self._offers:
+            self.modalities += ("text",)
         try:
             layered = dict(self._layered)
             support.drop_neutral_sampling_fields(layered, rules)
@@ -88,14 +90,16 @@ class Admission:
         warnings: list[str] = []
         values: dict[str, Any] = _merge([request], self._layered) | {"has_image": image_size is not None}
         modality = choose_modality(request, self.modalities)
+        values.setdefault("seed", secrets.randbits(32))
+        if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
+            raise _invalid("seed", f"{schema.show(values['seed'])} is too large; no output's may pass {_LARGEST_SEED}")
+        if modality == "text":
+            return as_text(values, request, self.usual_job)
         support.drop_neutral_sampling_fields(values, self.rules)
         values = as_modality(values, modality)
         if image_size and modality != "audio" and not (_size_of(request) or request.width or request.height):
             values["width"], values["height"] = self._size_like(image_size)
         values = self._shape(values, warnings) | {"loras": self._loras(values)}
-        values.setdefault("seed", secrets.randbits(32))
-        if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
-            raise _invalid("seed", f"{schema.show(values['seed'])} is too large; no output's may pass {_LARGEST_SEED}")
         resolved = _build(values, self.rules)
         support.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
@@ -103,7 +107,12 @@ class Admission:
         return resolved, warnings + support.ignored_fields(request, resolved)
 
     def skipped_pools(self, job: ResolvedRequest) -> frozenset[str]:
-        return frozenset(name for name, pool in self._pools.items() if pool.only_if and not getattr(job, pool.only_if))
+        skipped, has_ended = set(), False
+        for name, pool in self._pools.items():
+            if has_ended or (pool.only_if and not getattr(job, pool.only_if)):
+                skipped.add(name)
+            has_ended |= job.modality == "text" and "enhance_prompt" in pool.offers
+        return frozenset(skipped)
 
     def _loras(self, values: Mapping[str, Any]) -> tuple[LoraFile, ...]:
         wanted = values.get("lora", [])

@@ -37,7 +37,7 @@ class CacheUse(Struct, frozen=True):
 def uses_of(
     rules: Mapping[str, CacheRules], fingerprint: str, request: ResolvedRequest
 ) -> dict[str, tuple[CacheUse, ...]]:
-    """By pool."""
+    """By pool. A revised prompt is not known in advance, so nothing that is made from one is kept."""
 
     def use(pool: str, name: str, entry: CacheEntry) -> CacheUse:
         parts = [fingerprint, pool, name, request.loras, *(getattr(request, field) for field in entry.depends_on)]
@@ -48,6 +48,7 @@ def uses_of(
             use(pool, name, entry)
             for name, entry in its_rules.entries.items()
             if entry.only_if is None or getattr(request, entry.only_if)
+            if not (request.enhance_prompt and "prompt" in entry.depends_on)
         )
         for pool, its_rules in rules.items()
     }

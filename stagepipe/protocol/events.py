@@ -58,6 +58,7 @@ class Result(Output, frozen=True, kw_only=True):
     trajectory: bytes | None = None
     """A safetensors file."""
     action: Action | None = None
+    revised_prompt: str | None = None
     _others: tuple["Result", ...] = ()
 
     @property
@@ -78,6 +79,7 @@ def result_of(record: JobRecord, read: Callable[[str], bytes]) -> Result:
             sample_rate=file.sample_rate,
             channels=file.channels,
             action=file.action,
+            revised_prompt=file.revised_prompt,
             fps=file.fps if request.modality == "video" else None,
             job_id=record.id,
             seed=request.seed + index,
@@ -117,6 +119,15 @@ class PreviewEvent(Struct, frozen=True):
     output: Output
 
 
+class TextEvent(Struct, frozen=True):
+    """More of the revised prompt. `text` is all of it so far."""
+
+    type: ClassVar[str] = "text"
+    job_id: str
+    delta: str
+    text: str
+
+
 class ChunkEvent(Struct, frozen=True):
     """The next piece of the clip. Joined in order, from `output.chunk_index` 0, the pieces are a playable MP4."""
 
@@ -138,5 +149,5 @@ class CompletedEvent(Struct, frozen=True):
     result: Result
 
 
-LiveEvent = ProgressEvent | PreviewEvent | ChunkEvent | ResetEvent
+LiveEvent = ProgressEvent | PreviewEvent | TextEvent | ChunkEvent | ResetEvent
 Event = QueuedEvent | LiveEvent | CompletedEvent

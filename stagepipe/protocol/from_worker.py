@@ -119,6 +119,14 @@ class Preview(Message, frozen=True):
     height: int
 
 
+class Text(Message, frozen=True):
+    """The revised prompt so far. All of it each time, so that a listener may come at any point."""
+
+    attempt: int
+    text: str
+    is_whole: bool = False
+
+
 class Fragment(Message, frozen=True):
     """The attempt's stream file now holds whole fragments up to this offset."""
 
@@ -151,7 +159,7 @@ class Released(Message, frozen=True):
     seconds: float = 0.0
 
 
-TaskReport = Progress | Chunk | Consumed | Preview | Fragment | Finished | Failed | Released
+TaskReport = Progress | Chunk | Consumed | Preview | Text | Fragment | Finished | Failed | Released
 WorkReport = TaskReport | Heartbeat | Checkpointed
 
 

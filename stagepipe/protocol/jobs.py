@@ -51,6 +51,13 @@ class Action(Struct, frozen=True):
     dtype: str
 
 
+class TokenCounts(Struct, frozen=True):
+    prompt: int = 0
+    cached: int = 0
+    written: int = 0
+    is_cut: bool = False
+
+
 class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
     """What was really written. What the file does not have is 0 or None."""
 
@@ -63,6 +70,9 @@ class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
     sample_rate: int | None = None
     channels: int | None = None
     action: Action | None = None
+    revised_prompt: str | None = None
+    tokens: TokenCounts | None = None
+    """Of an output that is text."""
 
 
 class Stream(Struct):
@@ -99,6 +109,8 @@ class JobRecord(Struct, kw_only=True):
     image_bytes: int = 0
     remixed_from: str | None = None
     usage: Usage = field(default_factory=Usage)
+    revised_prompt: str | None = None
+    """The first output's, from when it is known."""
 
     def part(self, index: int) -> str:
         """Each output is a job of its own to the scheduler, under this id."""

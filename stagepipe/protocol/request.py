@@ -11,12 +11,13 @@ Size = Annotated[
     str,
     Meta(pattern=r"^\s*(auto|[0-9]{1,9}\s*[xX*]\s*[0-9]{1,9})\s*$", extra={"expected": "WIDTHxHEIGHT or 'auto'"}),
 ]
-Modality = Literal["video", "image", "audio"]
-OutputFormat = Literal["mp4", "npy", "png", "jpeg", "webp", "wav", "flac", "mp3", "opus", "pcm"]
+Modality = Literal["video", "image", "audio", "text"]
+OutputFormat = Literal["mp4", "npy", "png", "jpeg", "webp", "wav", "flac", "mp3", "opus", "pcm", "txt"]
 FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
     "video": ("mp4", "npy"),
     "image": ("png", "jpeg", "webp", "npy"),
     "audio": ("wav", "flac", "mp3", "opus", "pcm", "npy"),
+    "text": ("txt",),
 }
 """The first of each is its default."""
 ArgumentValue = bool | int | float | str
@@ -69,6 +70,9 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Values for the model's own arguments, which `ModelRules.arguments` lists."""
     lora: list[Lora] | Lora | None = None
     n: Annotated[int, Meta(ge=1, le=10)] | None = None
+    enhance_prompt: bool | None = None
+    max_tokens: Count | None = None
+    """Of the rewritten prompt."""
     enable_frame_interpolation: bool | None = None
     frame_interpolation_exp: Annotated[int, Meta(ge=1, le=3)] | None = None
     frame_interpolation_model_path: str | None = None
@@ -89,7 +93,10 @@ class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True)
 
     prompt: str
     modality: Modality | None = None
-    """By default the first of video, image and audio that the model makes and that `output_format` can hold."""
+    """By default the first of video, image and audio that the model makes and that `output_format` can hold.
+
+    Text is the rewritten prompt, and nothing is made from it.
+    """
     image: bytes | None = None
     """The reference image's file, as it was saved."""
 
@@ -135,6 +142,8 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     audio_length: float | None = None
     arguments: dict[str, ArgumentValue] = {}
     """Every one of `ModelRules.arguments`."""
+    enhance_prompt: bool = False
+    max_tokens: int | None = None
 
     @property
     def duration_s(self) -> float:
@@ -167,6 +176,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     def asked_again(self) -> dict[str, object]:
         """The fields of a GenerationRequest that resolves to this video, less the image and the deadline."""
         unused = ["output_compression", *["video_codec_options"] * (self.output_format != "mp4")]
+        unused += ["max_tokens"] * (not self.enhance_prompt)
         fields = {
             name: value for name, value in to_builtins(self).items() if name in GenerationRequest.__struct_fields__
         }

@@ -42,6 +42,8 @@ def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str
             raise _unsupported("lora", "this model takes no adapters")
         if lora.expert is not None:
             _choose("lora", lora.expert, rules.experts, "expert ")
+    if job.enhance_prompt and "enhance_prompt" not in offers:
+        raise _unsupported("enhance_prompt", "this server's config has no rewriter stage")
     if job.enable_frame_interpolation:
         if "enable_frame_interpolation" not in offers:
             raise _unsupported("enable_frame_interpolation", "this server's config has no interpolator stage")
@@ -65,6 +67,7 @@ def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
         (("negative_prompt", "guidance_scale_2"), unguided, not job.is_guided),
         (("frame_interpolation_model_path",), off, is_off),
         (("frame_interpolation_exp",), off, is_off and job.frame_interpolation_exp > 1),
+        (("max_tokens",), "enhance_prompt is not set", not job.enhance_prompt),
         (("fps",), "the output is an image", job.modality == "image"),
         (("video_codec_options",), "the output is no MP4", job.output_format != "mp4"),
         (("output_compression",), "the output is neither JPEG nor WebP", job.output_format not in ("jpeg", "webp")),

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from stagepipe.protocol.from_worker import Fragment, Preview
+from stagepipe.protocol.from_worker import Fragment, Preview, Text
 from stagepipe.protocol.jobs import Failure, FileFacts, Usage
 from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop, Watch
 
@@ -74,7 +74,7 @@ class JobShowed(Struct, frozen=True):
     """Live output from an attempt that is still current."""
 
     job: str
-    output: Preview | Fragment
+    output: Preview | Text | Fragment
 
 
 class JobRetried(Struct, frozen=True):

@@ -29,7 +29,7 @@ class TaskReports:
             case reports.Chunk():
                 self._mark_started(task)
                 self._on_parcel(task, message.parcel)
-            case reports.Preview() | reports.Fragment():
+            case reports.Preview() | reports.Text() | reports.Fragment():
                 self._commands.append(commands.JobShowed(job.id, message))
             case reports.Consumed():
                 self._on_consumed(task, message.count)

@@ -37,6 +37,8 @@ class StageContext:
     """What any stage of the pipeline has returned from `publish` so far. The runtime fills it."""
     max_batch: int = 1
     """The most jobs that `batch` will be given."""
+    search_folders: tuple[Path, ...] = ()
+    """Where a relative path in `options` is looked for: beside the config, then where the command was run."""
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Job:
     """Set if the request asks for any part of its trajectory."""
     cache: "Callable[[Job, str, Callable[[], Any]], Any] | None" = None
     """Set by the runtime, for `cached`."""
+    revised_prompt: str | None = None
+    """Set by the runtime once a stage has made one."""
 
     def cached(self, name: str, make: Callable[[], T]) -> T:
         """The payload value that `cache_rules` lists under this name: an earlier job's on any replica, or made now."""
@@ -86,6 +90,8 @@ class Stage:
     """What `start` returns, if it is made of payload values. Such a stage is checkpointed and resumed."""
     streams: ClassVar[bool] = False
     """Any step may return a chunk. Otherwise only the last step returns anything."""
+    ends_early: ClassVar[bool] = False
+    """`count_steps` is only an upper bound: the step that returns the output is the last."""
     only_if: ClassVar[str | None] = None
     """A request field. Jobs in which it is false skip the stage."""
     time_share: float = 0.05
@@ -112,6 +118,13 @@ class Stage:
         """The folders of the checkpoint to download before `load`."""
         return ()
 
+    def download(self) -> None:
+        self.context.model.download(self.components())
+
+    def identities(self) -> tuple[str, ...]:
+        """Something for each set of weights that changes when they do."""
+        return tuple(map(self.context.model.identity, self.components()))
+
     def weight_bytes(self) -> int:
         """What `load` will put on the device, worked out without loading it."""
         return 0
@@ -128,6 +141,10 @@ class Stage:
 
     def preview(self, job: Job, state: Any) -> torch.Tensor | None:
         """A small uint8 (height, width, 3) guess at the result after the step just taken. It must change nothing."""
+        return None
+
+    def text_so_far(self, job: Job, state: Any) -> str | None:
+        """How the revised prompt begins, after the step just taken. It must change nothing."""
         return None
 
     def run(self, job: Job, payload: Any) -> OmniPayload | None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,6 +23,9 @@ from stagepipe.stages.registry import find_stage
 from stagepipe.worker.device import select
 
 _MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states", "media", "action")
+_REVISED = "revised_prompt"
+_REVISED_IN_STATE = ".revised_prompt"
+"""No field of a state can have this name."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,10 @@ def build_links(pool: PoolSettings) -> list[Link]:
     if pool.max_batch > 1 and not any(map(_can_batch, classes)):
         raise schema.FieldError(("max_batch",), f"{' + '.join(pool.uses)} cannot batch jobs; leave it out")
     model, device = ModelFiles(pool.model, pool.revision), torch.device(pool.device)
-    context = StageContext(model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch)
+    folders = tuple(map(Path, pool.import_paths[:2]))
+    context = StageContext(
+        model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch, search_folders=folders
+    )
     return [
         Link(name, cls(replace(context, options=own_options, published={})), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
@@ -96,7 +103,7 @@ def describe(links: Sequence[Link]) -> PoolFacts:
         only_if=stages[0].only_if if len({stage.only_if for stage in stages}) == 1 else None,
         offers={field: values for stage in stages for field, values in stage.offers().items()},
         time_share=sum(stage.time_share for stage in stages),
-        weights=tuple(stage.context.model.identity(part) for stage in stages for part in stage.components()),
+        weights=tuple(identity for stage in stages for identity in stage.identities()),
         commit=stages[0].context.model.commit,
     )
 
@@ -107,7 +114,7 @@ class Chain:
 
     def download(self) -> None:
         for link in self.links:
-            link.stage.context.model.download(link.stage.components())
+            link.stage.download()
 
     def load(self) -> None:
         torch.backends.cudnn.benchmark = False  # It picks kernels by timing, so results would vary from run to run.
@@ -136,6 +143,16 @@ class Chain:
         with torch.inference_mode():
             return self.links[stepped.link].stage.preview(jobs[stepped.link], stepped.state)
 
+    def position_after(self, jobs: Sequence[Job], stepped: Stepped) -> Position:
+        """From which a stage that has more steps to take can go on."""
+        revised = jobs[stepped.link].revised_prompt
+        values = flatten(stepped.state) | ({} if revised is None else {_REVISED_IN_STATE: revised})
+        return Position(stepped.link, stepped.step, values)
+
+    def counts_as_inference_step(self, stepped: Stepped) -> bool:
+        stage = self.links[stepped.link].stage
+        return stage.State is not None and stepped.state is not None and not stage.ends_early
+
     def views_of(self, job: Job) -> list[Job]:
         """The job for each link: one list of warnings, but scratch of its own."""
         return [replace(job, scratch={}) for _ in self.links]
@@ -155,7 +172,8 @@ class Chain:
         at, job = start.link, jobs[start.link]
         link = self.links[at]
         stage = link.stage
-        if stage.only_if and not getattr(job.request, stage.only_if):
+        is_done = job.request.modality == "text" and _REVISED in start.values
+        if is_done or (stage.only_if and not getattr(job.request, stage.only_if)):
             yield from self._pass_by(jobs, start)
             return
         _enter(link)
@@ -167,15 +185,19 @@ class Chain:
             if is_batched:
                 yield Upcoming(at, job, state, index)
             _enter(link)
-            last = is_last_input and index == steps - 1
             with torch.inference_mode():
                 payload = stage.step(job, state, index)
+                if stage.ends_early and payload is not None:
+                    steps = index + 1
+                last = is_last_input and index == steps - 1
                 output = self._check_output(link, job, payload, index == steps - 1, last)
             if last:
                 job.scratch.clear()
             yield Stepped(at, index + 1, steps, state, output, last)
             if output is not None and at + 1 < len(self.links):
                 yield from self.run_in_batch(jobs, Position(at + 1, 0, output))
+            if index == steps - 1:
+                return
 
     def _pass_by(self, jobs: Sequence[Job], start: Position) -> Iterator[Stepped | Upcoming]:
         if start.link + 1 < len(self.links):
@@ -201,6 +223,8 @@ class Chain:
         stage = link.stage
         # Dense, as a connector would deliver it: kernels round differently on other layouts.
         values = map_tensors(start.values, lambda tensor: tensor.to(stage.context.device).contiguous())
+        if (revised := values.pop(_REVISED_IN_STATE, values.get(_REVISED))) is not None:
+            job.revised_prompt, job.request = revised, msgspec.structs.replace(job.request, prompt=revised)
         if start.step:
             assert stage.State is not None
             return unflatten(values, stage.State), True
@@ -218,10 +242,16 @@ class Chain:
             raise PayloadError(f"{link.name} must return an OmniPayload, got {type(payload).__name__}")
         if not (is_last_step or link.stage.streams):
             raise PayloadError(f"{link.name} returned a payload before its last step, but does not set `streams`")
+        if payload.revised_prompt is not None:
+            if not job.request.enhance_prompt:  # The prompt cache would give later stages the original's entries.
+                raise PayloadError(f"{link.name} revised the prompt of a job that does not set enhance_prompt")
+            job.revised_prompt = payload.revised_prompt
         stamp = PayloadMeta(chunk_index=job.chunks_made, last_chunk=last)
         job.chunks_made += 1
         try:
-            flat = flatten(msgspec.structs.replace(payload, request_id=job.id, meta=stamp))
+            flat = flatten(
+                msgspec.structs.replace(payload, request_id=job.id, meta=stamp, revised_prompt=job.revised_prompt)
+            )
         except PayloadError as error:
             edge = f"{link.name} -> {self._after(link)}"
             raise PayloadError(f"on the edge {edge}: {error}") from None

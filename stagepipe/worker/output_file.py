@@ -1,4 +1,4 @@
-"""Writes the last stage's frames and sound to a file on another thread, while the next chunk is being computed."""
+"""Writes the last stage's output to a file on another thread, while the next chunk is being computed."""
 
 import contextlib
 import errno
@@ -18,7 +18,7 @@ from stagepipe.media.sound import Sound, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol import files
-from stagepipe.protocol.jobs import Action, FileFacts
+from stagepipe.protocol.jobs import Action, FileFacts, TokenCounts
 from stagepipe.stages.base import Job
 from stagepipe.worker import device
 
@@ -39,6 +39,8 @@ class OutputFile:
         self._trajectory = job.trajectory
         self._sound = Sound()
         self._action: Action | None = None
+        self._revised_prompt: str | None = None
+        self._tokens: TokenCounts | None = None
         self._live = LiveCopy(self._path("stream"), on_fragment, self._sound) if on_fragment else None
         self._thread = thread
         self._writer: ClipWriter | None = None
@@ -47,6 +49,11 @@ class OutputFile:
     def put(self, output: Flat) -> None:
         while len(self._writes) >= _CHUNKS_AHEAD:
             self._writes.popleft().result()
+        self._revised_prompt = output.get("revised_prompt")
+        if self._request.modality == "text":
+            names = [name for name in TokenCounts.__struct_fields__ if f"tokens.{name}" in output]
+            self._tokens = TokenCounts(**{name: output[f"tokens.{name}"] for name in names})
+            return
         if (action := output.get("action")) is not None:
             self._action = _as_plain_data(action)
         if (audio := output.get("media.audio")) is not None:
@@ -58,7 +65,7 @@ class OutputFile:
         while self._writes:
             self._writes.popleft().result()
         with _storage_errors():
-            facts = replace(self._finish_media(), action=self._action)
+            facts = replace(self._finish_media(), action=self._action, revised_prompt=self._revised_prompt)
             if self._trajectory is None:
                 return facts
             return replace(facts, trajectory_bytes=self._trajectory.write_to(self._path("trajectory")))
@@ -88,6 +95,10 @@ class OutputFile:
     def _finish_media(self) -> FileFacts:
         if self._writer:
             return self._writer.finish(self._sound)
+        if self._tokens is not None:
+            if self._revised_prompt is None:
+                raise PayloadError("the stage that offers enhance_prompt made no revised_prompt")
+            return FileFacts(nbytes=self._path().write_bytes(self._revised_prompt.encode()), tokens=self._tokens)
         is_sound = self._request.modality == "audio"
         if not (is_sound and self._sound):
             key = "media.audio" if is_sound else "media.frames"

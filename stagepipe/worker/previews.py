@@ -1,10 +1,10 @@
-"""Decides after which steps a listener gets a preview, so that watching a job hardly slows it."""
+"""What is shown of a job on its way: its revised prompt, and previews, so few that watching hardly slows it."""
 
 import time
 from collections.abc import Callable, Sequence
 
 from stagepipe.media.pictures import encode_picture
-from stagepipe.protocol.from_worker import Preview
+from stagepipe.protocol.from_worker import Preview, Text
 from stagepipe.stages.base import Job
 from stagepipe.worker.chain import Chain, Stepped
 
@@ -16,14 +16,27 @@ _AT_LEAST = 4
 class Previews:
     """For one task."""
 
-    def __init__(self, chain: Chain, attempt: int, send: Callable[[Preview], None]) -> None:
+    def __init__(self, chain: Chain, attempt: int, send: Callable[[Preview | Text], None]) -> None:
         self._chain = chain
         self._attempt = attempt
         self._send = send
         self._due_at = 0.0
         self._quarter = 0
+        self._text = Text(attempt, "")
 
-    def offer(self, jobs: Sequence[Job], stepped: Stepped) -> None:
+    def offer(self, jobs: Sequence[Job], stepped: Stepped, is_watched: bool) -> None:
+        job, stage, text = jobs[stepped.link], self._chain.links[stepped.link].stage, self._text
+        if job.revised_prompt is not None:  # Every pool says it, since the front process may have restarted.
+            text = Text(self._attempt, job.revised_prompt, is_whole=True)
+        elif is_watched and not stepped.last and (so_far := stage.text_so_far(job, stepped.state)):
+            text = Text(self._attempt, so_far)
+        if text != self._text:
+            self._text = text
+            self._send(text)
+        if is_watched:
+            self._offer_picture(jobs, stepped)
+
+    def _offer_picture(self, jobs: Sequence[Job], stepped: Stepped) -> None:
         began, quarter = time.monotonic(), _AT_LEAST * stepped.step // stepped.steps
         if began < self._due_at and quarter == self._quarter:
             return

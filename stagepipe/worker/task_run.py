@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from stagepipe.payload.flat import Flat, flatten
+from stagepipe.payload.flat import Flat
 from stagepipe.protocol import files, from_worker
 from stagepipe.protocol.from_worker import Failed, Finished, Progress, Released
 from stagepipe.protocol.jobs import FileFacts
@@ -143,13 +143,12 @@ class TaskRun:
                         raise StoppedError
                     continue
                 self._report(stepped)
-                if task.watched:
-                    previews.offer(jobs, stepped)
+                previews.offer(jobs, stepped, task.watched)
                 if stepped.output is not None and stepped.link == len(jobs) - 1:
                     self._emit(stepped.output)
                 stop = task.stop  # Read once: a pause that came after the decision to save would lose steps.
                 is_leaving = stop == "pause" or task.hand_over
-                is_saved = stop != "abort" and self._save_if_due(stepped, is_leaving)
+                is_saved = stop != "abort" and self._save_if_due(jobs, stepped, is_leaving)
                 if stepped.last and stepped.link == len(jobs) - 1:
                     continue
                 # With the disk full, the job is better finished here.
@@ -188,7 +187,7 @@ class TaskRun:
             fraction=self._fraction,
             steps_run=self._tools.steps_run,
             seconds=self._unreported_s + self._stopwatch.lap_s(),
-            repeats=self._chain.links[stepped.link].stage.State is not None,
+            repeats=self._chain.counts_as_inference_step(stepped),
             resumed=self._has_just_resumed,
         )
         self._send(progress)
@@ -212,7 +211,7 @@ class TaskRun:
         else:
             self._send(from_worker.Chunk(self._attempt, parcel))
 
-    def _save_if_due(self, stepped: Stepped, is_leaving: bool) -> bool:
+    def _save_if_due(self, jobs: list[Job], stepped: Stepped, is_leaving: bool) -> bool:
         checkpoints, job = self._tools.checkpoints, self._job
         is_wanted = checkpoints.enabled or self.task.hand_over
         if self._is_streaming or job.warm_up or not (is_wanted and self._chain.can_save(stepped.link)):
@@ -220,7 +219,7 @@ class TaskRun:
         is_due = is_leaving or checkpoints.is_due(time.monotonic() - self.saved_at, self._batch_size)
         if stepped.output is None:
             if is_due:
-                checkpoints.save(job, Position(stepped.link, stepped.step, flatten(stepped.state)))
+                checkpoints.save(job, self._chain.position_after(jobs, stepped))
                 self.saved_at, self._has_checkpoint = time.monotonic(), True
             return is_due
         if stepped.link + 1 < len(self._chain.links):

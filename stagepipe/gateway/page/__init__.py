@@ -14,7 +14,7 @@ _POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src 'self' data:",
+    "img-src 'self' data: blob:",
     "media-src blob:",
     "base-uri 'none'",
     "form-action 'none'",

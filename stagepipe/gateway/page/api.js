@@ -72,6 +72,13 @@ export const get = (path, options) =>
 export const post = (path, fields = {}) =>
   request(path, readJson, { method: "POST", body: new URLSearchParams(fields) });
 
+export const postForFile = (path, fields, signal) =>
+  request(path, async (reply) => ({ file: await reply.blob(), headers: reply.headers }), {
+    method: "POST",
+    body: new URLSearchParams(fields),
+    signal,
+  });
+
 export const download = (path, signal) => request(path, (reply) => reply.blob(), { signal });
 
 // EventSource cannot send a key.

@@ -6,7 +6,7 @@ import { showJobs } from "./jobs.js";
 import { onKeyChange, showKeyForm } from "./keys.js";
 import { showPipeline } from "./pipeline.js";
 import { poll } from "./poll.js";
-import { onSubmitted, showDefaults } from "./prompt.js";
+import { onSubmitted, showModel } from "./prompt.js";
 import { watch, watchedId } from "./viewer.js";
 
 const HEALTH_TONES = { healthy: "good", degraded: "warn", starting: "active", stopping: "warn" };
@@ -37,7 +37,7 @@ function show({ health, models, admin }) {
   showRefusal(admin.error?.isRefusal ? admin.error : null);
   if (models.value) {
     setText(find("#model"), models.value.data[0].id);
-    showDefaults(models.value.data[0].defaults);
+    showModel(models.value.data[0]);
   }
   if (admin.value) {
     const [status, jobs] = admin.value;

@@ -1,13 +1,13 @@
-// Follows one job: its progress and previews, and then its video.
+// Follows one job: its progress and previews, and then its result.
 
-import { ApiError, download, events, get, post } from "./api.js";
+import { ApiError, download, events, get, post, postForFile } from "./api.js";
 import { fill, find, setText } from "./dom.js";
 import { count, duration } from "./format.js";
 
 const RECONNECT_MS = 1000;
 
 const viewer = find("#viewer");
-const [placeholder, preview, video] = find(".screen", viewer).children;
+const [placeholder, preview, video, audio] = find(".screen", viewer).children;
 const about = find(".about", viewer);
 const progress = find("progress", viewer);
 const state = find(".state", viewer);
@@ -43,6 +43,30 @@ export async function watch(id, onEnded) {
   }
 }
 
+// Leaving the request cancels its job.
+export async function waitForFile(path, fields, format) {
+  watched?.following.abort();
+  watched = { id: null, following: new AbortController() };
+  const { signal } = watched.following;
+  clear();
+  showText("Working…");
+  const job = { prompt: fields.prompt, status: "in_progress", progress: 0, warnings: [], output_format: format };
+  showJob(job);
+  try {
+    const { file, headers } = await postForFile(path, { ...fields, output_format: format }, signal);
+    const [warnings, revised_prompt] = ["X-Warnings", "X-Revised-Prompt"].map((name) => JSON.parse(headers.get(name)));
+    const [seed, inference_time_s] = [headers.get("X-Seed"), Number(headers.get("X-Inference-Time-S"))];
+    const facts = { warnings: warnings ?? [], revised_prompt, seed, inference_time_s };
+    showJob({ ...job, ...facts, status: "completed", progress: 100 });
+    showResult({ ...job, id: `seed-${seed}` }, file);
+  } catch (error) {
+    if (signal !== watched.following.signal) return;
+    about.hidden = true;
+    showText(signal.aborted ? "Cancelled." : "");
+    if (!signal.aborted) throw error;
+  }
+}
+
 async function follow(path, signal) {
   let job = await get(path, { signal });
   showJob(job);
@@ -50,6 +74,7 @@ async function follow(path, signal) {
     for await (const event of events(`${path}/events`, signal)) {
       if (event.object === "video") showJob((job = event));
       else if (event.type === "progress") showProgress(event);
+      else if (event.type === "text") setText(find(".revised", viewer), event.text);
       else if (event.type === "preview") showPreview(event);
     }
   }
@@ -58,7 +83,7 @@ async function follow(path, signal) {
 }
 
 function showOnScreen(shown) {
-  for (const element of [placeholder, preview, video]) element.hidden = element !== shown;
+  for (const element of [placeholder, preview, video, audio]) element.hidden = element !== shown;
 }
 
 function showText(text) {
@@ -71,8 +96,10 @@ function clear() {
   setText(problem, "");
   about.hidden = save.hidden = true;
   URL.revokeObjectURL(save.href);
-  video.removeAttribute("src");
-  video.load();
+  for (const player of [video, audio]) {
+    player.removeAttribute("src");
+    player.load();
+  }
 }
 
 function showJob(job) {
@@ -80,6 +107,7 @@ function showJob(job) {
   cancel.hidden = hasEnded(job);
   progress.value = job.progress;
   fill(viewer, { ".prompt": job.prompt, ".state": stateOf(job), ".warnings": job.warnings.join("\n") });
+  setText(find(".revised", viewer), job.revised_prompt ?? "");
   setText(problem, job.error && job.error.code !== "cancelled" ? `The job failed: ${job.error.message}` : "");
   if (job.status === "failed") showText("No video.");
   else if (job.status === "completed" && preview.hidden) showText("Loading…");
@@ -88,7 +116,8 @@ function showJob(job) {
 function stateOf(job) {
   if (job.status === "failed") return job.error?.code === "cancelled" ? "Cancelled" : "Failed";
   if (job.status === "completed") {
-    return [job.size, count(job.num_frames, "frame"), `seed ${job.seed}`, duration(job.inference_time_s)].join(" · ");
+    const shape = job.size ? [job.size, count(job.num_frames, "frame")] : [];
+    return [...shape, `seed ${job.seed}`, duration(job.inference_time_s)].join(" · ");
   }
   return (job.status === "queued" ? "Queued" : "Running") + (job.eta_s ? ` · about ${duration(job.eta_s)} left` : "");
 }
@@ -108,12 +137,14 @@ function showResult(job, file) {
   save.href = URL.createObjectURL(file);
   save.download = `${job.id}.${job.output_format}`;
   save.hidden = false;
-  if (job.output_format !== "mp4") return showText(`A browser cannot play ${job.output_format}. You can save it.`);
-  video.src = save.href;
-  showOnScreen(video);
+  const shown = { mp4: video, png: preview, wav: audio }[job.output_format];
+  if (!shown) return showText(`A browser cannot play ${job.output_format}. You can save it.`);
+  shown.src = save.href;
+  showOnScreen(shown);
 }
 
 video.addEventListener("error", () => showText("This browser cannot play the video. You can save it."));
-cancel.addEventListener("click", () =>
-  post(`${pathOf(watched.id)}/cancel`).catch((error) => setText(problem, `Could not cancel. ${error.message}`)),
-);
+cancel.addEventListener("click", () => {
+  if (!watched.id) return watched.following.abort();
+  post(`${pathOf(watched.id)}/cancel`).catch((error) => setText(problem, `Could not cancel. ${error.message}`));
+});
