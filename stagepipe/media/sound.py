@@ -24,6 +24,8 @@ _CODECS = {
 _BITS_PER_S_AND_CHANNEL = 96_000
 _MOST_BITS_PER_SAMPLE = 4
 _BLOCK_SAMPLES = 2**15
+_OPUS_RATE = 48_000
+"""Players decode Opus at this rate, whichever it was made at."""
 
 
 class Sound:
@@ -54,7 +56,7 @@ class SoundTrack:
 
     def __init__(self, container: OutputContainer, sound: Sound, codec: str = "aac") -> None:
         self._container, self._sound = container, sound
-        rates = av.Codec(codec, "w").audio_rates or [sound.rate]
+        rates = [_OPUS_RATE] if codec == "libopus" else av.Codec(codec, "w").audio_rates or [sound.rate]
         self.rate = min((rate for rate in rates if rate >= sound.rate), default=max(rates))
         self._layout = "mono" if sound.channels == 1 else "stereo"
         stream = container.add_stream(codec, self.rate)

@@ -54,10 +54,11 @@ def generate(server, **fields):
 def test_sound_comes_in_each_format(sound, output_format, media_type):
     exact = decode_sound(generate(sound, response_format="npy", audio_length=2).content, "npy")
     reply = generate(sound, response_format=output_format, audio_length=2)
+    every = 2 if output_format == "opus" else 1
     headers = [reply.headers.get(name) for name in ("Content-Type", "X-Sample-Rate", "X-Channels", "X-Warnings")]
-    assert headers == [f"audio/{media_type}", "24000", "2", None]
+    assert headers == [f"audio/{media_type}", str(24000 * every), "2", None]
     assert exact.shape == (2, 48000)
-    assert abs(decode_sound(reply.content, output_format) - exact).mean() < 0.02
+    assert abs(decode_sound(reply.content, output_format)[:, ::every] - exact).mean() < 0.02
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,8 @@ def test_the_page_makes_sound_and_pictures(sound, pictures, page):  # noqa: F811
     assert page.shows("#viewer .save")
 
 
-def test_the_command_line_and_python_write_the_same_wav(sound, tmp_path):
+def test_the_command_line_and_python_write_the_same_wav(sound, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGEPIPE_TEST_FOLDER", str(tmp_path))
     uses = stages("SoundDenoiser", "SoundDecoder")
     done = run_cli(
         "generate", "synthetic", "rain", "--seed", 1, "--inline", "--set", f"stages={uses}", "-o", tmp_path / "x.wav"
