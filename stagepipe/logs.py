@@ -2,9 +2,13 @@
 
 import json
 import logging
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 _TAGS = ("stage", "worker", "job")
+
+MODEL: ContextVar[str | None] = ContextVar("model", default=None)
+"""In a server of several models, the one that the present task or callback works for."""
 
 
 class _Formatter(logging.Formatter):
@@ -15,13 +19,14 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        tags = self._tags | {tag: value for tag in _TAGS if (value := record.__dict__.get(tag))}
+        tags = ({"model": model} if (model := MODEL.get()) else {}) | self._tags
+        tags |= {tag: value for tag in _TAGS if (value := record.__dict__.get(tag))}
         message = record.getMessage()
         trace = self.formatException(record.exc_info) if record.exc_info else None
         if self._as_json:
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": message, **tags}
             return json.dumps(line | ({"traceback": trace} if trace else {}))
-        labels = "".join(f" {tag}={value}" for tag, value in tags.items())
+        labels = "".join(f" {tag}={_printable(str(value))}" for tag, value in tags.items())
         indented = "".join(f"\n    {_printable(row)}" for row in trace.split("\n")) if trace else ""
         return f"{time} {record.levelname:<7} {_printable(message)}{labels}{indented}"
 

@@ -31,10 +31,20 @@ class _Group(click.Group):
 
 
 def _config_flags(command: Command) -> Command:
+    return click.argument("config")(_override_flags(command))
+
+
+def _override_flags(command: Command) -> Command:
     set_help = "Override a config key, e.g. stages.denoiser.replicas=2. Repeatable."
     command = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help=set_help)(command)
-    command = click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")(command)
-    return click.argument("config")(command)
+    return click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")(command)
+
+
+def _serving_flags(command: Command) -> Command:
+    listen_help = "Take outside workers here: short for --set cluster.listen=ADDRESS. One for each CONFIG, in order."
+    command = click.option("--host", default="127.0.0.1", show_default=True)(command)
+    command = click.option("--listen", multiple=True, metavar="ADDRESS", help=listen_help)(command)
+    return _override_flags(command)
 
 
 def _log_flags(level: str) -> Callable[[Command], Command]:
@@ -46,6 +56,7 @@ def _log_flags(level: str) -> Callable[[Command], Command]:
 
 def _server_flags(command: Command) -> Command:
     command = click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
+    command = click.option("--model", metavar="NAME", help="Which of the server's models, if it has several.")(command)
     return click.option("--url", default=_DEFAULT_URL, show_default=True)(command)
 
 
@@ -109,8 +120,8 @@ def main() -> None:
 
 
 @main.command()
-@_config_flags
-@click.option("--host", default="127.0.0.1", show_default=True)
+@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
+@_serving_flags
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option(
     "--state-dir",
@@ -118,11 +129,17 @@ def main() -> None:
     help="Where jobs, results and checkpoints are kept.  [default: ~/.local/state/stagepipe/CONFIG-PORT]",
 )
 @_log_flags("info")
-def launch(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
-    """Start the gateway and the pools."""
+def launch(
+    configs: tuple[str, ...], model: str | None, overrides: tuple[str, ...], listen: tuple[str, ...], **flags: Any
+) -> None:
+    """Start the gateway and the pools.
+
+    With several configs, each is a pipeline of its own, and a request picks one by `model`. A --set then applies to
+    all of them, unless it is written CONFIG:KEY=VALUE.
+    """
     from stagepipe.cli import launch
 
-    launch.run(_plan(config, model, overrides), **flags)
+    launch.run(launch.load_plans(configs, model, overrides, listen), **flags)
 
 
 @main.command()
@@ -224,53 +241,56 @@ def init(preset: str, file: Path | None) -> None:
 @main.command()
 @_server_flags
 @click.option("--json", "as_json", is_flag=True, help="Print /admin/status as it is.")
-def status(url: str, admin_key_file: Path | None, as_json: bool) -> None:
+def status(url: str, model: str | None, admin_key_file: Path | None, as_json: bool) -> None:
     """Show a running server's pools, queues and credits."""
     from stagepipe.cli import remote, status
 
-    status.show(remote.call(url, admin_key_file, "status"), as_json)
+    status.show(first := remote.call(url, admin_key_file, "status", model=model), as_json)
+    for other in [] if model or as_json else first.get("models", [])[1:]:
+        click.echo()
+        status.show(remote.call(url, admin_key_file, "status", model=other))
 
 
 @main.command()
 @_server_flags
 @click.argument("stage")
 @click.argument("replicas", type=int)
-def scale(url: str, admin_key_file: Path | None, stage: str, replicas: int) -> None:
+def scale(url: str, model: str | None, admin_key_file: Path | None, stage: str, replicas: int) -> None:
     """Set how many workers a running server's STAGE has."""
     from stagepipe.cli import remote, status
 
-    status.show(remote.call(url, admin_key_file, "stages", stage, "scale", body={"replicas": replicas}))
+    status.show(remote.call(url, admin_key_file, "stages", stage, "scale", body={"replicas": replicas}, model=model))
 
 
 @main.command()
 @_server_flags
 @click.argument("worker")
 @click.option("--cordon", is_flag=True, help="Start no new worker on its GPU until `uncordon`.")
-def drain(url: str, admin_key_file: Path | None, worker: str, cordon: bool) -> None:
+def drain(url: str, model: str | None, admin_key_file: Path | None, worker: str, cordon: bool) -> None:
     """Have WORKER hand its jobs over and exit. Another takes its place."""
     from stagepipe.cli import remote, status
 
-    status.show(remote.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}))
+    status.show(remote.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}, model=model))
 
 
 @main.command()
 @_server_flags
 @click.argument("device")
-def cordon(url: str, admin_key_file: Path | None, device: str) -> None:
+def cordon(url: str, model: str | None, admin_key_file: Path | None, device: str) -> None:
     """Start no new worker on DEVICE (cuda:N or a UUID) until `uncordon`."""
     from stagepipe.cli import remote, status
 
-    status.show(remote.call(url, admin_key_file, "devices", device, "cordon", body={}))
+    status.show(remote.call(url, admin_key_file, "devices", device, "cordon", body={}, model=model))
 
 
 @main.command()
 @_server_flags
 @click.argument("device")
-def uncordon(url: str, admin_key_file: Path | None, device: str) -> None:
+def uncordon(url: str, model: str | None, admin_key_file: Path | None, device: str) -> None:
     """Let new workers use DEVICE (cuda:N or a UUID) again."""
     from stagepipe.cli import remote, status
 
-    status.show(remote.call(url, admin_key_file, "devices", device, "uncordon", body={}))
+    status.show(remote.call(url, admin_key_file, "devices", device, "uncordon", body={}, model=model))
 
 
 @main.command()

@@ -30,12 +30,14 @@ def call(
     admin_key_file: Path | None,
     *path: str,
     body: dict[str, object] | None = None,
+    model: str | None = None,
     expected: Set[str] = _STATUS_KEYS,
 ) -> Any:
     """The reply, which must have the `expected` keys. With a body, the call is a POST."""
     base, headers = base_of(url), headers_with(read_key("admin", admin_key_file))
     try:
         address = "/".join([base, "admin", *(quote(part, safe="") for part in path)])
+        address += f"?model={quote(model, safe='')}" if model else ""
         request = urllib.request.Request(address, None if body is None else json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
             reply = json.load(response)

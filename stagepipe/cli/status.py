@@ -12,6 +12,8 @@ def show(status: Any, as_json: bool = False) -> None:
     if as_json:
         click.echo(json.dumps(status, indent=2))
         return
+    if "model" in status:
+        click.echo(f"Model: {status['model']}")
     click.echo(f"Jobs: {status['jobs']['queued']} queued, {status['jobs']['running']} running")
     print_table(
         ("stage", "replicas", "queued", "paused", "busy", "work ahead", ""),

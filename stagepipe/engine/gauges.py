@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from prometheus_client import Metric
@@ -71,6 +71,25 @@ class Gauges(Collector):
             "Host memory of all its workers.",
             (sum(_resident_bytes(worker.pid) for worker in stage.workers) for stage in stages),
         )
+
+
+class ByModel(Collector):
+    """Several pipelines' metrics, told apart by a `model` label. The front process is counted once, with none."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for engine in self._engines:
+            label = {"model": engine.plan.served_name}
+            for family in engine.metrics.registry.collect():
+                if family.name.startswith(f"{PREFIX}_process_"):
+                    merged.setdefault(family.name, family)
+                    continue
+                joined = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                joined.samples += [sample._replace(labels=label | sample.labels) for sample in family.samples]
+        yield from merged.values()
 
 
 def _resident_bytes(pid: int) -> int:

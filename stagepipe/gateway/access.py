@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+from collections.abc import Sequence
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -19,9 +20,7 @@ _NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/
 class Access:
     def __init__(self, plan: Plan, on_loopback: bool) -> None:
         self._api_key, self._admin_key = configured_keys(plan)
-        # Browsers leave a scheme's own port out of the Origin header.
-        listed = (origin.rstrip("/").lower() for origin in plan.config.access.allowed_origins)
-        self._origins = {origin.removesuffix(":443" if origin.startswith("https") else ":80") for origin in listed}
+        self._origins = _origins_of(plan)
         self._on_loopback = on_loopback
 
     @property
@@ -68,6 +67,23 @@ class Access:
         elif not (self._on_loopback and _is_addressed_directly(request)) or _came_through_a_proxy(request):
             message = "with no admin key, /admin is served only on loopback; set STAGEPIPE_ADMIN_KEY"
             raise HttpError(403, "admin_disabled", message)
+
+
+def require_same_access(plans: Sequence[Plan]) -> None:
+    """Callers are checked before it is known which model they want, so one port has one set of rules."""
+    first, *others = plans
+    for plan in others:
+        own, usual = ((*configured_keys(one), _origins_of(one)) for one in (plan, first))
+        for key, ours, theirs in zip(("api_key_file", "admin_key_file", "allowed_origins"), own, usual, strict=True):
+            if ours != theirs:
+                problem = f"differs from {first.document.path}; models on one port share their keys and origins"
+                raise plan.document.error(("access", key), f"{problem}, so give all the same, e.g. with --set")
+
+
+def _origins_of(plan: Plan) -> set[str]:
+    """Browsers leave a scheme's own port out of the Origin header."""
+    listed = (origin.rstrip("/").lower() for origin in plan.config.access.allowed_origins)
+    return {origin.removesuffix(":443" if origin.startswith("https") else ":80") for origin in listed}
 
 
 def _require_key(request: web.Request, kind: str, *keys: bytes | None) -> None:

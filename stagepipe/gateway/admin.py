@@ -1,20 +1,25 @@
 """The /admin routes. Each change answers at once with the status, while workers start or drain."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Annotated, Any, ParamSpec
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
 from stagepipe import schema
+from stagepipe.engine.card import Card, card_of
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.profile import profile_of
 from stagepipe.engine.recent import Span
 from stagepipe.engine.status import Status, status_of
 from stagepipe.gateway import views
 from stagepipe.gateway.bodies import read_fields
+from stagepipe.gateway.fields import require_model
 from stagepipe.gateway.replies import json_reply, without_paths
 from stagepipe.gateway.route import Route
 from stagepipe.planner.profile import Profile
@@ -57,7 +62,8 @@ class Admin:
         self._engine = engine
 
     def routes(self) -> list[Route]:
-        return [
+        routes = [
+            Route("GET", "/admin/card", self.card, "Models, pools, capacity, health and costs", Card),
             Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
             Route("GET", "/admin/jobs", self.jobs, "Recent jobs, with their time on each worker", RecentJobList),
             Route("GET", "/admin/profile", self.profile, "Measured stage times, for the planner", Profile),
@@ -66,6 +72,10 @@ class Admin:
             Route("POST", "/admin/devices/{device}/cordon", self.cordon, "Start no worker on a card", Status),
             Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", Status),
         ]
+        return [dataclasses.replace(route, handler=partial(self._if_meant, route.handler)) for route in routes]
+
+    async def card(self, request: web.Request) -> web.Response:
+        return json_reply(Card([card_of(self._engine)]))
 
     async def status(self, request: web.Request) -> web.Response:
         return json_reply(status_of(self._engine))
@@ -103,6 +113,12 @@ class Admin:
 
     async def uncordon(self, request: web.Request) -> web.Response:
         return await self._change(self._engine.scaling.cordon, request.match_info["device"], False)
+
+    async def _if_meant(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        """A change that is meant for another model must not be made to this one."""
+        if name := request.query.get("model"):
+            require_model(name, self._engine.plan)
+        return await handler(request)
 
     async def _change(
         self, change: Callable[P, Coroutine[Any, Any, None]], *args: P.args, **kwargs: P.kwargs

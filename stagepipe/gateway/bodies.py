@@ -25,12 +25,18 @@ _PARSE_OFF_LOOP_BYTES = 64 * 1024
 _READ_BYTES = 256 * 1024
 _FORM_KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])*)")
 _UNREADABLE = (ValueError, AssertionError, LookupError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
+_PEEKED = web.RequestKey("fields", dict[str, Any])
 
 
 async def read_fields(request: web.Request, limit: int) -> dict[str, Any]:
     """Form values are text, and an upload that is not text is bytes."""
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
+    if _PEEKED in request:
+        if request.content.total_bytes > limit:
+            raise _too_large(limit)
+        fields: dict[str, Any] = request.pop(_PEEKED)
+        return fields
     try:
         if request.content_type == "multipart/form-data":
             return _nest([field async for field in _read_parts(request, limit)])
@@ -41,6 +47,12 @@ async def read_fields(request: web.Request, limit: int) -> dict[str, Any]:
     is_form = request.content_type == "application/x-www-form-urlencoded" and body[:64].lstrip()[:1] != b"{"
     parse = _parse_form if is_form else _parse_json_body
     return await asyncio.to_thread(parse, body) if len(body) > _PARSE_OFF_LOOP_BYTES else parse(body)
+
+
+async def peek_at_fields(request: web.Request, limit: int) -> dict[str, Any]:
+    """The next `read_fields` gives the same fields, if the body is within its own limit too."""
+    fields = request[_PEEKED] = await read_fields(request, limit)
+    return fields
 
 
 async def read_at_most(content: StreamReader, limit: int) -> bytearray:

@@ -24,6 +24,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         path = _PARAMETER.sub(r"{\1}", route.path)
         operation = paths.setdefault(path, {})[route.method.lower()] = _operation(route, references)
         query = components[route.query.__name__]["properties"] if route.query else {}
+        query = query | ({"model": {"type": "string"}} if route.takes_model else {})
         operation["parameters"] += [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()]
     return {
         "openapi": "3.1.0",

@@ -70,20 +70,21 @@ def failure_error(failure: Failure) -> HttpError:
     return HttpError(status, failure.code, without_paths(failure.message), headers=headers)
 
 
+def http_error(error: HttpError | RequestError | UnavailableError) -> HttpError:
+    if isinstance(error, RequestError):
+        return HttpError(404 if error.code in _UNKNOWN_IN_PATH else 400, error.code, str(error), error.param)
+    if isinstance(error, UnavailableError):
+        status, headers = 429 if isinstance(error, QueueFullError) else 503, {"Retry-After": str(error.retry_after_s)}
+        return HttpError(status, error.code, without_paths(str(error)), None, headers)
+    return error
+
+
 @web.middleware
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except HttpError as error:
-        return _error_reply(error)
-    except RequestError as error:
-        status = 404 if error.code in _UNKNOWN_IN_PATH else 400
-        return _error_reply(HttpError(status, error.code, str(error), error.param))
-    except UnavailableError as error:
-        status = 429 if isinstance(error, QueueFullError) else 503
-        return _error_reply(
-            HttpError(status, error.code, without_paths(str(error)), None, {"Retry-After": str(error.retry_after_s)})
-        )
+    except (HttpError, RequestError, UnavailableError) as error:
+        return _error_reply(http_error(error))
     except web.HTTPError as error:
         message = f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!a}"
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None

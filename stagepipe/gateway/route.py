@@ -26,6 +26,8 @@ class Route:
     """What else a 200 can be."""
     body: type[Struct] | None = None
     query: type[Struct] | None = None
+    takes_model: bool = False
+    """Whether `?model=` picks one of several pipelines."""
 
 
 def query_of(request: web.Request, cls: type[schema.T]) -> schema.T:

@@ -1,26 +1,31 @@
-"""Runs the gateway and the engine together until a signal says to stop."""
+"""Runs the gateway and the engines together until a signal says to stop."""
 
 import asyncio
 import contextlib
+import contextvars
 import ipaddress
 import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from aiohttp import web
 
+from stagepipe import logs
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.launcher import LogSettings
-from stagepipe.errors import StartupError
+from stagepipe.errors import StagepipeError, StartupError
 from stagepipe.gateway import openapi, replies
-from stagepipe.gateway.access import Access
+from stagepipe.gateway.access import Access, require_same_access
 from stagepipe.gateway.admin import Admin
 from stagepipe.gateway.generation import GENERATION_GROUPS
+from stagepipe.gateway.models import index_by_name
 from stagepipe.gateway.page import Page
+from stagepipe.gateway.route import Route
+from stagepipe.gateway.routing import merged_routes
 from stagepipe.gateway.service import Service
 
 logger = logging.getLogger(__name__)
@@ -28,11 +33,15 @@ logger = logging.getLogger(__name__)
 _LAST_REPLIES_S = 2.0
 _LONGEST_HEADER = 32 * 1024  # A browser sends the cookies of every app on localhost.
 
+WhileReady = Callable[[Engine, str | None, asyncio.Event], Awaitable[None]]
+"""Gets a pipeline that has started, the gateway's URL, and the signal to stop. The pipeline drains when it returns."""
 
-def build_app(engine: Engine, access: Access) -> web.Application:
+
+def build_app(engines: Engine | Sequence[Engine], access: Access) -> web.Application:
+    engines = engines if isinstance(engines, Sequence) else [engines]
     app = web.Application(middlewares=[replies.errors_as_json, access.check])
     app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
-    routes = [route for group in (*GENERATION_GROUPS, Service, Admin) for route in group(engine).routes()]
+    routes = _routes_of(engines[0]) if len(engines) == 1 else merged_routes(engines, _routes_of)
     contract = openapi.document(routes)
 
     async def publish_contract(request: web.Request) -> web.Response:
@@ -44,41 +53,85 @@ def build_app(engine: Engine, access: Access) -> web.Application:
 
 
 async def serve(
-    plan: Plan, host: str, port: int, state_folder: Path, logs: LogSettings, on_ready: Callable[[str], None]
+    plans: Sequence[Plan],
+    state_folders: Sequence[Path | None],
+    address: tuple[str, int] | None,
+    log_settings: LogSettings,
+    while_ready: WhileReady,
 ) -> None:
+    """With no `address` there is no gateway. A pipeline that cannot start ends the server only if no other can."""
+    index_by_name(plans)
+    require_same_access(plans)
     stop = _stop_on_signals()
     async with contextlib.AsyncExitStack() as cleanup:
-        listener = cleanup.enter_context(_listen(host, port))
-        address, port = listener.getsockname()[:2]
-        access = Access(plan, ipaddress.ip_address(address).is_loopback)
-        if access.is_open_to_the_network:
-            logger.warning("anyone who can reach this port can use it; set STAGEPIPE_API_KEY to require a key")
-        engine = Engine(plan, state_folder, logs)
-        cleanup.push_async_callback(engine.close)
-        await engine.open()
+        listener = cleanup.enter_context(_listen(*address)) if address else None
+        access = _access_to(listener, plans[0]) if listener else None
+        engines, contexts = [], []
+        for plan, folder in zip(plans, state_folders, strict=True):
+            contexts.append(context := contextvars.copy_context())
+            context.run(logs.MODEL.set, plan.served_name if len(plans) > 1 else None)
+            engines.append(engine := context.run(Engine, plan, folder, log_settings))
+            cleanup.push_async_callback(engine.close)
+            await asyncio.create_task(engine.open(), context=context.copy())
+        url = await _open_gateway(build_app(engines, access), listener, cleanup) if listener and access else None
 
-        app = build_app(engine, access)
-        runner = web.AppRunner(
-            app,
-            handler_cancellation=True,
-            access_log=None,
-            max_field_size=_LONGEST_HEADER,
-            shutdown_timeout=_LAST_REPLIES_S,
-        )
-        await runner.setup()
-        cleanup.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        runs = [
+            asyncio.create_task(_run(engine, url, stop, while_ready, len(engines) == 1), context=context)
+            for engine, context in zip(engines, contexts, strict=True)
+        ]
+        failures = await asyncio.gather(*runs)
+        if all(failures):
+            causes = (f"{plan.served_name}: {failure}" for plan, failure in zip(plans, failures, strict=True))
+            raise StartupError("\n  ".join(["no model could start", *causes]))
+
+
+def _routes_of(engine: Engine) -> list[Route]:
+    return [route for group in (*GENERATION_GROUPS, Service, Admin) for route in group(engine).routes()]
+
+
+async def _run(
+    engine: Engine, url: str | None, stop: asyncio.Event, while_ready: WhileReady, is_alone: bool
+) -> StagepipeError | None:
+    """One pipeline, from its start until it has drained. Returns why it could not start."""
+    if url:
         logger.info("listening on %s, with jobs in %s", url, engine.folders.state)
-
-        starting, stopping = asyncio.create_task(engine.start()), asyncio.create_task(stop.wait())
-        cleanup.callback(stopping.cancel)
-        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if not starting.cancel():
+    starting, stopping = asyncio.create_task(engine.start()), asyncio.create_task(stop.wait())
+    await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    if not starting.cancel():
+        try:
             starting.result()
-            on_ready(url)
-            await stopping
-        await engine.drain()  # With the port still open, so that clients can fetch what finishes.
+        except StagepipeError as error:
+            if is_alone:
+                raise
+            engine.vitals.fail(f"'{engine.plan.served_name}' did not start: {error}")
+            engine.orchestrator.fleet.close()  # Its store stays open, so that its results can be fetched.
+            return error
+        await while_ready(engine, url, stop)
+    await engine.drain()  # With the port still open, so that clients can fetch what finishes.
+    return None
+
+
+def _access_to(listener: socket.socket, plan: Plan) -> Access:
+    access = Access(plan, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+    if access.is_open_to_the_network:
+        logger.warning("anyone who can reach this port can use it; set STAGEPIPE_API_KEY to require a key")
+    return access
+
+
+async def _open_gateway(app: web.Application, listener: socket.socket, cleanup: contextlib.AsyncExitStack) -> str:
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        max_field_size=_LONGEST_HEADER,
+        shutdown_timeout=_LAST_REPLIES_S,
+    )
+    await runner.setup()
+    cleanup.push_async_callback(runner.cleanup)
+    await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from aiohttp import web
 from msgspec import Struct
 from prometheus_client import disable_created_metrics, generate_latest
+from prometheus_client.registry import Collector
 
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.gauges import Gauges
@@ -47,8 +48,8 @@ class Service:
 
     def routes(self) -> list[Route]:
         return [
-            Route("GET", "/v1/models", self.models, "List the served model", ModelList),
-            Route("GET", "/v1/models/{id:.+}", self.model, "The served model, by name or alias", Model),
+            Route("GET", "/v1/models", self.models, "List the served models", ModelList),
+            Route("GET", "/v1/models/{id:.+}", self.model, "A served model, by name or alias", Model),
             Route("GET", "/health", self.health, "The state of each stage", Health),
             Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe),
             Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe),
@@ -56,20 +57,14 @@ class Service:
         ]
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_reply(ModelList([self._model()]))
+        return json_reply(ModelList([model_of(self._engine)]))
 
     async def model(self, request: web.Request) -> web.Response:
         require_model(request.match_info["id"], self._engine.plan)
-        return json_reply(self._model())
+        return json_reply(model_of(self._engine))
 
     async def health(self, request: web.Request) -> web.Response:
-        health = health_of(self._engine)
-        health.detail = health.detail and without_paths(health.detail)
-        for stage in health.stages:
-            stage.last_error = stage.last_error and without_paths(stage.last_error)
-        if health.status in ("healthy", "degraded"):
-            return json_reply(health)
-        return json_reply(health, 503, {"Retry-After": "5"})
+        return health_reply(public_health(self._engine))
 
     async def ready(self, request: web.Request) -> web.Response:
         self._engine.require_ready()
@@ -81,15 +76,35 @@ class Service:
         return json_reply(Probe("alive"))
 
     async def metrics(self, request: web.Request) -> web.Response:
-        text = generate_latest(self._engine.metrics.registry)
-        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+        return metrics_reply(self._engine.metrics.registry)
 
-    def _model(self) -> Model:
-        plan, served = self._engine.plan, self._engine.orchestrator.model
-        created = int(self._engine.created_at)
-        model = Model(id=plan.served_name, created=created, loras=plan.loras.names, limits=plan.config.limits)
-        if served:
-            model.tasks, model.samplers = served.admission.rules.tasks, served.admission.rules.samplers
-            # A default adapter may be given by its path.
-            model.defaults = {name: value for name, value in served.admission.defaults.items() if name != "lora"}
-        return model
+
+def model_of(engine: Engine) -> Model:
+    plan, served = engine.plan, engine.orchestrator.model
+    model = Model(
+        id=plan.served_name, created=int(engine.created_at), loras=plan.loras.names, limits=plan.config.limits
+    )
+    if served:
+        model.tasks, model.samplers = served.admission.rules.tasks, served.admission.rules.samplers
+        # A default adapter may be given by its path.
+        model.defaults = {name: value for name, value in served.admission.defaults.items() if name != "lora"}
+    return model
+
+
+def public_health(engine: Engine) -> Health:
+    health = health_of(engine)
+    health.detail = health.detail and without_paths(health.detail)
+    for stage in health.stages:
+        stage.last_error = stage.last_error and without_paths(stage.last_error)
+    return health
+
+
+def health_reply(health: Health) -> web.Response:
+    if health.status in ("healthy", "degraded"):
+        return json_reply(health)
+    return json_reply(health, 503, {"Retry-After": "5"})
+
+
+def metrics_reply(metrics: Collector) -> web.Response:
+    text = generate_latest(metrics)
+    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
