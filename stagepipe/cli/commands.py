@@ -143,6 +143,20 @@ def launch(
 
 
 @main.command()
+@click.argument("config")
+@_serving_flags
+@click.option("--port", type=click.IntRange(0, 65535), help="Also run the gateway, for probes, metrics and /admin.")
+@click.option("--namespace", envvar="DYN_NAMESPACE", default="dynamo", show_default=True, show_envvar=True)
+@click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="[default: a temporary folder]")
+@_log_flags("info")
+def dynamo(config: str, model: str | None, overrides: tuple[str, ...], listen: tuple[str, ...], **flags: Any) -> None:
+    """Start the pools as a worker of NVIDIA Dynamo, which its DYN_* variables lead to."""
+    from stagepipe.cli import dynamo, launch
+
+    dynamo.run(launch.load_plans([config], model, overrides, listen)[0], **flags)
+
+
+@main.command()
 @_config_flags
 @click.argument("prompt")
 @click.option(
