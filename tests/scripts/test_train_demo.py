@@ -10,6 +10,7 @@ from scripts.train_demo.judging import mistakes
 from scripts.train_demo.model import CONFIGS
 from scripts.train_demo.scenes import REWORDINGS, SUBJECTS, Scene, draw
 from scripts.train_demo.training import STATE_FILE, OtherRunError, Training
+from stagepipe.testing import check_stage
 from tests.support.clips import colour_of, direction_of, shape_of
 
 TINY = 0.0004  # 2, 3, 6 and 4 steps.
@@ -84,3 +85,4 @@ def test_an_interrupted_training_ends_with_the_same_checkpoint(tmp_path):
     # Stock Diffusers loads the folder, and the judge tells a model that has learnt nothing from one that has.
     assert len(list(mistakes(tmp_path / "whole", SUBJECTS[:1]))) == 1
     assert list(mistakes(CONFIGS, SUBJECTS[:1])) == []
+    assert check_stage("demo", "decoder", model=tmp_path / "whole", num_frames=5, num_inference_steps=1).steps == 2

@@ -5,36 +5,43 @@ from PIL import Image
 
 from stagepipe.config.plan import load_plan
 from stagepipe.testing import check_stage
+from tests.support import omni_checkpoints
 from tests.support.checkpoints import tiny
+from tests.support.image_checkpoints import tiny_images
 
 STEPS = 3
 CLIP = {"size": "32x32", "num_frames": 5}
 PICTURE = Image.radial_gradient("L")
+SMALL_TIER = {"resolution_tier": 256}
 
 
-def family(preset, model=None, *, marks=pytest.mark.slow, **settings):
-    """`model` makes a checkpoint's folder from pytest's `tmp_path_factory`."""
-    pools = load_plan(preset).pools
-    return [pytest.param(preset, pool.name, model, settings, id=f"{preset}-{pool.name}", marks=marks) for pool in pools]
-
-
-def wan(name):
-    return lambda folders: tiny(folders, name)
+def family(preset, build=None, checkpoint=None, *, marks=pytest.mark.slow, **settings):
+    """A case for each pool of the preset. `build(tmp_path_factory, checkpoint)` gives the model's folder."""
+    return [
+        pytest.param(preset, pool.name, build, checkpoint, settings, id=f"{preset}-{pool.name}", marks=marks)
+        for pool in load_plan(preset).pools
+    ]
 
 
 STAGES = [
     *family("synthetic", marks=()),
     *family("demo", **CLIP),
-    *family("wan_t2v_interpolated", wan("wan21"), **CLIP, enable_frame_interpolation=True),
-    *family("wan22_t2v_experts", wan("wan22"), **CLIP),
-    *family("wan_i2v", wan("wan_i2v"), **CLIP, image=PICTURE),
-    *family("wan_ti2v", wan("wan_ti2v"), **CLIP, image=PICTURE),
-    *family("fastwan", wan("fastwan"), **CLIP),
+    *family("wan_t2v_interpolated", tiny, "wan21", **CLIP, enable_frame_interpolation=True),
+    *family("wan22_t2v_experts", tiny, "wan22", **CLIP),
+    *family("wan_i2v", tiny, "wan_i2v", **CLIP, image=PICTURE),
+    *family("wan_ti2v", tiny, "wan_ti2v", **CLIP, image=PICTURE),
+    *family("fastwan", tiny, "fastwan", **CLIP),
+    *family("flux", tiny_images, "flux_dev", size="32x32"),
+    *family("qwen_image", tiny_images, "qwen_image", size="32x32"),
+    *family("z_image", tiny_images, "z_image", size="32x32"),
+    *family("ltx2", omni_checkpoints.tiny, "ltx2", size="64x64", num_frames=9, extra_params={"stg_block": 1}),
+    *family("stable_audio", omni_checkpoints.tiny, "stable_audio", audio_length=0.5),
+    *family("cosmos_policy", omni_checkpoints.tiny, "cosmos", num_frames=5, image=PICTURE, extra_params=SMALL_TIER),
 ]
 
 
-@pytest.mark.parametrize(("preset", "pool", "model", "settings"), STAGES)
-def test_a_built_in_stage_passes(tmp_path_factory, preset, pool, model, settings):
-    folder = model and model(tmp_path_factory)
-    checked = check_stage(preset, pool, model=folder, num_inference_steps=STEPS, **settings)
+@pytest.mark.parametrize(("preset", "pool", "build", "checkpoint", "settings"), STAGES)
+def test_a_built_in_stage_passes(tmp_path_factory, preset, pool, build, checkpoint, settings):
+    model = build and build(tmp_path_factory, checkpoint)
+    checked = check_stage(preset, pool, model=model, num_inference_steps=STEPS, **settings)
     assert checked.resumes == STEPS - 1 if pool == "denoiser" else checked.steps > 0

@@ -20,7 +20,7 @@ class Lettering(stagepipe.Stage):
         size = job.request.width, job.request.height
         page = Image.new("L", size)
         ImageDraw.Draw(page).text(size, self.context.options.text, fill=255, anchor="rd", font_size=8 + size[1] // 16)
-        return Stencilled(media=payload.media, stencil=torch.from_numpy(np.array(page)))
+        return Stencilled(media=payload.media, action=payload.action, stencil=torch.from_numpy(np.array(page)))
 
 
 class Stamp(stagepipe.Stage):
@@ -33,4 +33,4 @@ class Stamp(stagepipe.Stage):
         ink = (payload.stencil[..., None] / 255 * self.context.options.opacity).clamp(0, 1)
         frames = payload.media.frames.float()
         payload.media.frames = (frames + ink * (255 - frames)).round().byte()
-        return stagepipe.OmniPayload(media=payload.media)
+        return stagepipe.OmniPayload(media=payload.media, action=payload.action)
