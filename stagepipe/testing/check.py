@@ -94,7 +94,7 @@ class _Check:
                 _compare({"inputs": originals}, {"inputs": run.inputs})
             if len(case.inputs) == 1 and chain.can_save(0) and stepped.output is None:
                 with self._blaming("resume_differs", f"saving the state after step {steps}"):
-                    checkpoints[steps] = self._rig.save(run.job, stepped)
+                    checkpoints[steps] = self._rig.save(chain, run.job, stepped)
         return run.finish(), steps, checkpoints
 
     def _check_leaks(self, jobs: list[tuple[Case, dict[str, object]]]) -> None:

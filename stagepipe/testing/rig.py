@@ -12,7 +12,7 @@ from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError
 from stagepipe.media.uploads import image_bytes, inspect_image
 from stagepipe.payload import packing
-from stagepipe.payload.flat import Flat, flatten, map_tensors
+from stagepipe.payload.flat import Flat, map_tensors
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
@@ -96,8 +96,8 @@ class Rig:
         job = self._job(case)
         return Run(chain, job, [Position(0, 0, values | {"request_id": job.id}) for values in case.inputs])
 
-    def save(self, job: Job, stepped: Stepped) -> Path:
-        manifest, pieces = packing.lay_out(flatten(stepped.state))
+    def save(self, chain: Chain, job: Job, stepped: Stepped) -> Path:
+        manifest, pieces = packing.lay_out(chain.position_after([job], stepped).values)
         packing.copy_pieces(pieces, body := torch.empty(manifest.nbytes, dtype=torch.uint8))
         header = checkpoint_file.Header(
             fingerprint="", job=job.id, link=0, step=stepped.step, warnings=tuple(job.warnings), manifest=manifest
