@@ -78,9 +78,10 @@ def _report_sizes(plan: Plan, links: dict[str, list[Link]]) -> Admission:
         )
     weights: Counter[str] = Counter()
     for pool in plan.pools:
-        replica_bytes = sum(link.stage.weight_bytes() for link in links[pool.name])
-        for device in pool.devices:
-            weights[device] += replica_bytes
+        for link in links[pool.name]:
+            for first in pool.devices:
+                for device in pool.span(first) if link.stage.uses_ranks else [first]:
+                    weights[device] += link.stage.weight_bytes()
     print_table(
         ("device", "weight memory", "card memory"),
         [

@@ -17,6 +17,7 @@ from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.protocol.to_worker import DtypeName, Numerics
 from stagepipe.stages.model_files import ModelFiles
+from stagepipe.stages.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class StageContext:
     """The most jobs that `batch` will be given."""
     search_folders: tuple[Path, ...] = ()
     """Where a relative path in `options` is looked for: beside the config, then where the command was run."""
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 @dataclass
@@ -94,6 +96,8 @@ class Stage:
     """`count_steps` is only an upper bound: the step that returns the output is the last."""
     only_if: ClassVar[str | None] = None
     """A request field. Jobs in which it is false skip the stage."""
+    uses_ranks: ClassVar[bool] = False
+    """It shares its steps among `context.ranks`, so its pool may set `parallel`."""
     time_share: float = 0.05
     """Its rough part of a job's time, for the progress figure."""
 

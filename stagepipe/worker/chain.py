@@ -21,6 +21,7 @@ from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.registry import find_stage
 from stagepipe.worker.device import select
+from stagepipe.worker.ranks.leader import ranks_for
 
 _MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states", "media", "action")
 _REVISED = "revised_prompt"
@@ -84,6 +85,7 @@ def build_links(pool: PoolSettings) -> list[Link]:
     context = StageContext(
         model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch, search_folders=folders
     )
+    context = replace(context, ranks=ranks_for(pool, classes))
     return [
         Link(name, cls(replace(context, options=own_options, published={})), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
@@ -120,6 +122,7 @@ class Chain:
         torch.backends.cudnn.benchmark = False  # It picks kernels by timing, so results would vary from run to run.
         for link in self.links:
             _enter(link)
+            link.stage.context.ranks.start()
             link.stage.load()
 
     def warm_up(self, request: ResolvedRequest) -> dict[str, Any]:

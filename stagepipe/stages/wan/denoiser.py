@@ -26,6 +26,7 @@ _GENERATOR_BYTES = 8192
 class WanDenoiser(Stage):
     Options = DenoiserOptions
     State = DenoiserState
+    uses_ranks = True
     time_share = 0.85
 
     def __init__(self, context: StageContext) -> None:

@@ -12,8 +12,9 @@ from stagepipe.stages.compiled_blocks import CompiledBlocks
 from stagepipe.stages.components import Component, library
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
-from stagepipe.stages.wan.options import DenoiserOptions, compiled_latent_sizes, refusal
+from stagepipe.stages.wan.options import DenoiserOptions, check_parallel, compiled_latent_sizes, refusal
 from stagepipe.stages.wan.self_attention import RotaryAttention
+from stagepipe.stages.wan.shared_passes import SharedPasses
 from stagepipe.stages.wan.text_attention import Attended, CachedTextAttention, ImageContext, TextContext, supply_keys
 
 _FEW_TOKENS = 2048
@@ -26,7 +27,11 @@ class Expert:
 
     def __init__(self, context: StageContext, family: WanFamily, name: ExpertName) -> None:
         options: DenoiserOptions = context.options
+        if (parallel := context.ranks.parallel).ranks > 1:
+            heads = context.model.read_json(f"{EXPERT_FOLDERS[name]}/config.json").get("num_attention_heads", 40)
+            check_parallel(parallel, options, family, heads)
         self.name = name
+        self.shared_passes: SharedPasses | None = None
         self.component = Component(
             context, EXPERT_FOLDERS[name], torch.bfloat16, fp8=options.fp8_weights, offload=options.offload
         )
@@ -51,12 +56,15 @@ class Expert:
             self._compile_for(size, shape)
         if self.caches_first_block:
             self.model.enable_cache(library("diffusers").FirstBlockCacheConfig(self._first_block_threshold))
+        if not self._context.ranks.is_alone:
+            self.shared_passes = SharedPasses(self._context, self.name, self.model, self.forward)
 
     def joins_branches(self, latent_size: Sequence[int]) -> bool:
         """Whether a job on its own takes one pass for both branches. That pays where each pass is mostly overhead."""
         frames, height, width = latent_size
         tokens = frames * height * width // self._family.patch_side**2
-        return self._is_fast and not self.caches_first_block and tokens <= _FEW_TOKENS
+        may_join = self._is_fast and not self.caches_first_block and self._context.ranks.is_alone
+        return may_join and tokens <= _FEW_TOKENS
 
     def forward(
         self, latents: torch.Tensor, timestep: torch.Tensor, text: TextContext, adapters: Sequence[lora.ScaledAdapter]

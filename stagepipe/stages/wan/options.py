@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from stagepipe.protocol.to_worker import Parallel
 from stagepipe.schema import FieldError, suggest
+from stagepipe.stages import ulysses
 from stagepipe.stages.step_cache import StepCache
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import ExpertName, WanFamily
@@ -61,6 +63,23 @@ def check_denoiser_options(options: DenoiserOptions, family: WanFamily) -> None:
             raise refusal("attention_backend", f"there is no '{backend}'; {suggest(backend, known)}")
     if options.fold_padding and not options.backend_takes_a_bias:
         raise refusal("fold_padding", "works only with the attention_backend 'native'")
+
+
+def check_parallel(parallel: Parallel, options: DenoiserOptions, family: WanFamily, heads: int) -> None:
+    if parallel.guidance > 1 and family.rules.defaults.guidance_scale is None:
+        raise FieldError(("parallel", "guidance"), "this model runs without guidance, so half the ranks would be idle")
+    if options.step_cache and options.step_cache.method == "first_block":
+        raise refusal("step_cache", "first_block cannot be used with `parallel`: no rank has all that it remembers")
+    if parallel.ulysses == 1:
+        return
+    if heads % parallel.ulysses:
+        raise FieldError(("parallel", "ulysses"), f"must divide the model's {heads} heads, got {parallel.ulysses}")
+    if options.compile:
+        raise refusal("compile", "cannot be used with parallel.ulysses: the blocks are compiled for whole passes")
+    if options.offload:
+        raise refusal("offload", "cannot be used with parallel.ulysses: each rank would fetch every block")
+    if options.attention_backend and not ulysses.supports(options.attention_backend):
+        raise refusal("attention_backend", f"Diffusers cannot use '{options.attention_backend}' with parallel.ulysses")
 
 
 def compiled_latent_sizes(options: DenoiserOptions, family: WanFamily) -> dict[tuple[int, ...], str]:

@@ -34,6 +34,9 @@ class Predictor:
         self._shared: tuple[list[object], TextContext] | None = None
 
     def velocity(self, step: StepInput) -> torch.Tensor:
+        if passes := self.expert.shared_passes:
+            latents, branches = step.latents.to(self.expert.dtype), self._separate_branches()
+            return _guided(passes.velocities(latents, step.timestep, branches, self.adapters), step.guidance)
         if self.expert.joins_branches(step.latents.shape[2:]):
             return self.velocities([(self, step)])[0]
         return _guided([self._forward(step, branch) for branch in self._separate_branches()], step.guidance)

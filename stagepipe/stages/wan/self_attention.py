@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from stagepipe.stages.wan import internals
+from stagepipe.stages import ulysses
 
 
 class RotaryAttention:
     """A Diffusers attention processor."""
 
     _attention_backend = None  # Diffusers' set_attention_backend writes this.
+    _parallel_config = None  # Set while ranks split a pass.
 
     def __call__(
         self, attention: Any, tokens: torch.Tensor, text: None, mask: None, rotary: tuple[torch.Tensor, torch.Tensor]
@@ -23,7 +24,7 @@ class RotaryAttention:
         else:
             turn = torch.complex(cosine, sine)
             query, key = _rotated(query, turn), _rotated(key, turn)
-        attended = internals.attend(query, key, value, None, self._attention_backend)
+        attended = ulysses.attend(query, key, value, self._attention_backend, self._parallel_config)
         projected: torch.Tensor = attention.to_out[0](attended.flatten(2, 3).type_as(query))
         return projected
 

@@ -46,6 +46,7 @@ class TextContext:
         lengths = [prompt.shape[1] for prompt in prompts]
         rows = min(max(lengths) + 1, TEXT_TOKENS) if fold else TEXT_TOKENS
         self.rows = torch.cat([torch.nn.functional.pad(text, (0, 0, 0, rows - text.shape[1])) for text in prompts])
+        self.prompts = prompts
         self.image = image
         self.by_block: dict[object, Attended] = {}
         self.bias: torch.Tensor | None = None

@@ -1,0 +1,1 @@
+"""A replica of several processes. The worker is rank 0, and the only one that the front process knows."""

@@ -1,0 +1,54 @@
+"""What rank 0 and a follower say over their private socket. Tensors go through torch.distributed instead.
+
+An idle follower therefore waits on a socket, and not in a collective, which would spin a GPU and time out.
+"""
+
+from msgspec import Struct
+
+from stagepipe.protocol.manifest import Manifest
+from stagepipe.protocol.to_worker import PoolSettings
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Load(Message, frozen=True):
+    pool: PoolSettings
+
+
+class Reserve(Message, frozen=True):
+    """Make room for these values. Running out of memory now is harmless, as no rank waits in a collective yet."""
+
+    manifest: Manifest
+
+
+class Call(Message, frozen=True):
+    """Take the values from a broadcast and call the function with them."""
+
+    function: str
+    keep_as: int | None = None
+
+
+class Conclude(Message, frozen=True):
+    """Let go of the values and the result."""
+
+    send_result: bool
+
+
+class Forget(Message, frozen=True):
+    key: int
+
+
+Order = Load | Reserve | Call | Conclude | Forget
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """The answer to Load, Reserve and Call."""
+
+    failure: str | None = None
+    is_out_of_memory: bool = False
+    trace: str = ""
+    result: Manifest | None = None
+    exchanges: int = 0
+    """The collectives that the rank has entered in all, with those that split a pass with it."""
