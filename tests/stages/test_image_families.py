@@ -10,6 +10,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.payload.flat import flatten
 from stagepipe.payload.packing import lay_out
+from stagepipe.testing import check_stage
 from stagepipe.worker.chain import Position, build_links, describe
 from tests.support.checkpoints import edit_json
 from tests.support.image_checkpoints import PRESETS, StockImages, save_lora, tiny_images
@@ -83,6 +84,12 @@ def test_a_job_that_ran_out_of_memory_is_decoded_in_tiles_as_stock_would(family)
         "the VAE ran out of memory, so the image was decoded in tiles, which changes it slightly"
     ]
     assert levels_apart(family.frames(**family.case), whole) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["encoder", "denoiser", "decoder"])
+def test_every_stage_passes_the_public_check(family, stage):
+    check_stage(PRESETS[family.name], stage, model=family.model, **family.case)
 
 
 def test_a_video_is_refused(family):
