@@ -1,7 +1,7 @@
 """What a server of several models answers when a request names none of them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stagepipe.engine.card import Card, card_of
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.gauges import ByModel
-from stagepipe.engine.status import Health, HealthState, Status
+from stagepipe.engine.status import Health, HealthState, StageHealth, Status
 from stagepipe.errors import UnavailableError
 from stagepipe.gateway import service
 from stagepipe.gateway.models import Models
@@ -91,7 +91,7 @@ class Overview:
             status=_overall({one.status for one in each.values()}),
             in_flight=sum(one.in_flight for one in each.values()),
             queue_depth=sum(one.queue_depth for one in each.values()),
-            stages=[replace(stage, name=f"{name}/{stage.name}") for name, one in each.items() for stage in one.stages],
+            stages=[stage for name, one in each.items() for stage in _stages_of(name, one)],
             detail="; ".join(ailing) or None,
             models={name: one.status for name, one in each.items()},
         )
@@ -118,6 +118,12 @@ class Overview:
             _require_ready(engine)
         replies = [await handlers[engine](request) for engine in self._unbroken]
         return replies[0]
+
+
+def _stages_of(model: str, health: Health) -> Iterator[StageHealth]:
+    for stage in health.stages:
+        is_stuck = health.status == "unhealthy" and stage.status == "starting"  # It must not pass for one that loads.
+        yield replace(stage, name=f"{model}/{stage.name}", last_error=health.detail if is_stuck else stage.last_error)
 
 
 def _overall(states: set[HealthState]) -> HealthState:

@@ -13,6 +13,8 @@ from stagepipe.errors import ConfigError
 from stagepipe.gateway.access import require_same_access
 from stagepipe.gateway.models import index_by_name
 from tests.config.test_devices import machine  # noqa: F401
+from tests.gateway.test_metrics import promtool
+from tests.gateway.test_page import browser, page  # noqa: F401
 from tests.support.server import Server, is_gone, run_cli, wait_for
 from tests.support.steering import Steering
 
@@ -143,6 +145,7 @@ class TestOneGateway:
         unknown = server.sync(model="nope")
         assert unknown.status_code == 404 and f"{SMALL}, {LARGE}" in unknown.json()["error"]["message"]
         assert server.sync(model=["a"]).json()["error"]["param"] == "model"
+        assert server.post("/v1/audio/generate", json={"input": "a", "model": "broken"}).status_code == 503
         assert server.post("/v1/videos").json()["error"]["param"] == "prompt"
         assert server.post("/v1/videos", data="{").json()["error"]["code"] == "invalid_body"
         for job in ("(", f"video_{'0' * 38}"):
@@ -198,6 +201,15 @@ class TestOneGateway:
         assert [server.metric("serving", model=name) for name in (SMALL, LARGE, "broken")] == [1, 1, 0]
         text = server.get("/metrics").text
         assert text.count("# TYPE stagepipe_jobs_total ") == text.count("\nstagepipe_process_open_fds ") == 1
+        promtool("check", "metrics", text=text)
+
+    def test_the_page_works_on_the_first_model(self, server, page):  # noqa: F811
+        page.browser.get(server.url)
+        page.wait_for_text("#model", SMALL)
+        page.wait_for_text("#trouble", "broken: ")
+        assert page.shows('.stage[data-key="all"]')
+        page.generate("a red circle", size="32x32", num_frames=33)
+        assert page.wait_until_playing() == 32
 
     def test_the_card_describes_every_model(self, server):
         server.generate(model=LARGE)
