@@ -55,8 +55,12 @@ def test_real_pools_equal_stock_whatever_interrupts_them(folder, tmp_path):
     def read(result):
         return read_npy(result), np.array(result.action.data, result.action.dtype)
 
+    async def has_previews(pools):
+        events = [event async for event in pools.stream(**CASE)]
+        assert {(event.output.width, event.output.height) for event in events if event.type == "preview"} == {(5, 3)}
+
     unguided = CASE | {"guidance_scale": 1, "num_frames": 9, "fps": 5, "extra_params": TIER | OTHER_ROBOT}
-    check_family(tmp_path, "cosmos_policy", folder, StockOmni(folder).policy, CASE, [unguided], read)
+    check_family(tmp_path, "cosmos_policy", folder, StockOmni(folder).policy, CASE, [unguided], read, then=has_previews)
 
 
 def test_a_job_carries_its_action(folder, tmp_path):

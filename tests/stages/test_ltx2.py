@@ -13,7 +13,6 @@ from tests.support.checkpoints import edit_json
 from tests.support.families import check_family, read_npy
 from tests.support.omni_checkpoints import tiny
 from tests.support.omni_stock import StockOmni, assert_weights_are_foretold, made_by
-from tests.support.server import Server
 from tests.support.stock import Ours, levels_apart
 
 pytestmark = pytest.mark.slow
@@ -48,31 +47,39 @@ def stock(folder):
     return StockOmni(folder)
 
 
-def test_real_pools_equal_stock_whatever_interrupts_them(folder, stock, tmp_path):
+def test_real_pools_equal_stock_whatever_interrupts_them_and_the_mp4_is_in_sync(folder, stock, tmp_path):
     def read(result):
         return read_npy(result), np.array(result.action.data, np.float32)
 
-    tap = {"stages.decoder.uses": "tests.support.omni_stock:TappedLtx2Decoder"}
-    check_family(tmp_path, "ltx2", folder, stock.clip, CASE, read=read, overrides=tap)
-
-
-def test_the_mp4_has_both_streams_in_sync_and_a_repeated_prompt_skips_the_encoder(folder, stock, tmp_path):
-    with Server(tmp_path, "ltx2", "numerics=reference", flags=["--model", str(folder)]) as server:
+    async def then(pools):
         for fps, num_frames in ((24, 9), (60, 25), (5, 17), (240, 1)):
             case = CASE | {"fps": fps, "num_frames": num_frames, "output_format": "mp4"}
-            with av.open(io.BytesIO(server.generate(**case))) as clip:
-                video, audio = clip.streams
-                assert (video.codec.name, video.frames) == ("h264", num_frames)
-                assert (audio.codec.name, audio.rate, audio.channels) == ("aac", 24000, 2)
-                assert abs(video.duration * video.time_base - audio.duration * audio.time_base) <= 1 / fps
-                assert video.start_time == audio.start_time == 0
-                heard = np.concatenate([frame.to_ndarray() for frame in clip.decode(audio)], axis=1)[0]
+            result = await pools.generate(**case)
+            assert result.stage_durations["encoder"] == 0, "the prompts were in the cache"
+            heard = sound_of(result.data, fps, num_frames)
             if fps == 24:
                 made = stock.clip(**case)[1][0]
                 assert np.correlate(heard - heard.mean(), made - made.mean(), "full").argmax() == len(made) - 1
-        assert server.workers("encoder")[0]["steps_run"] == 1
-        server.generate(**CASE | {"negative_prompt": "dark"})
-        assert server.workers("encoder")[0]["steps_run"] == 2
+        for change in ({"negative_prompt": "dark"}, VARIANTS["one pass"]):
+            *events, last = [event async for event in pools.stream(**CASE | change)]
+            np.testing.assert_equal(read(last.result), stock.clip(**CASE | change))
+            assert {(event.output.width, event.output.height) for event in events if event.type == "preview"} == {
+                (3, 2)
+            }
+
+    tap = {"stages.decoder.uses": "tests.support.omni_stock:TappedLtx2Decoder"}
+    check_family(tmp_path, "ltx2", folder, stock.clip, CASE, read=read, overrides=tap, then=then)
+
+
+def sound_of(mp4, fps, num_frames):
+    """The left channel of a clip whose two streams start together and end within a frame of each other."""
+    with av.open(io.BytesIO(mp4)) as clip:
+        video, audio = clip.streams
+        assert (video.codec.name, video.frames) == ("h264", num_frames)
+        assert (audio.codec.name, audio.rate, audio.channels) == ("aac", 24000, 2)
+        assert abs(video.duration * video.time_base - audio.duration * audio.time_base) <= 1 / fps
+        assert video.start_time == audio.start_time == 0
+        return np.concatenate([frame.to_ndarray() for frame in clip.decode(audio)], axis=1)[0]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

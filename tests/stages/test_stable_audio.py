@@ -55,6 +55,10 @@ def test_the_audio_route_and_chat_return_the_sound(folder, tmp_path):
         assert base64.b64decode(chat.choices[0].message.audio.data) == reply.content
         assert server.workers("encoder")[0]["steps_run"] == 1, "the second job's prompt was in the cache"
 
+        several_windows = fields | {"input": CASE["prompt"], "audio_length": 13.0, "response_format": "npy"}
+        samples = np.load(io.BytesIO(server.post("/v1/audio/generate", data=several_windows).content))
+        np.testing.assert_allclose(samples, StockOmni(folder).sound(**CASE | {"audio_length": 13.0}), atol=1e-4)
+
         refusal = server.sync()
         assert refusal.status_code == 400
         assert "audio" in refusal.json()["error"]["message"]

@@ -44,11 +44,11 @@ class StockOmni:
 
 
 class TappedLtx2Decoder(Ltx2Decoder):
-    """A clip's sound leaves only as AAC, so this also reports the samples themselves, as the job's action."""
+    """A clip's sound leaves only as AAC, so for `npy` this reports the samples themselves, as the job's action."""
 
     def run(self, job, payload):
         output = super().run(job, payload)
-        return replace(output, action=output.media.audio)
+        return replace(output, action=output.media.audio) if job.request.output_format == "npy" else output
 
 
 def made_by(ours, *keys, low_memory=False, **fields):
