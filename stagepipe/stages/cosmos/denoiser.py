@@ -116,7 +116,7 @@ class CosmosDenoiser(Denoiser):
         positive, *others = (self._pass(job, state.latents, each, timestep) for each in job.scratch["sequences"])
         if not others:
             return positive
-        scale = job.request.guidance_scale
+        scale = job.request.guidance_scale or 0.0
         return {stream: negative + scale * (positive[stream] - negative) for stream, negative in others[0].items()}
 
     def still(self, job: Job, latents: Streams) -> torch.Tensor:
