@@ -31,8 +31,9 @@ def _read(name: str, rule: Argument, given: object) -> ArgumentValue:
     if given is None:
         return rule.default
     param = f"extra_params.{name}"
+    kind: Any = type(rule.default)
     try:
-        holder = schema.parse(_holder(type(rule.default), rule.minimum, rule.maximum), {"value": given})
+        holder = schema.parse(_holder(kind, rule.minimum, rule.maximum), {"value": given})
     except schema.FieldError as error:
         raise RequestError(f"{param}: {error.problem}", param=param) from None
     value: ArgumentValue = holder.value

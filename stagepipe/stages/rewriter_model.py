@@ -156,7 +156,7 @@ class LanguageModel:
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
         try:
-            return self._hub.download(patterns)  # type: ignore[no-any-return]
+            return Path(self._hub.download(patterns))
         except StartupError as error:
             # The hub's advice is about the pipeline's own model.
             raise StartupError(f"options.model: {str(error).partition('. To try')[0]}", code=error.code) from None

@@ -13,6 +13,7 @@ from stagepipe.stages.base import Job
 from stagepipe.testing import check_stage
 from stagepipe.worker.cache import JobCache, KeyedConnector
 from stagepipe.worker.chain import Chain, Position, describe
+from stagepipe.worker.folders import SharedFolders
 from stagepipe.worker.inline import InlinePipeline, links_of
 from tests.support.language import SMOL, stock_rewrite
 
@@ -55,7 +56,7 @@ def rewrite(chain, request, cache_folder=None, pause_at=()):
         job = Job("job", request)
         if cache_folder and (rules := describe(chain.links).cache):
             uses = [replace(use, save=True) for use in uses_of({"pool": rules}, "", request)["pool"]]
-            job.cache = JobCache(KeyedConnector(cache_folder), uses, torch.device("cpu"))
+            job.cache = JobCache(KeyedConnector(SharedFolders(*[cache_folder] * 3)), uses, torch.device("cpu"))
         for stepped in chain.run([job], position):
             if stepped.last:
                 return stepped.output | {"warnings": job.warnings}
@@ -179,4 +180,5 @@ def test_the_preset_gives_wans_encoder_the_revised_prompt():
 def test_it_passes_the_check_for_any_stage(tmp_path):
     options = {"model": build(tmp_path, "qwen3"), "max_tokens": 4, "temperature": 1}
     overrides = {"stages.rewriter.options": options, "stages.rewriter.threads": 1}
-    check_stage("wan_t2v_enhanced", "rewriter", model="demo", overrides=overrides, enhance_prompt=True)
+    checked = check_stage("wan_t2v_enhanced", "rewriter", model="demo", overrides=overrides, enhance_prompt=True)
+    assert checked.steps == 4 and checked.resumes > 0

@@ -3,18 +3,18 @@
 import torch
 
 from stagepipe.errors import StartupError
-from stagepipe.payload.types import Embed, OmniPayload
-from stagepipe.protocol.caching import CacheEntry, CacheRules
+from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.rules import SizeRule
-from stagepipe.stages.base import Job, Stage, StageContext
+from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.components import Component, component_class
+from stagepipe.stages.diffusion.encoder import PromptEncoder, tokenize
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS, read_family
 from stagepipe.stages.wan.image_encoder import ImageEncoder
 from stagepipe.stages.wan.options import EncoderOptions
 
 
-class WanEncoder(Stage):
+class WanEncoder(PromptEncoder):
     """Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back."""
 
     Options = EncoderOptions
@@ -28,13 +28,8 @@ class WanEncoder(Stage):
     def output_size(self) -> SizeRule:
         return self._family.payload_size(latents=0, conditions=True)
 
-    def cache_rules(self) -> CacheRules:
-        most = TEXT_TOKENS * self._family.text_width * torch.float32.itemsize
-        entries = {
-            "embed.prompt": CacheEntry(depends_on=("prompt",), max_bytes=most),
-            "embed.negative_prompt": CacheEntry(depends_on=("negative_prompt",), max_bytes=most, only_if="is_guided"),
-        }
-        return CacheRules(entries=entries, is_whole_output=True, unless="has_image")
+    def embedding_bytes(self) -> int:
+        return TEXT_TOKENS * self._family.text_width * torch.float32.itemsize
 
     def components(self) -> tuple[str, ...]:
         return "tokenizer", "text_encoder", *(self._images.components() if self._images else ())
@@ -51,36 +46,17 @@ class WanEncoder(Stage):
         if self._images:
             self._images.load()
 
-    def warm_up(self, job: Job) -> None:
-        self.run(job, OmniPayload())
-
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
-        request = job.request
-        prompt = self._embedding(job, "prompt")
-        negative = self._embedding(job, "negative_prompt") if request.is_guided else None
-        payload = OmniPayload(embed=Embed(prompt=prompt, negative_prompt=negative))
+        output = super().run(job, payload)
         if self._images and (image := job.reference_image()):
-            payload.embed.image = self._images.embedding(image)
-            payload.image_latent = self._images.latent(image, request)
-        return payload
+            output.embed.image = self._images.embedding(image)
+            output.image_latent = self._images.latent(image, job.request)
+        return output
 
-    def _embedding(self, job: Job, field: str) -> torch.Tensor:
-        return job.cached(f"embed.{field}", lambda: self._encode(job, field, getattr(job.request, field)))
-
-    def _encode(self, job: Job, field: str, text: str) -> torch.Tensor:
-        text = internals.clean_prompt(text)
-        tokens = self._tokenizer(
-            [text],
-            # The mask keeps padding out of every real row, so leaving it off changes only the rounding.
-            padding="max_length" if self.context.numerics == "reference" else False,
-            max_length=TEXT_TOKENS,
-            truncation=True,
-            return_attention_mask=True,
-            return_tensors="pt",
-        )
-        length = int(tokens.attention_mask.sum())
-        if length == TEXT_TOKENS and len(self._tokenizer(text, verbose=False).input_ids) > TEXT_TOKENS:
-            job.warnings.append(f"{field} was cut to the model's {TEXT_TOKENS} tokens")
+    def encode(self, job: Job, field: str, text: str) -> torch.Tensor:
+        # The mask keeps padding out of every real row, so leaving it off changes only the rounding.
+        pad = self.context.numerics == "reference"
+        tokens = tokenize(job, field, self._tokenizer, internals.clean_prompt(text), TEXT_TOKENS, pad)
         device = self.context.device
         hidden: torch.Tensor = self._model(tokens.input_ids.to(device), tokens.attention_mask.to(device))[0]
-        return hidden[:, :length]
+        return hidden[:, : int(tokens.attention_mask.sum())]
