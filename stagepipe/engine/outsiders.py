@@ -32,6 +32,9 @@ logger = logging.getLogger(__name__)
 
 Heard = FromWorker | shipping.Request
 
+_STARTING_LIMITS = 10
+"""Importing and loading can hold up every thread of a worker, and until it is ready no job waits on it."""
+
 
 @dataclass
 class _Member:
@@ -145,10 +148,12 @@ class Outsiders:
     def _check_on(self, worker: str) -> None:
         self.control.drain()  # If this process was the one held up, the pings are waiting to be read.
         if member := self.members.get(worker):
-            if (wait_s := member.heard_at + self._silence_s - self._loop.time()) > 0:
-                member.timer = self._loop.call_later(wait_s, self._vitals.guard(self._check_on), worker)
+            limit_s = self._silence_s * (_STARTING_LIMITS if member.replica.ready_at is None else 1)
+            if (wait_s := member.heard_at + limit_s - self._loop.time()) > 0:
+                check = self._vitals.guard(self._check_on)
+                member.timer = self._loop.call_later(min(wait_s, self._silence_s), check, worker)
             else:
-                silent = Fatal(f"it sent no heartbeat for {self._silence_s:g} s (timeouts.heartbeat_s)")
+                silent = Fatal(f"it sent no heartbeat for {limit_s:g} s (timeouts.heartbeat_s)")
                 self._orchestrator.fleet.kill(member.replica, silent, may_return=True)
 
     async def _answer(self, peer: str, request: shipping.Request) -> None:

@@ -112,22 +112,22 @@ class Uplink:
 
     def _relay(self) -> Dismissed:
         decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-        heard_at = pinged_at = time.monotonic()
+        pinged_at, unanswered = time.monotonic(), 0  # Counted, not timed: this process may be the one held up.
         while True:
             has_message = self._line.wait(pinged_at + self._heartbeat_s - time.monotonic(), self._outgoing)
             now = time.monotonic()
             if has_message:
-                heard_at, message = now, decoder.decode(self._line.receive(0))
+                unanswered, message = 0, decoder.decode(self._line.receive(0))
                 if isinstance(message, Dismissed):
                     return message
                 if isinstance(message, Setup):
                     self._heartbeat_s = message.heartbeat_s
                 if not isinstance(message, Pong):
                     self._inbox.put(message)
-            elif now - heard_at > (limit_s := HEARTBEATS_PER_LIMIT * self._heartbeat_s):
-                raise TimeoutError(f"{self.address} sent nothing for {limit_s:g} s")
             while self._outgoing.poll(0):
                 self._line.send(self._outgoing.recv())
             if now >= pinged_at + self._heartbeat_s:
-                pinged_at = now
+                if unanswered >= HEARTBEATS_PER_LIMIT:
+                    raise TimeoutError(f"{self.address} sent nothing for {unanswered * self._heartbeat_s:g} s")
+                pinged_at, unanswered = now, unanswered + 1
                 self._line.send(encode(Ping()))
