@@ -1,6 +1,6 @@
 """Runs stagepipe and its peers in turns, and reports each ratio with its spread and its target.
 
-With no name, it runs the first five. `full_size` is what scripts/rehearsal.py runs.
+With no name, it runs the first six. `full_size` is what scripts/rehearsal.py runs.
 """
 
 import importlib
@@ -13,7 +13,7 @@ from scripts.bench import isolation
 from scripts.bench.running import run_all, session_options
 from scripts.bench.session import Session
 
-COMPARISONS = ("handoff", "overhead", "busy", "demo", "decoder_memory")
+COMPARISONS = ("handoff", "tcp", "overhead", "busy", "demo", "decoder_memory")
 OTHERS = ("full_size", "scaling", "scheduler", "store", "planner")
 WITH_RAY = {"handoff", "overhead"}
 

@@ -20,11 +20,16 @@ import zmq
 from scripts.bench.peers import ray_cluster
 from stagepipe import OmniPayload
 from stagepipe.payload.flat import flatten, unflatten
+from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.to_worker import Network
+from stagepipe.transport import curve
 from stagepipe.transport.connectors import Connectors
 from stagepipe.transport.descriptors import DescriptorStore
+from stagepipe.transport.tcp import TcpConnector
 
 WARM_UPS, REPEATS = 2, 7
+_KEY = bytes(range(32))
 _SPAWN = torch.multiprocessing.get_context("spawn")
 
 
@@ -78,22 +83,20 @@ class Ours(Carrier):
         super().__init__(device)
         folder = tempfile.gettempdir()
         _serve_descriptors(f"{folder}/descriptors")
-        self._connector = Connectors("producer", torch.device(device), slot_bytes, 1, f"{folder}/descriptors")[
-            connector
-        ]
+        self._connector = _connectors("producer", device, slot_bytes, folder)[connector]
         self._socket = zmq.Context.instance().socket(zmq.PAIR)
         self._socket.setsockopt(zmq.RCVTIMEO, 120_000)
         self._socket.bind(f"ipc://{folder}/control")
-        _SPAWN.Process(target=self._consume, args=[folder, device], daemon=True).start()
+        _SPAWN.Process(target=self._consume, args=[folder, device, slot_bytes], daemon=True).start()
 
     def hand_off(self, tensor: torch.Tensor) -> int:
         self._socket.send(msgspec.msgpack.encode(self._connector.send(1, flatten(OmniPayload(latent=tensor)))))
         return int(self._socket.recv())
 
     @staticmethod
-    def _consume(folder: str, device: str) -> None:
+    def _consume(folder: str, device: str, slot_bytes: int) -> None:
         _settle_on(device)
-        connectors = Connectors("consumer", torch.device(device), 0, 0, f"{folder}/descriptors")
+        connectors = _connectors("consumer", device, slot_bytes, folder)
         with zmq.Context() as context, context.socket(zmq.PAIR) as socket:
             socket.connect(f"ipc://{folder}/control")
             while True:
@@ -103,6 +106,33 @@ class Ours(Carrier):
                     socket.send(b"%d" % touch(payload.latent, device))
                 except (OSError, RuntimeError) as error:
                     socket.send_string(str(error))  # The producer then fails with it, and does not wait.
+
+
+class BareSocket(Carrier):
+    """ZeroMQ with CURVE on loopback, with no copy of our own at either end."""
+
+    def __init__(self, frame_bytes: int, device: str) -> None:
+        super().__init__(device)
+        self._frame_bytes = frame_bytes
+        self._socket = curve.new_socket(zmq.Context(), zmq.DEALER, -1)
+        address, self._stop_authenticating = curve.listen(self._socket, Address("127.0.0.1", 0), _KEY)
+        _SPAWN.Process(target=self._consume, args=[address, device], daemon=True).start()
+
+    def hand_off(self, tensor: torch.Tensor) -> int:
+        for piece in tensor.cpu().split(self._frame_bytes):
+            self._socket.send(piece.numpy(), copy=False)
+        self._socket.send(b"")
+        return int(self._socket.recv())
+
+    @staticmethod
+    def _consume(address: Address, device: str) -> None:
+        _settle_on(device)
+        curve.connect(socket := curve.new_socket(zmq.Context(), zmq.DEALER, -1), address, _KEY)
+        while True:
+            total = 0
+            while len(frame := socket.recv(copy=False)):
+                total += touch(torch.frombuffer(frame.buffer, dtype=torch.uint8), device)
+            socket.send(b"%d" % total)
 
 
 class TorchPipe(Carrier):
@@ -148,6 +178,12 @@ class _RayConsumer:
 
     def read(self, array: np.ndarray) -> int:
         return touch(torch.from_numpy(array), self._device)
+
+
+def _connectors(owner: str, device: str, slot_bytes: int, folder: str) -> Connectors:
+    network = Network(key=_KEY, bind=("127.0.0.1", 0), front_host="127.0.0.1", timeout_s=120)
+    tcp = TcpConnector(owner, slot_bytes, network, slot_bytes)
+    return Connectors(owner, torch.device(device), slot_bytes, 1, f"{folder}/descriptors", tcp)
 
 
 def _settle_on(device: str) -> None:

@@ -28,7 +28,7 @@ def run(session: Session) -> None:
         producers = {name: stack.enter_context(remote(one, session.device)) for name, one in factories.items()}
         for name, producer in list(producers.items()):
             try:
-                _median_s(producer, max(MOST_MEMCPYS))  # Maps the pages of its shared memory.
+                median_s(producer, max(MOST_MEMCPYS))  # Maps the pages of its shared memory.
             except AssertionError as error:
                 if not session.on_gpu:
                     raise
@@ -38,7 +38,7 @@ def run(session: Session) -> None:
         best = next(name for name in ours if name in producers)
         for megabytes, most in MOST_MEMCPYS.items():
             report.heading(f"Hand off {megabytes} MB")
-            measures = {name: partial(_median_s, producer, megabytes) for name, producer in producers.items()}
+            measures = {name: partial(median_s, producer, megabytes) for name, producer in producers.items()}
             seconds = interleave(measures, session.rounds_or(5))
             report.figures(seconds, "ms", 1000)
             near_memcpy = None if session.on_gpu else Target("at most", most)
@@ -47,6 +47,6 @@ def run(session: Session) -> None:
                 report.ratio(f"speed against {peer}", seconds[peer], seconds[best], Target("over", 1))
 
 
-def _median_s(producer: Remote, megabytes: int) -> float:
+def median_s(producer: Remote, megabytes: int) -> float:
     with producer.tree.resumed():
         return producer.call("median_s", megabytes * 10**6)
