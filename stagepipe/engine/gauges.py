@@ -23,6 +23,7 @@ class Gauges(Collector):
         engine, now = self._engine, asyncio.get_running_loop().time()
         status, health = status_of(engine), health_of(engine)
         stages, pools = status.stages, engine.orchestrator.scheduler.pools
+        replicas = engine.orchestrator.fleet.replicas.values()
 
         def by_stage(name: str, text: str, values: Iterable[float]) -> Metric:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -68,8 +69,8 @@ class Gauges(Collector):
         )
         yield by_stage(
             "resident_memory_bytes",
-            "Host memory of all its workers.",
-            (sum(_resident_bytes(worker.pid) for worker in stage.workers) for stage in stages),
+            "Host memory of the workers that the front process has started on its own host.",
+            (sum(_resident_bytes(r.process.pid) for r in replicas if r.pool.name == stage.name) for stage in stages),
         )
 
 

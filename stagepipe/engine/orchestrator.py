@@ -135,8 +135,6 @@ class Orchestrator:
         for server in self._servers:
             server.close()
         self._descriptors.close()
-        if self._ray:
-            await self._ray.close()
 
     @property
     def _servers(self) -> list[ControlServer[Any]]:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +14,16 @@ from stagepipe.engine.launcher import Guest, LogSettings, OnExit, describe_exit,
 from stagepipe.errors import StartupError
 from stagepipe.protocol.addresses import Address
 
+_CONNECTING = threading.Lock()
+"""A process has one connection to Ray, which its pipelines share and which lasts until it exits."""
+
 
 class RayLauncher:
     def __init__(self, cluster: str, logs: LogSettings) -> None:
         self._cluster = cluster
         self._logs = logs
         self._ray: Any = None
-        self._owns_connection = self._has_gpus = False
+        self._has_gpus = False
         self._own_host = ""
         self._front: tuple[Address, bytes] | None = None
 
@@ -45,24 +49,18 @@ class RayLauncher:
         variables = thread_variables(pool) | {KEY_VARIABLES["cluster"]: key.hex()}
         return _Actor(self._ray, actor, actor.run.remote(arguments, variables), on_exit)
 
-    async def close(self) -> None:
-        if self._owns_connection:
-            await asyncio.to_thread(self._ray.shutdown)
-
     def _connect(self) -> None:
         try:
             import ray
         except ImportError:
             raise StartupError("`launcher: ray` needs Ray: install stagepipe with its extra 'ray'") from None
         self._ray = ray
-        if not ray.is_initialized():  # Another pipeline, or the program around this one, may have connected.
-            try:
-                ray.init(self._cluster, configure_logging=False)
-            except (OSError, ValueError, RuntimeError) as error:
-                raise StartupError(
-                    f"cannot reach a Ray cluster at '{self._cluster}' (cluster.ray_address): {error}"
-                ) from None
-            self._owns_connection = True
+        try:
+            with _CONNECTING:
+                if not ray.is_initialized():
+                    ray.init(self._cluster, configure_logging=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise StartupError(f"cannot reach Ray at '{self._cluster}' (cluster.ray_address): {error}") from None
         self._own_host = ray.util.get_node_ip_address()
         self._has_gpus = ray.cluster_resources().get("GPU", 0) > 0
 
