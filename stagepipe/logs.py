@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -9,6 +10,7 @@ _TAGS = ("stage", "worker", "job")
 
 MODEL: ContextVar[str | None] = ContextVar("model", default=None)
 """In a server of several models, the one that the present task or callback works for."""
+_MODEL_VARIABLE = "STAGEPIPE_LOG_MODEL"
 
 
 class _Formatter(logging.Formatter):
@@ -38,6 +40,8 @@ def _printable(text: str) -> str:
 
 def configure(level: str, log_format: str, **tags: str) -> None:
     """Send this process's logs to stderr. Libraries are held to warnings unless the level is debug."""
+    if model := os.environ.get(_MODEL_VARIABLE):
+        tags = {"model": model} | tags
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format == "json", tags))
     ours = logging.getLevelNamesMapping()[level.upper()]
@@ -45,6 +49,11 @@ def configure(level: str, log_format: str, **tags: str) -> None:
     logging.basicConfig(level=theirs, handlers=[handler], force=True)
     logging.getLogger("stagepipe").setLevel(ours)
     logging.captureWarnings(True)
+
+
+def model_variables() -> dict[str, str]:
+    """For a child process, so that its lines name the model too."""
+    return {_MODEL_VARIABLE: model} if (model := MODEL.get()) else {}
 
 
 def adopt(*libraries: str) -> None:

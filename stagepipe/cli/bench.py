@@ -16,12 +16,16 @@ from stagepipe.planner.summary import Summary, summarise
 from stagepipe.planner.workload import Workload
 
 
-def run(workload: Workload, url: str, api_key_file: Path | None, image: Path | None, as_json: bool) -> None:
+def run(
+    workload: Workload, url: str, model: str | None, api_key_file: Path | None, image: Path | None, as_json: bool
+) -> None:
     columns, console = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()), Console(stderr=True)
     was_interrupted = False
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("jobs", total=workload.jobs)
-        load = Load(url, read_key("api", api_key_file), _read(image) if image else None, lambda: bar.advance(task))
+        load = Load(
+            url, read_key("api", api_key_file), _read(image) if image else None, lambda: bar.advance(task), model
+        )
         try:
             uvloop.run(load.send(workload))
         except KeyboardInterrupt:

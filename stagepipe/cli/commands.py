@@ -18,6 +18,7 @@ Command = Callable[..., None]
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _DEFAULT_CLIENTS = 4
+_served_model_flag = click.option("--model", metavar="NAME", help="Which of the server's models, if it has several.")
 
 
 class _Group(click.Group):
@@ -56,7 +57,7 @@ def _log_flags(level: str) -> Callable[[Command], Command]:
 
 def _server_flags(command: Command) -> Command:
     command = click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
-    command = click.option("--model", metavar="NAME", help="Which of the server's models, if it has several.")(command)
+    command = _served_model_flag(command)
     return click.option("--url", default=_DEFAULT_URL, show_default=True)(command)
 
 
@@ -309,21 +310,25 @@ def uncordon(url: str, model: str | None, admin_key_file: Path | None, device: s
 
 @main.command()
 @click.option("--url", default=_DEFAULT_URL, show_default=True)
+@_served_model_flag
 @click.option("--api-key-file", type=_FILE, help="Or set STAGEPIPE_API_KEY.")
 @_workload_flags(str(_DEFAULT_CLIENTS))
 @click.option("--image", type=_FILE, help="A reference image for every job.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def bench(url: str, api_key_file: Path | None, image: Path | None, as_json: bool, **load: Any) -> None:
+def bench(
+    url: str, model: str | None, api_key_file: Path | None, image: Path | None, as_json: bool, **load: Any
+) -> None:
     """Load a running server, and measure throughput and latency."""
     workload = _workload(_DEFAULT_CLIENTS, **load)
     from stagepipe.cli import bench
 
-    bench.run(workload, url, api_key_file, image, as_json)
+    bench.run(workload, url, model, api_key_file, image, as_json)
 
 
 @main.command()
 @click.argument("profile", required=False)
 @click.option("--url", help="Take the profile that this running server has measured.")
+@_served_model_flag
 @click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")
 @click.option("--gpus", type=click.IntRange(1, 64), required=True)
 @click.option("--gpu-memory", type=_Positive(), metavar="GB", help="Of each card.")
@@ -332,6 +337,7 @@ def bench(url: str, api_key_file: Path | None, image: Path | None, as_json: bool
 def plan(
     profile: str | None,
     url: str | None,
+    model: str | None,
     admin_key_file: Path | None,
     gpus: int,
     gpu_memory: float | None,
@@ -345,4 +351,4 @@ def plan(
     workload = _workload(_DEFAULT_CLIENTS * gpus, **load)
     from stagepipe.cli import plan
 
-    plan.run(plan.read_profile(profile, url, admin_key_file), workload, gpus, gpu_memory, output)
+    plan.run(plan.read_profile(profile, url, model, admin_key_file), workload, gpus, gpu_memory, output)

@@ -37,7 +37,10 @@ class _Refusal(Struct):
 
 
 class Load:
-    def __init__(self, url: str, key: bytes | None, image: bytes | None, on_outcome: Callable[[], None]) -> None:
+    def __init__(
+        self, url: str, key: bytes | None, image: bytes | None, on_outcome: Callable[[], None], model: str | None = None
+    ) -> None:
+        self._named = {"model": model} if model else {}
         self.outcomes: list[Outcome] = []
         self.warnings: set[str] = set()
         self._url = url
@@ -61,7 +64,9 @@ class Load:
 
     async def _require_ready(self) -> None:
         try:
-            async with self._session.get(f"{self._base}/ready", timeout=_PROBE_TIMEOUT, allow_redirects=False) as reply:
+            async with self._session.get(
+                f"{self._base}/ready", params=self._named, timeout=_PROBE_TIMEOUT, allow_redirects=False
+            ) as reply:
                 body = await reply.read()
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise StagepipeError(f"no stagepipe server answers at {self._url}: {str(error) or 'timed out'}") from None
@@ -98,6 +103,7 @@ class Load:
         """The reply, or an error's code. It raises for a refusal that every job like this one would get."""
         shape = arrival.shape
         fields = {
+            **self._named,
             "prompt": f"a red circle moving left, take {seed}-{arrival.number}",
             "seed": seed + arrival.number,
             "num_inference_steps": shape.steps,
@@ -120,6 +126,8 @@ class Load:
         error = _error_in(reply.status, body)
         if reply.status in (400, 413):
             raise RequestError(f"the server refuses the shape '{shape.label}': {error.message}")
+        if error.code == "model_not_found":
+            raise RequestError(error.message)
         if reply.status == 401:
             raise StagepipeError(f"{error.message}; set STAGEPIPE_API_KEY or --api-key-file")
         return error.code

@@ -16,11 +16,12 @@ from stagepipe.planner.workload import JobShape, Workload
 from stagepipe.scheduler.autoscaler import TARGET_UTILISATION
 
 
-def read_profile(name: str | None, url: str | None, admin_key_file: Path | None) -> Profile:
+def read_profile(name: str | None, url: str | None, model: str | None, admin_key_file: Path | None) -> Profile:
     if name and not url:
         return sources.load_profile(name)
     if url and not name:
-        return sources.parse_profile(remote.call(url, admin_key_file, "profile", expected={"version", "stages"}), url)
+        measured = remote.call(url, admin_key_file, "profile", model=model, expected={"version", "stages"})
+        return sources.parse_profile(measured, url)
     raise RequestError(f"give either --url or a PROFILE: a file, or one of {', '.join(sources.published())}")
 
 

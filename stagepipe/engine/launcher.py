@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from typing import Protocol
 from stagepipe.config.plan import Pool
 from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.engine.folders import Folders
+from stagepipe.logs import model_variables
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class LocalProcess:
         self.pid = self._process.pid
         self._loop = asyncio.get_running_loop()
         self._on_exit = on_exit
+        self._context = contextvars.copy_context()  # It says which model log lines are about.
         threading.Thread(target=self._wait, name=f"wait-{worker}", daemon=True).start()
 
     def kill(self) -> None:
@@ -77,7 +80,7 @@ class LocalProcess:
         assert self._process.stdin
         self._process.stdin.close()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._on_exit, describe_exit(status))
+            self._loop.call_soon_threadsafe(self._on_exit, describe_exit(status), context=self._context)
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -96,7 +99,7 @@ def _environment(pool: Pool, logs: LogSettings) -> dict[str, str]:
     shows_bars = sys.stderr is not None and sys.stderr.isatty() and logs.format == "text"
     defaults = {"TOKENIZERS_PARALLELISM": "false"} | ({} if shows_bars else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES.values()}
-    return defaults | inherited | thread_variables(pool)
+    return defaults | inherited | thread_variables(pool) | model_variables()
 
 
 def _signal_name(number: int) -> str:

@@ -231,6 +231,12 @@ class TestOneGateway:
             names.add(subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout)
         assert names == {SMALL, "acme/large%20one"} and (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
+    def test_bench_and_plan_take_a_model(self, server):
+        before, flags = server.metric("jobs_total", model=LARGE), ("--url", server.url, "--model", "sora-2")
+        assert run_cli("bench", *flags, "--jobs", 3).returncode == 0
+        assert server.metric("jobs_total", model=LARGE) == before + 3
+        assert f"Profile: {LARGE}," in run_cli("plan", *flags, "--gpus", 1).stdout
+
     def test_the_command_line_acts_on_one_model(self, server):
         shown = run_cli("status", "--url", server.url).stdout
         assert all(f"Model: {name}\n" in shown for name in (SMALL, LARGE, "broken"))
@@ -239,6 +245,8 @@ class TestOneGateway:
         assert server.health()["models"] == {SMALL: "healthy", LARGE: "degraded", "broken": "unhealthy"}
         assert server.sync().status_code == 200
         assert f"an operator asked model={LARGE} stage=all" in server.log
+        assert f"has retired model={LARGE}" in server.log and "model=broken stage=all" in server.log
+        assert [line for line in server.log.splitlines() if "worker=" in line and "model=" not in line] == []
         assert f"ready at {server.url} model={SMALL}" in server.log
         server.post("/admin/stages/all/scale", params={"model": LARGE}, json={"replicas": 1})
 
