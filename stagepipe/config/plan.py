@@ -103,7 +103,7 @@ def _compile(config: Config, document: Document) -> Plan:
             raise schema.FieldError(("stages", index, "autoscale", "min"), problem)
     listen = cluster.check(config)
     cards = [] if config.launcher == "ray" else devices.visible_cards()
-    placement, notices = _place(stages, cards)
+    placement, notices = place(stages, cards)
     is_local = config.launcher == "local" and any(placement)
     model = _locate_model(config.model, document)
     import_paths = (document.path.resolve().parent, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
@@ -159,7 +159,7 @@ def _locate_model(model: str | None, document: Document) -> str | None:
     return model
 
 
-def _place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tuple[list[list[str]], list[str]]:
+def place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tuple[list[list[str]], list[str]]:
     placement = [_named_devices(stage, index, cards) for index, stage in enumerate(stages)]
     automatic = [index for index, named in enumerate(placement) if not named and stages[index].replicas != 0]
     replicas = [stages[index].replicas or 1 for index in automatic]

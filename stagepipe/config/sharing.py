@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from stagepipe.config.plan import Plan, Pool, _place
+from stagepipe.config.plan import Plan, Pool, place
 
 
 def placed_together(plans: Sequence[Plan]) -> list[Plan]:
@@ -11,7 +11,7 @@ def placed_together(plans: Sequence[Plan]) -> list[Plan]:
     local = [plan for plan in plans if plan.cards]
     if len(local) < 2:
         return list(plans)
-    placement, _ = _place([stage for plan in local for stage in plan.config.stages], local[0].cards)
+    placement, _ = place([stage for plan in local for stage in plan.config.stages], local[0].cards)
     chosen = iter(placement)
     return [
         dataclasses.replace(plan, pools=tuple(_moved(pool, next(chosen)) for pool in plan.pools))

@@ -50,6 +50,7 @@ class RayLauncher:
         return _Actor(self._ray, actor, actor.run.remote(arguments, variables), on_exit)
 
     def _connect(self) -> None:
+        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # It takes SIGTERM for a crash.
         try:
             import ray
         except ImportError:

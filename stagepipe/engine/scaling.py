@@ -92,7 +92,8 @@ class Scaling:
             raise RequestError(message, param="id", code="worker_not_found")
         if cordon:
             if replica.device == "cpu":
-                raise RequestError(f"cordon: {worker} runs on the CPU; only a GPU can be cordoned", param="cordon")
+                place = "was not placed by this server" if replica.joined else "runs on the CPU"
+                raise RequestError(f"cordon: {worker} {place}; only a GPU can be cordoned", param="cordon")
             await self._set_cordon(replica.device, True)
         self._orchestrator.drain(replica)
 

@@ -28,6 +28,7 @@ class ServedModel:
         self.weights = _digest(identities or [config.model, config.revision])
         pools = [pool.settings for pool in plan.pools]
         settings = [[p.name, p.uses, p.options, p.dtype, p.threads, p.device == "cpu"] for p in pools]
+        settings += [[p.name, p.parallel.guidance, p.parallel.ulysses] for p in pools if p.ranks > 1]
         self.fingerprint = _digest([self.weights, config.numerics, settings])
         self._cache_rules = {name: pool.cache for name, pool in facts.items() if pool.cache and config.cache.max_bytes}
         self._step_s = config.timeouts.step_s

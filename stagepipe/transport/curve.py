@@ -27,7 +27,8 @@ def new_socket(context: Context, kind: int, max_frame_bytes: int) -> Socket:
 
 def listen(socket: Socket, address: Address, key: bytes | None) -> tuple[Address, Callable[[], None]]:
     """Returns the address that was bound, and what to call after closing the socket. It needs its own context."""
-    address, stop = address.resolved(), lambda: None
+    address = address.resolved()
+    stop: Callable[[], None] = lambda: None  # noqa: E731
     if key is not None:
         socket.curve_server = True
         socket.curve_secretkey = z85.encode(key)

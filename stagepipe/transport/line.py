@@ -14,7 +14,7 @@ from stagepipe.transport import curve
 PIECE_BYTES = 2**20
 """Bulk data crosses in pieces, so that no frame is large and both ends work at once."""
 
-_BREAKS = {
+_BREAKS: dict[int, str] = {
     zmq.EVENT_CLOSED: "nothing answers there",
     zmq.EVENT_DISCONNECTED: "it hung up",
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed; do both sides have the same key?",
