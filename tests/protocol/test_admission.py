@@ -135,3 +135,15 @@ def test_arguments_are_layered_and_read_by_their_types():
 )
 def test_a_bad_argument_is_named(given, problem):
     assert problem in str(refusal(admission(ROBOT), extra_params=given))
+
+
+def test_a_rewriter_is_visited_only_when_asked_and_text_ends_there():
+    rewriter = pool(only_if="enhance_prompt", offers={"enhance_prompt": ()})
+    pools = {"rewriter": rewriter, "denoiser": pool(SOUND), "decoder": pool()}
+    admitting = Admission(pools, Settings(), Limits(), lambda loras: ())
+    asked = [{}, {"enhance_prompt": True}, {"modality": "text"}]
+    skipped = [admitting.skipped_pools(resolve(admitting, **fields)[0]) for fields in asked]
+    assert skipped == [{"rewriter"}, set(), {"denoiser", "decoder"}]
+    assert resolve(admitting, max_tokens=5)[1] == ["max_tokens was ignored because enhance_prompt is not set"]
+    assert refusal(admitting, modality="text", image=b"png").param == "image"
+    assert "no rewriter stage" in str(refusal(admission(SOUND), enhance_prompt=True))

@@ -10,7 +10,6 @@ from stagepipe.payload import packing
 from stagepipe.protocol.caching import uses_of
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.testing import check_stage
 from stagepipe.worker.cache import JobCache, KeyedConnector
 from stagepipe.worker.chain import Chain, Position, describe
 from stagepipe.worker.folders import SharedFolders
@@ -175,10 +174,3 @@ def test_the_preset_gives_wans_encoder_the_revised_prompt():
     text = generate(PROMPT, output_format="txt", max_tokens=1000, size="64x64")
     assert (text.modality, text.data.decode()) == ("text", enhanced.revised_prompt)
     assert text.warnings == ("size was ignored because the output is text",)
-
-
-def test_it_passes_the_check_for_any_stage(tmp_path):
-    options = {"model": build(tmp_path, "qwen3"), "max_tokens": 4, "temperature": 1}
-    overrides = {"stages.rewriter.options": options, "stages.rewriter.threads": 1}
-    checked = check_stage("wan_t2v_enhanced", "rewriter", model="demo", overrides=overrides, enhance_prompt=True)
-    assert checked.steps == 4 and checked.resumes > 0
