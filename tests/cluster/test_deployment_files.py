@@ -6,6 +6,7 @@ import yaml
 
 from stagepipe.cli import main
 from stagepipe.config.plan import load_plan
+from stagepipe.config.secrets import KEY_VARIABLES
 from tests.support.server import ROOT
 
 DEPLOY = ROOT / "examples/deploy"
@@ -34,6 +35,12 @@ def test_every_pool_has_workers_that_connect_to_the_control_port(commands):
     plan = load_plan(config, overrides=[*front["overrides"], f"cluster.listen={listen}"])
     assert [worker["stage"] for worker in workers] == [pool.name for pool in plan.pools if not pool.devices]
     assert {worker["connect"].rpartition(":")[2] for worker in workers} == {str(plan.listen.port)}
+
+
+def test_every_container_gets_the_cluster_key():
+    compose = [service["environment"] for service in SERVICES.values()]
+    kubernetes = [[variable["name"] for variable in container["env"]] for container in CONTAINERS]
+    assert [KEY_VARIABLES["cluster"] in names for names in [*compose, *kubernetes]] == [True] * 8
 
 
 def test_the_control_service_reaches_a_front_process_that_is_not_ready():

@@ -18,7 +18,7 @@ spec:
           image: stagepipe
           args: [worker, "--connect=stagepipe-control:7000", --stage=encoder, --device=cuda, "--probe=0.0.0.0:8001"]
           env:
-            - {name: encoderPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
+            - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
           livenessProbe:
             httpGet: {path: /liveness, port: 8001}
             timeoutSeconds: 10
@@ -52,7 +52,7 @@ spec:
           image: stagepipe
           args: [worker, "--connect=stagepipe-control:7000", --stage=denoiser, --device=cuda, "--probe=0.0.0.0:8001"]
           env:
-            - {name: denoiserPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
+            - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
           livenessProbe:
             httpGet: {path: /liveness, port: 8001}
             timeoutSeconds: 10
@@ -86,7 +86,7 @@ spec:
           image: stagepipe
           args: [worker, "--connect=stagepipe-control:7000", --stage=decoder, --device=cuda, "--probe=0.0.0.0:8001"]
           env:
-            - {name: decoderPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
+            - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
           livenessProbe:
             httpGet: {path: /liveness, port: 8001}
             timeoutSeconds: 10
