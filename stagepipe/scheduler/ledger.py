@@ -28,6 +28,7 @@ class Ledger:
         self.open_tasks += 1
         job.tasks.append(task)
         task.is_resumed = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
+        task.had_checkpoint = worker.pool.index in job.checkpoints
         if source:
             source.holders.add(task)
             task.input, source.reader = source, task

@@ -180,6 +180,8 @@ class Task:
     once_s: float = 0.0
     """Measured so far, in steps that are not the request's own."""
     is_resumed: bool = False
+    had_checkpoint: bool = False
+    """When it was assigned. One that came later has not been tried."""
     to_cache: list[str] = field(default_factory=list)
     """Keys that have room set aside until the task is over."""
     expected_in_cache: list[str] = field(default_factory=list)

@@ -8,7 +8,7 @@ from stagepipe.scheduler import commands, retries
 from stagepipe.scheduler.ledger import Ledger
 from stagepipe.scheduler.lifecycle import Lifecycle
 from stagepipe.scheduler.ranking import Ranking
-from stagepipe.scheduler.state import Job, Pool, Task
+from stagepipe.scheduler.state import Task
 from stagepipe.scheduler.timers import Timers
 
 
@@ -37,7 +37,7 @@ class TaskReports:
                 self._on_finished(task, message)
             case reports.Failed():
                 self._close(task)
-                self._on_failed(job, pool, message)
+                self._on_failed(task, message)
             case reports.Released():
                 if task.started:
                     _add_duration(task, message.seconds)
@@ -143,9 +143,11 @@ class TaskReports:
             task.worker.progress_at = self._jobs.now
         self._commands.append(commands.Send(task.worker.id, message))
 
-    def _on_failed(self, job: Job, pool: Pool, message: reports.Failed) -> None:
+    def _on_failed(self, task: Task, message: reports.Failed) -> None:
+        job, pool = task.job, task.worker.pool
         if message.kind == "input_lost":
-            job.checkpoints.discard(pool.index)
+            if task.had_checkpoint:
+                job.checkpoints.discard(pool.index)
             if job.cached_input and pool is job.route[0]:
                 self._jobs.lose_cached_input(job)
             if not job.streams:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from stagepipe.protocol.from_worker import Checkpointed, Finished, Progress
+from stagepipe.protocol.from_worker import Checkpointed, Failed, Finished, Progress
+from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Assign, Stop
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.scheduler import Scheduler
@@ -308,3 +309,21 @@ def test_stuck_is_reported_only_when_no_event_can_help():
     assert [type(command) for command in scheduler.handle(events.WorkerReady("w", "denoiser", False), 0)] == [
         commands.Stuck
     ]
+
+
+def test_final_latents_that_were_saved_during_a_failed_fetch_are_used():
+    scheduler = Scheduler([PoolSpec(name, 2, 4) for name in ("denoiser", "decoder")], POLICY)
+
+    def assigned(event):
+        sent = [command.message for command in scheduler.handle(event, 0) if isinstance(command, commands.Send)]
+        return next((message for message in sent if isinstance(message, Assign)), None)
+
+    for pool in ("denoiser", "decoder"):
+        assigned(events.WorkerReady(f"{pool}-0", pool, streams=False))
+    denoising = assigned(submit_event(Order("job")))
+    parcel = Parcel(producer="denoiser-0", connector="tcp", slot=1, handle=b"", manifest=MANIFEST)
+    decoding = assigned(events.Report("denoiser-0", Finished(attempt=denoising.attempt, output=parcel)))
+    assigned(events.Report("denoiser-0", Checkpointed("job", "decoder")))
+    assigned(events.WorkerExited("denoiser-0", "left"))
+    again = assigned(events.Report("decoder-0", Failed(decoding.attempt, "input_lost", "it hung up")))
+    assert (decoding.resume, again.resume, again.next) == (False, True, None)
