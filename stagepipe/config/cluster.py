@@ -13,6 +13,8 @@ def check(config: Config) -> Address | None:
                 "0 leaves the pool to outside workers, which need a control port; pass --listen, or give 1 or more"
             )
             raise FieldError(("stages", index, "replicas"), problem)
+        if stage.replicas == 0 and stage.autoscale and config.launcher == "local":
+            raise FieldError(("stages", index, "autoscale"), "cannot scale a pool that is left to outside workers")
         if stage.resources and config.launcher != "ray":
             raise FieldError(("stages", index, "resources"), "is for `launcher: ray`")
         is_elsewhere = stage.replicas == 0 or config.launcher == "ray"

@@ -93,10 +93,12 @@ def _card(engine: Engine) -> object:
 
 
 async def _follow_health(engine: Engine, endpoints: list[Endpoint]) -> None:
-    """A pipeline that would refuse every request is kept out of the routing."""
+    """A pipeline that would refuse every request, or has a pool that nobody will fill, is kept out of the routing."""
 
     def is_down() -> bool:
-        return bool(engine.vitals.fault or engine.outage() or engine.storage_trouble())
+        fleet, fixed = engine.orchestrator.fleet, [pool.name for pool in engine.plan.pools if not pool.autoscale]
+        is_unmanned = not all(fleet.seats_of(pool) or fleet.guests_of(pool) for pool in fixed)
+        return bool(is_unmanned or engine.vitals.fault or engine.outage() or engine.storage_trouble())
 
     while True:
         await engine.orchestrator.changes.wait_until(is_down)

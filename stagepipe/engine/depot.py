@@ -17,7 +17,7 @@ _WORD = r"[A-Za-z0-9_-]{1,100}"
 _NAMES = re.compile(
     rf"{shipping.WORK}/(?P<attempt>[0-9]{{1,18}})\.(?P<kind>{_WORD})"
     rf"|{shipping.CACHE}/[0-9a-f]{{64}}"
-    rf"|{shipping.CHECKPOINTS}/(?P<job>{_WORD})\.(?:{_WORD}|{files.TRAJECTORY}/{_WORD}\.[0-9]{{1,9}})"
+    rf"|{shipping.CHECKPOINTS}/{_WORD}\.(?:{_WORD}|{files.TRAJECTORY}/{_WORD}\.[0-9]{{1,9}})"
 )
 
 
@@ -35,6 +35,8 @@ class Depot:
     async def answer(self, worker: str, request: shipping.Request) -> Answer:
         found = _NAMES.fullmatch(request.name)
         if not (found and self._is_member(worker) and self._may_touch(worker, found)):
+            return Answer(errno=errno.EPERM)
+        if isinstance(request, Put) and request.name.endswith(f".{files.IMAGE}"):
             return Answer(errno=errno.EPERM)
         area, _, name = request.name.partition("/")
         path = self._areas[area] / name

@@ -119,6 +119,8 @@ class Engine:
 
     async def drain(self) -> None:
         """Stop admission, give jobs their grace period, then have the rest saved."""
+        if self.stopping:
+            return
         self.stopping = True
         timeouts, orchestrator = self.plan.config.timeouts, self.orchestrator
         if orchestrator.has_started and self.live.by_id and not self.vitals.fault:

@@ -70,8 +70,8 @@ class Replica:
     """Set if it came in over the network. Its `device` is then one that takes no card here."""
     is_guest: bool = False
     """Someone else started it, and will replace it."""
-    may_return: bool = False
-    """It was given up through no fault of its own."""
+    return_after_s: float | None = None
+    """Set if it was given up through what may be no fault of its own."""
 
     @property
     def pool(self) -> Pool:
@@ -181,9 +181,9 @@ class Fleet:
             late = Fatal(f"was not done {phase} after {limit_s:g} s (timeouts.{key})")
             replica.time_limit = self._loop.call_later(limit_s, self.kill, replica, late)
 
-    def kill(self, replica: Replica, why: Fatal | None = None, may_return: bool = False) -> None:
+    def kill(self, replica: Replica, why: Fatal | None = None, return_after_s: float | None = None) -> None:
         if replica.phase != "stopping":
-            replica.may_return = may_return
+            replica.return_after_s = return_after_s
         replica.fatal = replica.fatal or why
         replica.phase = "stopping"
         replica.process.kill()
@@ -193,7 +193,7 @@ class Fleet:
         for seat in self.seats:
             _cancel(seat.backoff)
         for replica in self.replicas.values():
-            self.kill(replica, may_return=True)
+            self.kill(replica, return_after_s=0)
 
     def _spawn(self, seat: Seat, device: str) -> None:
         worker = f"{seat.pool.name}-{next(self._numbers[seat.pool.name])}"

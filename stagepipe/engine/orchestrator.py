@@ -32,6 +32,7 @@ from stagepipe.transport.descriptors import DescriptorStore
 
 logger = logging.getLogger(__name__)
 
+_TRIAL_RETRY_LIMITS = 2  # By then a peer that failed a trial by being dead has been given up.
 _EARLIEST_TIMER_S = 0.001  # uvloop rounds to milliseconds, and a timer that fired early would be set again at once.
 
 
@@ -73,7 +74,8 @@ class Orchestrator:
         self._ray = RayLauncher(config.cluster.ray_address, logs) if config.launcher == "ray" else None
         launch: Launch = self._ray.launch if self._ray else partial(LocalProcess, folders, logs)
         self.fleet = Fleet(plan, launch, vitals, self._on_exit)
-        self.trials = Trials(self._send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why)))
+        retry_s = _TRIAL_RETRY_LIMITS * config.timeouts.heartbeat_s
+        self.trials = Trials(self._send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why), retry_s))
         self.changes = Changes()
         self.metrics = metrics
         self.model: ServedModel | None = None
@@ -166,7 +168,9 @@ class Orchestrator:
             case commands.JobProgressed():
                 self._on_job_news(command)
             case commands.Kill(worker, reason, is_silent):
-                self.fleet.kill(self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"), may_return=is_silent)
+                self.fleet.kill(
+                    self.fleet.replicas[worker], from_worker.Fatal(f"it {reason}"), 0 if is_silent else None
+                )
             case commands.Drained(worker):
                 self.fleet.kill(self.fleet.replicas[worker])
             case commands.DropOutputSpace(worker):

@@ -82,8 +82,10 @@ class Outsiders:
             member.timer.cancel()
             self._depot.forget(replica.id)
             reason = replica.fatal.message if replica.fatal else "the front process has let it go"
-            ending = Dismissed(reason, "rejoin" if replica.may_return else "fail" if replica.fatal else "exit")
-            self.control.send(replica.id, ending)
+            if replica.return_after_s is None:
+                self.control.send(replica.id, Dismissed(reason, "fail" if replica.fatal else "exit"))
+            else:
+                self.control.send(replica.id, Dismissed(reason, "rejoin", replica.return_after_s))
 
     def _on_message(self, peer: str, message: Heard) -> bool:
         if isinstance(message, shipping.Request):
@@ -111,7 +113,7 @@ class Outsiders:
     def _admit(self, worker: str, join: Join) -> bool:
         fleet = self._orchestrator.fleet
         if earlier := self.members.get(join.replaces or ""):
-            fleet.kill(earlier.replica, Fatal("it lost its connection"), may_return=True)
+            fleet.kill(earlier.replica, Fatal("it lost its connection"), return_after_s=0)
         if (pool := self._pools.get(join.stage)) and not pool.may_use_gpu:
             join = replace(join, device="cpu")
         if refusal := self._why_not(worker, join):
@@ -139,7 +141,11 @@ class Outsiders:
         if len(peers) >= MAX_REPLICAS:
             return f"stage '{join.stage}' already has {MAX_REPLICAS} workers"
         for other in peers:
-            if other.phase == "ready" and (other.shown_device == "cpu") != (join.device == "cpu"):
+            if (
+                other.phase != "stopping"
+                and not other.is_awaited
+                and (other.shown_device == "cpu") != (join.device == "cpu")
+            ):
                 return (
                     f"it would run on {join.device} and {other.id} runs on {other.shown_device}, so results would vary"
                 )
@@ -154,7 +160,7 @@ class Outsiders:
                 member.timer = self._loop.call_later(min(wait_s, self._silence_s), check, worker)
             else:
                 silent = Fatal(f"it sent no heartbeat for {limit_s:g} s (timeouts.heartbeat_s)")
-                self._orchestrator.fleet.kill(member.replica, silent, may_return=True)
+                self._orchestrator.fleet.kill(member.replica, silent, return_after_s=0)
 
     async def _answer(self, peer: str, request: shipping.Request) -> None:
         self.control.send(peer, await self._depot.answer(peer.partition("/")[0], request))

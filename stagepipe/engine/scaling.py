@@ -69,6 +69,9 @@ class Scaling:
         if name not in pools:
             message = f"there is no stage {schema.show(name)}; {schema.suggest(name, pools)}"
             raise RequestError(message, param="name", code="stage_not_found")
+        if replicas and not pools[name].devices and self._plan.config.launcher == "local":
+            message = f"replicas: the config leaves '{name}' to outside workers; start more with `stagepipe worker`"
+            raise RequestError(message, param="replicas")
         if (rule := pools[name].autoscale) and not rule.min <= replicas <= rule.max:
             message = f"replicas: '{name}' is autoscaled between {rule.min} and {rule.max}, got {replicas}"
             raise RequestError(message, param="replicas")

@@ -32,7 +32,6 @@ class Setups:
             checkpoint_folder=str(self._folders.checkpoints),
             checkpoint_interval_s=config.recovery.checkpoint_interval_s if config.recovery.checkpoints else None,
             heartbeat_s=config.timeouts.heartbeat_s / HEARTBEATS_PER_LIMIT,
-            step_s=config.timeouts.step_s,
             commit=model.facts[replica.pool.name].commit if model else None,
             network=self._network(),
         )

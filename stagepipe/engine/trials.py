@@ -51,9 +51,10 @@ class Trials:
         failed = {name for (source, _), names in self._failures.items() if source == pair[0] for name in names or ()}
         best = next((parcel.connector for parcel in parcels if parcel.connector not in failed), None)
         if best is None:
-            newer = next(self._members[worker][0] for worker in reversed(self._members) if worker in pair)
+            newest_first = (self._members[worker][0] for worker in reversed(self._members) if worker in pair)
+            blamed = max(newest_first, key=lambda replica: replica.is_guest)
             reasons = "; ".join(f"{name}: {reason}" for name, reason in result.failures.items())
-            self._reject(newer, f"no connector works from {pair[0]} to {consumer} ({reasons})")
+            self._reject(blamed, f"no connector works from {pair[0]} to {consumer} ({reasons})")
         elif best != self.chosen[producer.id]:
             self.chosen[producer.id] = best
             self._send(producer.id, UseConnector(best))

@@ -80,7 +80,6 @@ class Setup(Message, frozen=True, kw_only=True):
     checkpoint_folder: str
     checkpoint_interval_s: float | None
     heartbeat_s: float
-    step_s: float
     commit: str | None
     """What `pool.revision` named at the launch. A branch may have moved since."""
     network: Network | None
@@ -126,6 +125,7 @@ class Assign(Message, frozen=True, kw_only=True):
     is_first: bool
     next: str | None
     """The pool that the output goes to. With none, this worker writes the file."""
+    step_limit_s: float
     cache: tuple[CacheUse, ...] = ()
     cached_inputs: tuple[CacheUse, ...] = ()
     """The job has skipped the first pool, whose output these entries make up."""
@@ -182,6 +182,7 @@ class Dismissed(Message, frozen=True):
 
     reason: str
     then: Literal["rejoin", "exit", "fail"]
+    after_s: float = 0.0
 
 
 ToWorker = (

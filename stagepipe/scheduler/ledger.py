@@ -44,6 +44,7 @@ class Ledger:
             slots=task.output.slots if task.output else (),
             is_first=worker.pool is job.route[0],
             next=following.name if following else None,
+            step_limit_s=job.spec.step_limit_s,
             cache=tuple(self._use(task, use) for use in job.spec.cache.get(worker.pool.name, ())),
             cached_inputs=job.cached_input if worker.pool is job.route[0] else (),
             image_file=job.spec.image_file,

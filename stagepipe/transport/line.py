@@ -14,6 +14,7 @@ from stagepipe.transport import curve
 PIECE_BYTES = 2**20
 """Bulk data crosses in pieces, so that no frame is large and both ends work at once."""
 
+_PING_MS, _PING_TIMEOUT_MS = 20_000, 60_000
 _BREAKS: dict[int, str] = {
     zmq.EVENT_CLOSED: "nothing answers there",
     zmq.EVENT_DISCONNECTED: "it hung up",
@@ -32,6 +33,8 @@ class Line:
         self.address = address.resolved()
         self._socket = curve.new_socket(context, zmq.DEALER, max_frame_bytes)
         self._socket.reconnect_ivl = -1
+        # So that no NAT forgets an idle line, and one that has been forgotten breaks.
+        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
         if identity:
             self._socket.identity = identity.encode()
         self._monitor = self._socket.get_monitor_socket(sum(_BREAKS), f"inproc://monitor-{id(self)}-{self._socket.FD}")

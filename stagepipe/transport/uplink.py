@@ -13,7 +13,7 @@ import zmq
 from stagepipe.protocol import shipping
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.from_worker import Fatal, FromWorker, Join, Ping
-from stagepipe.protocol.to_worker import HEARTBEATS_PER_LIMIT, Dismissed, Pong, Setup, ToWorker
+from stagepipe.protocol.to_worker import HEARTBEATS_PER_LIMIT, Assign, Dismissed, Pong, Setup, ToWorker
 from stagepipe.transport import curve
 from stagepipe.transport.control import MAX_MESSAGE_BYTES, DisconnectedError, encode
 from stagepipe.transport.line import Line
@@ -32,6 +32,8 @@ class Uplink:
         self, address: Address, key: bytes | None, worker: str, join: Join, on_end: Callable[[Dismissed], None]
     ) -> None:
         self.ending: Dismissed | None = None
+        self.step_limit_s = 0.0
+        """The longest that any job of this membership was allowed."""
         self._context: curve.Context = zmq.Context()
         try:
             self._line = Line(self._context, address, key, MAX_MESSAGE_BYTES, worker)
@@ -122,6 +124,8 @@ class Uplink:
                     return message
                 if isinstance(message, Setup):
                     self._heartbeat_s = message.heartbeat_s
+                if isinstance(message, Assign):
+                    self.step_limit_s = max(self.step_limit_s, message.step_limit_s)
                 if not isinstance(message, Pong):
                     self._inbox.put(message)
             while self._outgoing.poll(0):

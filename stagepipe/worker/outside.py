@@ -55,7 +55,7 @@ class OutsideWorker:
         self._uplink: Uplink | None = None
         self._last_id: str | None = None
         self._last_complaint = ""
-        self._step_s = 0.0
+        self._wait_s = _RETRY_S
         self._watchdog: threading.Timer | None = None
         self._is_leaving = False
 
@@ -66,7 +66,7 @@ class OutsideWorker:
         while True:
             worker = self._orders.launched_as or f"{self._orders.stage}-{secrets.token_hex(4)}"
             self._be_a_member(worker)
-            time.sleep(_RETRY_S)
+            time.sleep(self._wait_s)
 
     def _be_a_member(self, worker: str) -> None:
         from stagepipe.worker.threads import run_or_exit  # Imports torch, which would hold up the heartbeats later.
@@ -87,6 +87,7 @@ class OutsideWorker:
             return
         run_or_exit(uplink.send, self._serve, worker, uplink)
         uplink.close()
+        self._uplink = None
         shutil.rmtree(self._scratch / worker, ignore_errors=True)
         self.is_ready = False
         if self._watchdog:
@@ -101,7 +102,7 @@ class OutsideWorker:
 
         with contextlib.suppress(DisconnectedError):
             setup = self._as_seen_from_here(service.await_message(uplink, Setup), uplink.address)
-            self._last_id, self._last_complaint, self._step_s = worker, "", setup.step_s
+            self._last_id, self._last_complaint = worker, ""
             logger.info("joined %s", self._orders.front, extra={"worker": worker})
             if self._resident:
                 self._resident.adapt_to(setup)
@@ -125,7 +126,7 @@ class OutsideWorker:
         return replace(setup, pool=pool, network=network)
 
     def _on_end(self, ending: Dismissed) -> None:
-        was_working, self.is_ready = self.is_ready, False
+        self.is_ready = False
         if ending.then == "exit" or (self._is_leaving and ending.then == "rejoin"):
             logger.info("has retired")
             self._exit(0)
@@ -135,8 +136,9 @@ class OutsideWorker:
         if ending.reason != self._last_complaint:
             logger.warning("not connected, and trying again: %s", ending.reason)
             self._last_complaint = ending.reason
-        if was_working:  # No front process is watching the step in hand any more.
-            self._watchdog = threading.Timer(self._step_s, self._give_up)
+        self._wait_s = max(ending.after_s, _RETRY_S)
+        if self._uplink and (limit_s := self._uplink.step_limit_s):  # No front process watches the step in hand now.
+            self._watchdog = threading.Timer(limit_s, self._give_up, [limit_s])
             self._watchdog.start()
 
     def _die_with_launcher(self) -> None:
@@ -144,8 +146,8 @@ class OutsideWorker:
             pass
         self._exit(1)
 
-    def _give_up(self) -> None:
-        logger.error("a step has not ended %g s after its job was dropped (timeouts.step_s)", self._step_s)
+    def _give_up(self, limit_s: float) -> None:
+        logger.error("a step has not ended %g s after its job was dropped (timeouts.step_s)", limit_s)
         self._exit(1)
 
     def _watch_signals(self) -> None:
@@ -167,11 +169,11 @@ class OutsideWorker:
         if self._is_leaving:
             self._exit(128 + number)
         self._is_leaving = True
-        if not (self.is_ready and self._uplink):
+        if not (self.is_ready and (uplink := self._uplink)):
             self._exit(0)
         logger.info("draining; a second signal exits at once")
         self.is_ready = False
-        self._uplink.send(Leaving())
+        uplink.send(Leaving())
 
     def _exit(self, status: int) -> NoReturn:
         shutil.rmtree(self._scratch, ignore_errors=True)

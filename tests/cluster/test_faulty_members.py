@@ -48,7 +48,7 @@ ODD = [
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     address = Address("127.0.0.1", free_port())
-    settings = [f"cluster.listen={address}", "recovery.max_crashes=1000"]
+    settings = [f"cluster.listen={address}", "recovery.max_crashes=1000", "stages.decoder.devices=auto"]
     with (
         Server(tmp_path_factory.mktemp("faulty"), "synthetic", *settings, env=WITH_KEY) as server,
         zmq.Context() as server.context,
@@ -138,6 +138,7 @@ def reports_about(assign, member):
     ("changes", "reason"),
     [
         ({"protocol": PROTOCOL_VERSION + 1}, f"it speaks protocol {PROTOCOL_VERSION + 1}, and the front process"),
+        ({"host": "h" * 256}, "its id, device or host name is not valid"),
         ({"stage": "denoizer"}, "there is no stage 'denoizer'; did you mean 'denoiser'?"),
     ],
 )
@@ -145,6 +146,20 @@ def test_a_worker_that_does_not_fit_is_told_why(server, changes, reason):
     with Member(server, **changes) as member:
         ending = member.hear(to_worker.Dismissed)
     assert reason in ending.reason and ending.then == "fail" and reason in server.log
+
+
+def test_a_gpu_may_not_join_a_pool_of_cpus(server):
+    with Member(server, "decoder", device="cuda:0") as member:
+        assert "it would run on cuda:0 and decoder-0 runs on cpu" in member.hear(to_worker.Dismissed).reason
+
+
+def test_a_member_that_fails_its_trial_is_told_to_come_back_later(server):
+    with Member(server) as member:
+        member.become_ready()
+        member.send(from_worker.TrialResult("encoder-0", {"shm": "no", "tcp": "nothing answers there"}))
+        ending = member.hear(to_worker.Dismissed)
+    assert (ending.then, ending.after_s) == ("rejoin", 20) and "tcp: nothing answers there" in ending.reason
+    assert [worker["id"] for worker in server.workers("encoder")] == ["encoder-0"]
 
 
 def test_a_member_reaches_no_file_but_those_of_its_work(server):
@@ -161,6 +176,7 @@ def test_a_member_reaches_no_file_but_those_of_its_work(server):
         for name in names:
             assert member.ask(shipping.Get(name, 0)).errno == errno.EPERM
             assert member.ask(shipping.Put(name, 0, b"x", True)).errno == errno.EPERM
+        assert member.ask(shipping.Put("checkpoints/video_1._image", 0, b"x", True)).errno == errno.EPERM
         assert member.ask(shipping.Put("checkpoints/video_1.denoiser", 2**40, b"x", True)).errno == errno.EINVAL
         assert member.ask(shipping.Put("checkpoints/video_1.denoiser", 0, b"x", False)).errno == 0
     server.assert_at_rest()

@@ -43,6 +43,7 @@ def pipeline(tmp_path_factory):
 def test_a_worker_on_the_same_host_passes_the_trial_for_shared_memory(pipeline):
     assert [edge["connector"] for edge in pipeline.status()["edges"]] == ["shm", "shm"]
     assert probe(pipeline.probe_port, "ready") == 200
+    assert "outside workers" in pipeline.post("/admin/stages/denoiser/scale", json={"replicas": 1}).text
     assert pipeline.health()["stages"][1] == {"name": "denoiser", "status": "ready", "ready": 1, "replicas": 1}
 
 

@@ -6,10 +6,10 @@ from stagepipe.protocol.manifest import Manifest, Parcel
 from stagepipe.protocol.to_worker import UseConnector
 
 
-def replica(worker):
+def replica(worker, is_guest=False):
     pool = worker[0]
     settings = SimpleNamespace(next="b" if pool == "a" else None, previous="a" if pool == "b" else None)
-    return SimpleNamespace(id=worker, pool=SimpleNamespace(name=pool, settings=settings), tags={})
+    return SimpleNamespace(id=worker, pool=SimpleNamespace(name=pool, settings=settings), tags={}, is_guest=is_guest)
 
 
 def offers(*names):
@@ -38,3 +38,12 @@ def test_the_newer_worker_is_rejected_when_nothing_works():
     trials.add(replica("b0"), ())
     trials.record("b0", TrialResult("a0", {"cuda_ipc": "denied"}))
     assert rejected == [("b0", "no connector works from a0 to b0 (cuda_ipc: denied)")]
+
+
+def test_a_guest_is_rejected_before_a_worker_of_our_own():
+    rejected = []
+    trials = Trials(lambda *sent: None, lambda worker, why: rejected.append(worker.id))
+    trials.add(replica("a0", is_guest=True), offers("tcp"))
+    trials.add(replica("b0"), ())
+    trials.record("b0", TrialResult("a0", {"tcp": "nothing answers there"}))
+    assert rejected == ["a0"]
