@@ -1,4 +1,4 @@
-"""A serving engine for video and image diffusion models. What is not exported here is private."""
+"""A serving engine for diffusion models. What is not exported here or by `stagepipe.testing` is private."""
 
 import importlib
 from typing import TYPE_CHECKING

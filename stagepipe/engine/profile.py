@@ -6,14 +6,14 @@ from typing import Any
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
 from stagepipe.planner.profile import FORMAT_VERSION, DefaultJob, Profile, StageProfile, Timing
-from stagepipe.scheduler.costs import CostModel
+from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.schema import KeyPath
 
 
 def profile_of(engine: Engine) -> Profile:
     plan, model = engine.plan, engine.require_ready()
     usual = model.admission.usual_job
-    passes_per_step = 2 if usual.is_guided else 1
+    passes_per_step = Shape.of(usual).passes // usual.num_inference_steps
     # The planner knows only pictures. To it, sound is a strip with a pixel for each millisecond.
     size = f"{usual.width}x{usual.height}" if usual.width else f"{usual.volume}x1"
     is_kept_off_gpus = [_is_only_cpu(stage.devices) for stage in plan.config.stages]

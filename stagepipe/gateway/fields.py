@@ -67,7 +67,7 @@ async def parse_request(
     """`honoured` names the fields of the Envelope that the route acts on."""
     plan, model = engine.plan, engine.orchestrator.model
     warnings: list[str] = []
-    fields = _flatten(fields, warnings)
+    fields = flatten_fields(fields, warnings)
     if model and (arguments := _take_arguments(fields, model.admission.rules)):
         fields["extra_params"] = arguments
     _refuse_unsupported(fields)
@@ -101,11 +101,11 @@ def take_fields(fields: dict[str, Any], cls: type[schema.T], json_text: bool = F
     return parse_fields(cls, own, unknown=[])
 
 
-def _flatten(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
+def flatten_fields(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
     """A field's own name beats its aliases, and the top level beats the groups."""
     fields = _without_nulls(fields)
     aliased = [{name: fields.pop(alias)} for alias, name in _ALIASES.items() if alias in fields]
-    nested = [_flatten(as_object(fields.pop(group), group), warnings) for group in _GROUPS if group in fields]
+    nested = [flatten_fields(as_object(fields.pop(name), name), warnings) for name in _GROUPS if name in fields]
     for source in [*aliased, *nested]:
         for name, value in source.items():
             if schema.show(fields.setdefault(name, value)).strip("'") != schema.show(value).strip("'"):

@@ -12,7 +12,7 @@ from stagepipe import logs
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.status import Status
 from stagepipe.gateway.bodies import peek_at_fields
-from stagepipe.gateway.fields import _flatten
+from stagepipe.gateway.fields import flatten_fields
 from stagepipe.gateway.models import Models
 from stagepipe.gateway.overview import Handlers, Overview, StatusOfModel
 from stagepipe.gateway.route import Route
@@ -66,7 +66,7 @@ class _Router:
         return await handlers[await self._models.holding(request.match_info["id"])](request)
 
     async def _by_body(self, handlers: Handlers, request: web.Request) -> web.StreamResponse:
-        fields = _flatten(await peek_at_fields(request, self._largest_body), [])
+        fields = flatten_fields(await peek_at_fields(request, self._largest_body), [])
         name = parse_fields(_Named, {"model": fields.get("model")}).model
         return await handlers[self._models.named(name)](request)
 

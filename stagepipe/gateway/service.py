@@ -14,18 +14,24 @@ from stagepipe.errors import UnavailableError
 from stagepipe.gateway.fields import require_model
 from stagepipe.gateway.replies import json_reply, without_paths
 from stagepipe.gateway.route import Route
-from stagepipe.protocol.request import Limits
+from stagepipe.protocol.arguments import declared_arguments
+from stagepipe.protocol.request import Limits, Modality
+from stagepipe.protocol.rules import Argument
 
 
 class Model(Struct, kw_only=True):
-    """Tasks, defaults and samplers are empty until the workers have described the model."""
+    """The fields from `tasks` to `samplers` are empty until the workers have described the model."""
 
     id: str
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "stagepipe"
     tasks: tuple[str, ...] = ()
+    modalities: tuple[Modality, ...] = ()
+    makes_sound: bool = False
+    max_audio_length: float | None = None
     defaults: dict[str, Any] = {}
+    arguments: dict[str, Argument] = {}
     samplers: tuple[str, ...] = ()
     loras: list[str]
     limits: Limits
@@ -85,9 +91,12 @@ def model_of(engine: Engine) -> Model:
         id=plan.served_name, created=int(engine.created_at), loras=plan.loras.names, limits=plan.config.limits
     )
     if served:
-        model.tasks, model.samplers = served.admission.rules.tasks, served.admission.rules.samplers
+        admission, rules = served.admission, served.admission.rules
+        model.tasks, model.modalities, model.samplers = rules.tasks, admission.modalities, rules.samplers
+        model.makes_sound, model.arguments = rules.makes_sound, declared_arguments(rules)
+        model.max_audio_length = admission.max_audio_length if "audio" in admission.modalities else None
         # A default adapter may be given by its path.
-        model.defaults = {name: value for name, value in served.admission.defaults.items() if name != "lora"}
+        model.defaults = {name: value for name, value in admission.defaults.items() if name != "lora"}
     return model
 
 

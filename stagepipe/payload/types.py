@@ -5,6 +5,8 @@ from typing import Any
 from msgspec import Struct, field
 from torch import Tensor
 
+MOST_ACTION_VALUES = 2**15
+
 
 class HiddenStates(Struct, kw_only=True):
     output: Tensor | None = None
@@ -68,7 +70,7 @@ class OmniPayload(Struct, kw_only=True):
     """The reference image, as the VAE encodes it."""
     media: Media = field(default_factory=Media)
     action: Tensor | None = None
-    """From the last stage, in any chunk. It is reported with the job, so it may hold 32,768 values at most."""
+    """From the last stage, in any chunk. It is reported with the job, so it may hold `MOST_ACTION_VALUES`."""
     revised_prompt: str | None = None
     """For a job with `enhance_prompt`. The runtime carries it on, as the `job.request.prompt` of later stages."""
     tokens: Tokens = field(default_factory=Tokens)

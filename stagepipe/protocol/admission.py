@@ -54,6 +54,7 @@ class Admission:
             raise StartupError("no stage describes the model's sizes and defaults: a pipeline needs a denoiser")
         self.rules = rules
         self.limits = limits
+        self.max_audio_length = min(limits.max_audio_length, rules.max_audio_length or math.inf)
         self._find_loras = find_loras
         self._layered = _merge([rules.defaults, rules.checkpoint_defaults, defaults])
         self._pools = pools
@@ -165,11 +166,12 @@ class Admission:
             field = "size" if _size_of(asked) else "width" if asked.width else "height" if asked.height else "size"
             allowed = f"{limits.max_pixels} pixels a frame and {self.rules.max_side} a side"
             raise _invalid(field, f"{job.width}x{job.height} is too large; the limits are {allowed}")
+        field = "seconds" if asked.seconds and not asked.num_frames else "num_frames"
         if job.num_frames > limits.max_frames:
-            field = "seconds" if asked.seconds and not asked.num_frames else "num_frames"
             raise _invalid(field, f"{job.num_frames} frames are too many; the limit is {limits.max_frames}")
-        longest_s = min(limits.max_audio_length, self.rules.max_audio_length or math.inf)
-        if job.audio_length and job.audio_length > longest_s:
+        if job.modality == "video" and job.num_frames < (fewest := self.rules.min_frames):
+            raise _invalid(field, f"the clip is too short for this model; ask for {fewest} or more frames")
+        if job.audio_length and job.audio_length > (longest_s := self.max_audio_length):
             raise _invalid("audio_length", f"{job.audio_length:g} seconds is too long; the limit is {longest_s:g}")
         if job.num_inference_steps > limits.max_steps:
             raise _invalid("num_inference_steps", f"{job.num_inference_steps} is above the limit, {limits.max_steps}")
@@ -217,7 +219,7 @@ def _size_of(settings: Settings) -> list[int]:
 
 def _build(values: Mapping[str, Any], rules: ModelRules) -> ResolvedRequest:
     arguments = resolve_arguments(rules, values.get("extra_params", {}))
-    values = {**values, "arguments": arguments, "guided_above": rules.guided_above}
+    values = {**values, "arguments": arguments, "guided_above": rules.guided_above, "guided_below": rules.guided_below}
     if "boundary_ratio" in values:
         values = {"guidance_scale_2": values.get("guidance_scale"), **values}
     return ResolvedRequest(**{name: values[name] for name in ResolvedRequest.__struct_fields__ if name in values})

@@ -138,7 +138,8 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     affinity_key: str | None = None
     true_cfg_scale: float | None = None
     guided_above: float | None = 1.0
-    """From `ModelRules`."""
+    guided_below: float = 0.0
+    """Both from `ModelRules`."""
     audio_length: float | None = None
     arguments: dict[str, ArgumentValue] = {}
     """Every one of `ModelRules.arguments`."""
@@ -163,7 +164,8 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
         """Each step takes a second pass, on the negative prompt."""
         if self.true_cfg_scale is not None:
             return self.true_cfg_scale > 1
-        return self.guided_above is not None and (self.guidance_scale or 0) > self.guided_above
+        scale = self.guidance_scale or 0
+        return self.guided_above is not None and (scale > self.guided_above or scale < self.guided_below)
 
     @property
     def batch_key(self) -> tuple[object, ...]:

@@ -52,6 +52,8 @@ class ModelRules(Struct, frozen=True, kw_only=True):
     max_side: int = 8192
     frame_multiple: int = 1
     """Lengths are `k * frame_multiple + 1`."""
+    min_frames: int = 1
+    """Of a video."""
     samplers: tuple[str, ...] = ()
     stochastic_samplers: tuple[str, ...] = ()
     """Those of `samplers` that have log-probabilities."""
@@ -66,6 +68,8 @@ class ModelRules(Struct, frozen=True, kw_only=True):
 
     In a model that has `true_cfg_scale`, that field decides instead.
     """
+    guided_below: float = 0.0
+    """So does one below this."""
     max_audio_length: float | None = None
     makes_sound: bool = False
     """Its videos have a sound track."""

@@ -17,13 +17,13 @@ from stagepipe.media.fragments import LiveCopy
 from stagepipe.media.sound import Sound, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
+from stagepipe.payload.types import MOST_ACTION_VALUES
 from stagepipe.protocol import files
 from stagepipe.protocol.jobs import Action, FileFacts, TokenCounts
 from stagepipe.stages.base import Job
 from stagepipe.worker import device
 
 _CHUNKS_AHEAD = 2
-_MOST_ACTION_VALUES = 2**15
 _SAMPLE_RATES = range(1000, 384_001)
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
@@ -118,8 +118,8 @@ class OutputFile:
 
 
 def _as_plain_data(action: torch.Tensor) -> Action:
-    if not 0 < action.numel() <= _MOST_ACTION_VALUES or not action.ndim or action.is_complex():
-        raise _misshapen("action", f"an array of 1 to {_MOST_ACTION_VALUES} real values", action)
+    if not 0 < action.numel() <= MOST_ACTION_VALUES or not action.ndim or action.is_complex():
+        raise _misshapen("action", f"an array of 1 to {MOST_ACTION_VALUES} real values", action)
     return Action(action.tolist(), tuple(action.shape), str(action.dtype).removeprefix("torch."))
 
 

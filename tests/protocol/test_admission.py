@@ -147,3 +147,18 @@ def test_a_rewriter_is_visited_only_when_asked_and_text_ends_there():
     assert resolve(admitting, max_tokens=5)[1] == ["max_tokens was ignored because enhance_prompt is not set"]
     assert refusal(admitting, modality="text", image=b"png").param == "image"
     assert "no rewriter stage" in str(refusal(admission(SOUND), enhance_prompt=True))
+
+
+def test_a_model_may_be_guided_below_1_too():
+    rules = msgspec.structs.replace(pictures(guidance_scale=6, negative_prompt=""), guided_below=1)
+    jobs = [resolve(admission(rules), guidance_scale=scale, negative_prompt="dog") for scale in (0, 0.5, 1, 2)]
+    assert [(job.is_guided, len(warnings)) for job, warnings in jobs] == [(True, 0), (True, 0), (False, 1), (True, 0)]
+
+
+def test_a_clip_below_the_models_minimum_is_refused_after_rounding():
+    admitting = admission(ModelRules(defaults=CLIP, frame_multiple=4, min_frames=5))
+    for fields in ({"num_frames": 1}, {"num_frames": 3}, {"seconds": 0.1}):
+        error = refusal(admitting, **fields)
+        assert (error.param, "5 or more frames" in str(error)) == (*fields, True)
+    assert resolve(admitting, num_frames=4)[0].num_frames == 5
+    assert resolve(admitting, modality="image")[0].num_frames == 1

@@ -8,7 +8,7 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.packing import ALIGNMENT
-from stagepipe.payload.types import Ids, OmniPayload
+from stagepipe.payload.types import MOST_ACTION_VALUES, Ids, OmniPayload
 from stagepipe.protocol.request import Settings
 from stagepipe.protocol.rules import Argument, ModelRules, SizeRule
 from stagepipe.stages.base import Job, StageContext
@@ -22,7 +22,6 @@ from stagepipe.stages.diffusion.solver import Noise
 logger = logging.getLogger(__name__)
 
 _USUAL_EMBODIMENT = "bridge_orig_lerobot"
-_MOST_ACTION_VALUES = 32768
 
 
 class CosmosOptions(DenoiserOptions, frozen=True):
@@ -65,6 +64,8 @@ class CosmosDenoiser(Denoiser):
             tasks=("image-to-video",),
             side_multiple=family.spatial_ratio,
             frame_multiple=family.temporal_ratio,
+            min_frames=family.temporal_ratio + 1,  # An action leads from one frame to the next.
+            guided_below=1.0,
             arguments={
                 "domain_name": Argument(_USUAL_EMBODIMENT if _USUAL_EMBODIMENT in domains else domains[0], domains),
                 "view_point": Argument("ego_view", internals.view_points()),
@@ -76,7 +77,7 @@ class CosmosDenoiser(Denoiser):
     def output_size(self) -> SizeRule:
         latent_frame, ratio = self._family.latent_bytes_per_pixel, self._family.temporal_ratio
         return SizeRule(
-            fixed=_MOST_ACTION_VALUES * torch.float32.itemsize + 2 * ALIGNMENT,
+            fixed=MOST_ACTION_VALUES * torch.float32.itemsize + 2 * ALIGNMENT,
             per_pixel=latent_frame * (1 - 1 / ratio),  # The first frame has a latent frame to itself.
             per_pixel_and_frame=latent_frame / ratio,
         )

@@ -40,9 +40,6 @@ class CosmosEncoder(Stage):
 
     def run(self, job: Job, payload: OmniPayload) -> Observation:
         request = job.request
-        if request.num_frames == 1:
-            problem = f"an action leads from one frame to the next; ask for {self._family.temporal_ratio + 1} or more"
-            raise RequestError(f"num_frames: {problem}", param="num_frames")
         latent, height, width = self._picture(job)
         ids, negative_ids = self._pipeline.tokenize_prompt(
             request.prompt,
@@ -55,7 +52,7 @@ class CosmosEncoder(Stage):
             action_mode="policy",
             action_view_point=request.arguments["view_point"],
         )
-        negative = None if request.guidance_scale == 1 else _tensor("negative_prompt", negative_ids)
+        negative = _tensor("negative_prompt", negative_ids) if request.is_guided else None
         return Observation(ids=Ids(prompt=_tensor("prompt", ids)), negative_ids=negative, image_latent=latent)
 
     def _picture(self, job: Job) -> tuple[torch.Tensor, int, int]:

@@ -15,12 +15,14 @@ from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion import internals
 from stagepipe.stages.diffusion.pixels import checked_frames
 
+VaeDtype = Literal["float32", "bfloat16", "float16"]
+
 _LARGEST_TILE = 256
 _CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
 
 
 class DecoderOptions(Struct, frozen=True):
-    vae_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    vae_dtype: VaeDtype | None = None
     vae_tile: Annotated[int, Meta(ge=1, le=8192)] | None = None
     """The side of a tile, in pixels."""
 

@@ -1,17 +1,17 @@
 """The Wan stages' options. Users' configs hold these keys, so none can be renamed or removed."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from stagepipe.protocol.to_worker import Parallel
 from stagepipe.schema import FieldError, suggest
 from stagepipe.stages import ulysses
+from stagepipe.stages.diffusion.decoder import VaeDtype
 from stagepipe.stages.step_cache import StepCache
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import ExpertName, WanFamily
 
-VaeDtype = Literal["float32", "bfloat16", "float16"]
 _SHAPE = "WIDTHxHEIGHTxFRAMES"
 Shape = Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){2}$", extra={"expected": _SHAPE})]
 Shapes = Annotated[list[Shape], Meta(max_length=64, extra={"expected": f"a list of shapes, each {_SHAPE}"})]
@@ -38,12 +38,6 @@ class DenoiserOptions(Struct, frozen=True):
     def backend_takes_a_bias(self) -> bool:
         """Diffusers drops the bias without a word for some of the others."""
         return self.attention_backend in (None, "native")
-
-
-class DecoderOptions(Struct, frozen=True):
-    vae_dtype: VaeDtype | None = None
-    vae_tile: Annotated[int, Meta(ge=1, le=8192)] | None = None
-    """The side of a tile, in pixels."""
 
 
 def refusal(key: str, problem: str) -> FieldError:
