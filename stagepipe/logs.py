@@ -49,6 +49,9 @@ def configure(level: str, log_format: str, **tags: str) -> None:
     logging.basicConfig(level=theirs, handlers=[handler], force=True)
     logging.getLogger("stagepipe").setLevel(ours)
     logging.captureWarnings(True)
+    # The logging manual's way to stop collecting what no line shows.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
 
 
 def model_variables() -> dict[str, str]:

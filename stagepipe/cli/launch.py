@@ -1,6 +1,7 @@
 """`stagepipe launch`."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -58,6 +59,7 @@ def run(plans: Sequence[Plan], host: str, port: int, state_dir: Path | None, log
     async def announce(engine: Engine, url: str | None, stop: asyncio.Event) -> None:
         assert url and engine.orchestrator.model
         url, name = url.replace("//0.0.0.0", "//127.0.0.1").replace("//[::]", "//[::1]"), engine.plan.served_name
+        gc.freeze()  # What start-up made stays for good, and scanning it again would hold up requests.
         logger.info("ready at %s", url)
         if log_format == "text":
             line = example(url, engine.orchestrator.model.admission.rules.tasks, name if len(plans) > 1 else None)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
+import numpy as np
 import torch
 from msgspec import Meta, Struct
 
@@ -42,9 +43,10 @@ class _SyntheticStage(Stage):
 
     def _carrying(self, digest: bytes) -> torch.Tensor:
         """A tensor of the configured size that starts with the digest."""
-        tensor = torch.zeros(self.output_size().fixed, dtype=torch.uint8, device=self.context.device)
+        # NumPy's zeros are pages that nobody has touched, while torch writes each one.
+        tensor = torch.from_numpy(np.zeros(max(self.context.options.output_bytes, _DIGEST_BYTES), np.uint8))
         _write_digest(tensor, digest)
-        return tensor
+        return tensor if self.context.device.type == "cpu" else tensor.to(self.context.device)
 
 
 class SyntheticEncoder(_SyntheticStage):
@@ -105,8 +107,11 @@ def _hash(*parts: object) -> bytes:
 def _read_digest(tensor: torch.Tensor | None) -> bytes:
     if tensor is None:
         raise ValueError("its input is empty: the synthetic stages run in the order encoder, denoiser, decoder")
-    return tensor[:_DIGEST_BYTES].cpu().numpy().tobytes()
+    return (tensor if tensor.is_cpu else tensor[:_DIGEST_BYTES].cpu()).numpy()[:_DIGEST_BYTES].tobytes()
 
 
 def _write_digest(tensor: torch.Tensor, digest: bytes) -> None:
-    tensor[:_DIGEST_BYTES] = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
+    if tensor.is_cpu:  # The stage is there to measure the machinery, and each torch call would add to that.
+        tensor.numpy().data[:_DIGEST_BYTES] = digest
+    else:
+        tensor[:_DIGEST_BYTES] = torch.frombuffer(bytearray(digest), dtype=torch.uint8)

@@ -22,6 +22,7 @@ M = TypeVar("M")
 MAX_MESSAGE_BYTES = 16 * 2**20
 _BATCH = 256
 _SENDER_SUFFIX = b"/sender"
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # Arithmetic on the enums is slow.
 
 
@@ -83,11 +84,9 @@ class ControlServer(Generic[M]):
         if self._socket.closed:
             return
         for _ in range(_BATCH):
-            try:
-                frames = self._socket.recv_multipart(_NOW)
-            except zmq.Again:
+            if not self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                 break
-            self.dropped += not self._deliver(frames)
+            self.dropped += not self._deliver(self._socket.recv_multipart(_NOW))
         else:
             self._drain_soon()
         self._on_drained()
