@@ -12,7 +12,7 @@ from scripts.bench.comparing import OURS, Target, interleave
 from scripts.bench.load import Endpoint, Outcome, drive
 from scripts.bench.peers import work
 from scripts.bench.processes import run_module
-from scripts.bench.session import Session
+from scripts.bench.session import STAGES, Session
 from tests.support.server import Server, free_port, wait_for
 
 REQUEST = {
@@ -23,6 +23,7 @@ REQUEST = {
     "num_inference_steps": 1,
     "output_format": "npy",
 }
+BARE = "aiohttp and ZeroMQ alone"
 CLIENTS, STORED_JOBS = 32, 200
 WARM_UP_S, SETTLE_S, LATENCY_S, THROUGHPUT_S = 1.0, 0.2, 0.6, 1.2
 
@@ -32,13 +33,14 @@ class Peer:
     name: str
     package: str
     module: str
-    throughput: Target
+    throughput: Target | None = None
     latency: Target | None = None
     env: dict[str, str] = field(default_factory=dict)
 
 
 PEERS = (
     Peer("mosec", "mosec", "mosec_pipeline", Target("at least", 0.4), Target("at most", 3)),
+    Peer(BARE, "aiohttp", "bare_pipeline"),
     Peer("Ray Serve", "ray", "ray_serve_pipeline", Target("at least", 10)),
     Peer(
         "Ray Serve, tuned",
@@ -82,6 +84,8 @@ def run(session: Session) -> None:
         report.figures(latencies, "ms", 1000)
         for peer in peers:
             report.ratio(f"{OURS} / {peer.name}", latencies[OURS], latencies[peer.name], peer.latency)
+        if "mosec" in latencies:
+            report.ratio(f"{BARE} / mosec", latencies[BARE], latencies["mosec"])
 
         report.heading(f"Throughput with {CLIENTS} clients")
         measures = {name: one.throughput for name, one in contenders.items()}
@@ -89,6 +93,10 @@ def run(session: Session) -> None:
         report.figures(rates, "a second")
         for peer in peers:
             report.ratio(f"{OURS} / {peer.name}", rates[OURS], rates[peer.name], peer.throughput)
+
+        report.heading(f"CPU time for a request with {CLIENTS} clients")
+        spent = [_cpu_s(server, contenders[OURS]) for _ in range(rounds)]
+        report.figures({name: [one[name] for one in spent] for name in spent[0]}, "ms", 1000)
 
 
 @contextlib.contextmanager
@@ -106,6 +114,13 @@ def _serving(peer: Peer) -> Iterator[Contender]:
         wait_for(answers, 180, peer.name)
         tree.pause()
         yield Contender(endpoint, tree.resumed)
+
+
+def _cpu_s(server: Server, ours: Contender) -> dict[str, float]:
+    processes = {"front process": server.process} | {stage: server.worker(stage) for stage in STAGES}
+    before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    requests = len(drive(ours.endpoint, CLIENTS, seconds=THROUGHPUT_S).latencies_s)
+    return {name: (sum(process.cpu_times()[:2]) - before[name]) / requests for name, process in processes.items()}
 
 
 def _stored_throughput(server: Server) -> float:
