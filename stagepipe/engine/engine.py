@@ -147,7 +147,7 @@ class Engine:
 
     @property
     def _cannot_start(self) -> bool:
-        return bool(self.orchestrator.startup_error or self.vitals.fault)
+        return bool(self.orchestrator.agreement.startup_error or self.vitals.fault)
 
     @property
     def _is_manned(self) -> bool:
@@ -159,7 +159,7 @@ class Engine:
 
     def _check_startup(self) -> None:
         if self._cannot_start:
-            raise self.orchestrator.startup_error or StartupError(f"internal error: {self.vitals.fault}")
+            raise self.orchestrator.agreement.startup_error or StartupError(f"internal error: {self.vitals.fault}")
 
     async def _send_warm_up_job(self, model: ServedModel) -> None:
         record = JobRecord(id=WARM_UP, model="", weights="", request=model.warm_up, created_at=time.time())

@@ -10,6 +10,7 @@ from typing import Any
 
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_cluster_key, new_cluster_key
+from stagepipe.engine.agreement import Agreement
 from stagepipe.engine.changes import Changes
 from stagepipe.engine.fleet import Fleet, Replica
 from stagepipe.engine.folders import Folders
@@ -21,9 +22,7 @@ from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.setups import Setups
 from stagepipe.engine.trials import Trials
 from stagepipe.engine.vitals import Vitals
-from stagepipe.errors import StagepipeError, StartupError
 from stagepipe.protocol import files, from_worker, to_worker
-from stagepipe.protocol.rules import PoolFacts
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.scheduler import Scheduler
 from stagepipe.scheduler.state import Policy, PoolSpec
@@ -76,12 +75,11 @@ class Orchestrator:
         self.fleet = Fleet(plan, launch, vitals, self._on_exit)
         retry_s = _TRIAL_RETRY_LIMITS * config.timeouts.heartbeat_s
         self.trials = Trials(self._send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why), retry_s))
+        self.agreement = Agreement(plan, self.fleet, self._send)
         self.changes = Changes()
         self.metrics = metrics
-        self.model: ServedModel | None = None
         self.has_started = False
         """Until then, any worker's failure is the pipeline's: a wrong config must not become a restart loop."""
-        self.startup_error: StagepipeError | None = None
         self._plan = plan
         self._folders = folders
         self._vitals = vitals
@@ -94,6 +92,10 @@ class Orchestrator:
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._published: dict[str, Any] = {}
         self._is_handling = self._closing = False
+
+    @property
+    def model(self) -> ServedModel | None:
+        return self.agreement.model
 
     @property
     def dropped_messages(self) -> int:
@@ -245,9 +247,7 @@ class Orchestrator:
                 self._descriptors.expect(replica.id)
                 self._send(replica.id, self._setups.for_replica(replica, self.model))
             case from_worker.Described(facts):
-                replica.facts = facts
-                self.fleet.enter(replica, "waiting")
-                self._release_waiting_workers()
+                self.agreement.on_described(replica, facts)
             case from_worker.Phase(name):
                 self.fleet.enter(replica, name)
             case from_worker.Loaded(trials, published) if replica.facts and replica.phase == "warming up":
@@ -262,42 +262,6 @@ class Orchestrator:
             case from_worker.Fatal():
                 self.fleet.kill(replica, message)
 
-    def _release_waiting_workers(self) -> None:
-        """Nobody downloads weights until every pool has described itself and the pipeline is known to fit."""
-        waiting = [replica for replica in self.fleet.replicas.values() if replica.phase == "waiting"]
-        if (model := self.model or self._put_model_together(waiting)) is None:
-            return
-        self.model = model
-        for replica in waiting:
-            assert replica.facts
-            if difference := _difference(replica.facts, model.facts[replica.pool.name]):
-                advice = "give it the same files and release" if replica.joined else "the files have changed; restart"
-                self.fleet.kill(replica, from_worker.Fatal(f"its {difference} not the pipeline's: {advice}"))
-            else:
-                largest = max(facts.slot_bytes for facts in model.facts.values())
-                self._send(replica.id, to_worker.Load(model.warm_up, model.fingerprint, largest))
-                replica.phase = "downloading"
-
-    def _put_model_together(self, waiting: list[Replica]) -> ServedModel | None:
-        """From each pool's first worker. A guest speaks for a pool only if we start none there."""
-        speakers = {r.pool.name: r for r in reversed(waiting) if not (r.is_guest and self.fleet.seats_of(r.pool.name))}
-        if len(speakers) < len(self._plan.pools):
-            return None
-        guests = [replica for replica in speakers.values() if replica.is_guest]
-        try:
-            return ServedModel(self._plan, {name: replica.facts for name, replica in speakers.items() if replica.facts})
-        except Exception as error:
-            if not guests and not isinstance(error, StartupError):
-                raise
-            problem = (
-                error if isinstance(error, StartupError) else StartupError(f"its stage's rules are faulty: {error!r}")
-            )
-        for guest in guests:
-            self.fleet.kill(guest, from_worker.Fatal(str(problem)))
-        if not guests:
-            self._fail_startup(problem)
-        return None
-
     def _on_exit(self, replica: Replica, reason: str) -> None:
         self.trials.remove(replica.id)
         if self._outsiders:
@@ -306,7 +270,7 @@ class Orchestrator:
             files.partial_checkpoint(self._folders.work, replica.id).unlink()
         if not self._closing:
             if not (self.has_started or replica.is_guest):
-                self._fail_startup(self._explain_failed_start(replica, reason))
+                self.agreement.on_failed_start(replica, reason)
             elif replica.fatal or not replica.is_retiring:
                 self.metrics.restarts.labels(replica.pool.name).inc()
             if worker := self.scheduler.workers.get(replica.id):
@@ -316,20 +280,3 @@ class Orchestrator:
                 self._descriptors.drop(replica.id)
             self._loop.call_soon(self._on_worker_exit)
         self.changes.notify()
-
-    def _explain_failed_start(self, replica: Replica, reason: str) -> StagepipeError:
-        fatal = replica.fatal
-        if fatal and fatal.key is not None:
-            return self._plan.stage_error(replica.pool.name, fatal.key, fatal.message)
-        cause = fatal.message if fatal else f"worker {replica.id} {reason} while {replica.phase}"
-        return StartupError(f"stage '{replica.pool.name}' could not start: {cause}")
-
-    def _fail_startup(self, error: StagepipeError) -> None:
-        self.startup_error = self.startup_error or error
-        self.fleet.close()
-
-
-def _difference(facts: PoolFacts, wanted: PoolFacts) -> str | None:
-    if (facts.weights, facts.commit) != (wanted.weights, wanted.commit):
-        return "model's weights are"
-    return None if facts == wanted else "stages' rules and sizes are"
