@@ -8,16 +8,17 @@ import av
 import av.filter
 import numpy as np
 import torch
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from stagepipe.errors import PayloadError
 from stagepipe.media.writers import Frames
-from stagepipe.payload.types import Media, OmniPayload
+from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage
 
 _SMALLEST_SIDE = 32
 _LARGEST_FACTOR = 8
+_SOUND_BYTES_PER_S = 2 * 48_000 * torch.float32.itemsize
 # The filter works in YUV. A coarser conversion shifts dark colours in every new frame, which flickers.
 _EXACT = "flags=accurate_rnd+full_chroma_int+full_chroma_inp+bitexact"
 
@@ -49,21 +50,25 @@ class Interpolator(Stage):
         return {"enable_frame_interpolation": (), "frame_interpolation_model_path": names}
 
     def output_size(self) -> SizeRule:
-        return SizeRule(per_pixel_and_frame=3 * _LARGEST_FACTOR)
+        return SizeRule(fixed=2**20, per_pixel_and_frame=3 * _LARGEST_FACTOR, per_second=_SOUND_BYTES_PER_S)
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload | None:
-        if payload.media.frames is None:
-            raise PayloadError("media.frames is missing; a decoder must come first")
-        frames, factor = payload.media.frames.cpu().numpy(), 2**job.request.frame_interpolation_exp
-        if "filter" not in job.scratch:
+        """Sound and actions are passed on in the chunk that brought them, even if it frees no frame."""
+        media, factor = payload.media, 2**job.request.frame_interpolation_exp
+        frames = [] if media.frames is None else list(media.frames.cpu().numpy())
+        if frames and "filter" not in job.scratch:
             methods = self.context.options.interpolators
             method = methods[job.request.frame_interpolation_model_path or next(iter(methods))]
-            job.scratch["filter"] = _Filter(method, factor, frames.shape[2], frames.shape[1])
-        ready = job.scratch["filter"].feed(frames, payload.meta.last_chunk)
-        if not ready:
+            height, width, _ = frames[0].shape
+            job.scratch.update(filter=_Filter(method, factor, width, height), fps=media.fps or job.request.fps)
+        if "filter" in job.scratch:
+            ready = torch.from_numpy(job.scratch["filter"].feed(frames, payload.meta.last_chunk))
+            media = structs.replace(media, frames=ready, fps=job.scratch["fps"] * factor)
+        elif payload.meta.last_chunk:
+            raise PayloadError("media.frames is missing; a decoder must come first")
+        if (media.frames is None or not len(media.frames)) and media.audio is None and payload.action is None:
             return None
-        fps = (payload.media.fps or job.request.fps) * factor
-        return OmniPayload(media=Media(frames=torch.from_numpy(np.stack(ready)), fps=fps))
+        return OmniPayload(media=media, action=payload.action)
 
 
 class _Filter:
@@ -85,7 +90,7 @@ class _Filter:
             graph.add("buffersink"),
         ).configure()
 
-    def feed(self, frames: Frames, is_last: bool) -> list[Frames]:
+    def feed(self, frames: list[Frames], is_last: bool) -> Frames:
         self._originals.extend(frames)
         ready = [made for frame in frames for made in self._push(frame)]
         if is_last:
@@ -95,7 +100,7 @@ class _Filter:
             while self._pulled < total - 1:
                 ready += self._push(last, until=total - 1)
             ready.append(last)
-        return ready
+        return np.stack(ready) if ready else np.zeros((0, self._height, self._width, 3), np.uint8)
 
     def _push(self, pixels: Frames, until: int | None = None) -> list[Frames]:
         frame = av.VideoFrame.from_ndarray(np.pad(pixels, self._padding, mode="edge"), format="rgb24")

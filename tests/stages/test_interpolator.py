@@ -4,9 +4,10 @@ import torch
 
 import stagepipe
 from stagepipe.config.plan import load_plan
-from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker.chain import Chain, Position, build_links
+from stagepipe.worker.inline import InlinePipeline
 from tests.support import clips
 
 
@@ -54,6 +55,38 @@ def test_the_config_lists_the_methods_and_only_motion_avoids_ghosts():
 
 def test_frames_smaller_than_the_filters_blocks():
     assert interpolate(moving_disc(5, 16, 16), [1, 4]).shape == (9, 16, 16, 3)
+
+
+def test_sound_and_actions_pass_in_chunks_that_free_no_frame_or_bring_none():
+    chain = Chain(build_links(load_plan("wan_t2v_interpolated").pools[-1].settings))
+    shape = {"width": 96, "height": 64, "num_frames": 3, "fps": 16, "enable_frame_interpolation": True}
+    jobs = chain.views_of(Job("job", ResolvedRequest(prompt="a", **shape, num_inference_steps=1, seed=0)))
+    frames, sounds, action = torch.from_numpy(moving_disc(3)), torch.rand(3, 2, 100), torch.rand(2, 7)
+    rate = {"media.sample_rate": 24000}
+    chunks = [
+        {"media.audio": sounds[0], **rate},
+        {"media.frames": frames[:1], "media.audio": sounds[1], "action": action, **rate},
+        {"media.frames": frames[1:]},
+        {"media.audio": sounds[2], **rate},
+    ]
+    starts = [Position(0, 0, chunk | {"meta.last_chunk": chunk is chunks[-1]}) for chunk in chunks]
+    made = [stepped.output for start in starts for stepped in chain.run(jobs, start) if stepped.output]
+
+    def each(key):
+        return [output[key] for output in made if key in output]
+
+    assert torch.equal(torch.stack(each("media.audio")), sounds) and each("media.sample_rate") == [24000] * 3
+    assert torch.equal(*each("action"), action) and not len(made[1]["media.frames"])
+    np.testing.assert_equal(torch.cat(each("media.frames")).numpy(), interpolate(frames.numpy(), [3]))
+
+
+def test_an_interpolated_clip_keeps_its_sound_track_and_action(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGEPIPE_TEST_FOLDER", str(tmp_path))
+    robot = [f"tests.support.omni_stages:Robot{part}" for part in ("Denoiser", "Decoder")]
+    stages = [{"name": "all", "uses": ["synthetic.encoder", *robot, "video.interpolator"]}]
+    pipeline = InlinePipeline(load_plan("synthetic", None, {"stages": stages}))
+    result = pipeline.generate(GenerationRequest(prompt="a", enable_frame_interpolation=True))
+    assert (result.num_frames, result.sample_rate, result.action.shape) == (17, 24000, (3, 2))
 
 
 def test_a_request_that_does_not_ask_skips_the_last_pool():

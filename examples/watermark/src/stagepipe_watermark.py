@@ -17,9 +17,9 @@ class Lettering(stagepipe.Stage):
         text: str = "generated"
 
     def run(self, job, payload):
-        size = job.request.width, job.request.height
-        page = Image.new("L", size)
-        ImageDraw.Draw(page).text(size, self.context.options.text, fill=255, anchor="rd", font_size=8 + size[1] // 16)
+        _, height, width, _ = payload.media.frames.shape  # A model may make another size than was asked for.
+        page = Image.new("L", size := (width, height))
+        ImageDraw.Draw(page).text(size, self.context.options.text, fill=255, anchor="rd", font_size=8 + height // 16)
         return Stencilled(media=payload.media, action=payload.action, stencil=torch.from_numpy(np.array(page)))
 
 
