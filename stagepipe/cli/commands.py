@@ -1,24 +1,28 @@
-"""Commands and their flags."""
+"""The commands, each with its own flags."""
 
-from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from stagepipe.cli.flags import (
+    DEFAULT_URL,
+    FILE,
+    Positive,
+    config_flags,
+    log_flags,
+    served_model_flag,
+    server_flags,
+    serving_flags,
+    workload_flags,
+    workload_of,
+)
 from stagepipe.errors import ConfigError, RequestError, StagepipeError
 
 if TYPE_CHECKING:
     from stagepipe.config.plan import Plan
-    from stagepipe.planner.workload import Workload
 
-Command = Callable[..., None]
-
-_DEFAULT_URL = "http://127.0.0.1:8000"
-_FILE = click.Path(dir_okay=False, path_type=Path)
 _DEFAULT_CLIENTS = 4
-_served_model_flag = click.option("--model", metavar="NAME", help="Which of the server's models, if it has several.")
 
 
 class _Group(click.Group):
@@ -29,80 +33,6 @@ class _Group(click.Group):
             failure = click.ClickException(str(error))
             failure.exit_code = 2 if isinstance(error, ConfigError | RequestError) else 1  # type: ignore[misc]
             raise failure from None
-
-
-def _config_flags(command: Command) -> Command:
-    return click.argument("config")(_override_flags(command))
-
-
-def _override_flags(command: Command) -> Command:
-    set_help = "Override a config key, e.g. stages.denoiser.replicas=2. Repeatable."
-    command = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help=set_help)(command)
-    return click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")(command)
-
-
-def _serving_flags(command: Command) -> Command:
-    listen_help = "Take outside workers here: short for --set cluster.listen=ADDRESS. One for each CONFIG, in order."
-    command = click.option("--host", default="127.0.0.1", show_default=True)(command)
-    command = click.option("--listen", multiple=True, metavar="ADDRESS", help=listen_help)(command)
-    return _override_flags(command)
-
-
-def _log_flags(level: str) -> Callable[[Command], Command]:
-    levels, formats = click.Choice(["debug", "info", "warning", "error"], False), click.Choice(["text", "json"])
-    level_flag = click.option("--log-level", type=levels, default=level, show_default=True)
-    format_flag = click.option("--log-format", type=formats, default="text", show_default=True)
-    return lambda command: level_flag(format_flag(command))
-
-
-def _server_flags(command: Command) -> Command:
-    command = click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
-    command = _served_model_flag(command)
-    return click.option("--url", default=_DEFAULT_URL, show_default=True)(command)
-
-
-class _Positive(click.ParamType):  # type: ignore[type-arg]
-    """click's FloatRange lets NaN through."""
-
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = click.FLOAT.convert(value, param, ctx)
-        if not 1e-6 <= number <= 1e6:
-            self.fail(f"{value} is not between 0.000001 and 1000000.", param, ctx)
-        return number
-
-
-def _workload_flags(default_clients: str) -> Callable[[Command], Command]:
-    flags = [
-        click.option("--rate", type=_Positive(), help="Open loop: Poisson arrivals, in jobs a second."),
-        click.option(
-            "--clients",
-            type=click.IntRange(1, 10_000),
-            help=f"Closed loop: each sends a job when its last has ended.  [default: {default_clients}]",
-        ),
-        click.option("--jobs", type=click.IntRange(1, 10**6), help="[default: 10 a client, and at least 100]"),
-        click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True),
-        click.option(
-            "--shape",
-            "shapes",
-            multiple=True,
-            metavar="KEY=VALUE,...",
-            help="A kind of job, e.g. steps=4,size=64x64,frames=9,weight=3. Repeatable.",
-        ),
-    ]
-    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
-
-
-def _workload(
-    default_clients: int, rate: float | None, clients: int | None, jobs: int | None, seed: int, shapes: tuple[str, ...]
-) -> "Workload":
-    from stagepipe.planner.workload import JobShape, Workload
-
-    if rate is None and clients is None:
-        clients = default_clients
-    mix = tuple(map(JobShape.parse, shapes)) or (JobShape(),)
-    return Workload(jobs=jobs or max(10 * (clients or 0), 100), rate=rate, clients=clients, seed=seed, shapes=mix)
 
 
 def _plan(config: str, model: str | None, overrides: tuple[str, ...]) -> "Plan":
@@ -122,14 +52,14 @@ def main() -> None:
 
 @main.command()
 @click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
-@_serving_flags
+@serving_flags
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
     help="Where jobs, results and checkpoints are kept.  [default: ~/.local/state/stagepipe/CONFIG-PORT]",
 )
-@_log_flags("info")
+@log_flags("info")
 def launch(
     configs: tuple[str, ...], model: str | None, overrides: tuple[str, ...], listen: tuple[str, ...], **flags: Any
 ) -> None:
@@ -145,11 +75,11 @@ def launch(
 
 @main.command()
 @click.argument("config")
-@_serving_flags
+@serving_flags
 @click.option("--port", type=click.IntRange(0, 65535), help="Also run the gateway, for probes, metrics and /admin.")
 @click.option("--namespace", envvar="DYN_NAMESPACE", default="dynamo", show_default=True, show_envvar=True)
 @click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="[default: a temporary folder]")
-@_log_flags("info")
+@log_flags("info")
 def dynamo(config: str, model: str | None, overrides: tuple[str, ...], listen: tuple[str, ...], **flags: Any) -> None:
     """Start the pools as a worker of NVIDIA Dynamo, which its DYN_* variables lead to."""
     from stagepipe.cli import dynamo, launch
@@ -158,24 +88,27 @@ def dynamo(config: str, model: str | None, overrides: tuple[str, ...], listen: t
 
 
 @main.command()
-@_config_flags
+@config_flags
 @click.argument("prompt")
 @click.option(
     "-o",
     "--output",
     required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Its extension picks the format: .mp4 or .npy for a video; .png, .jpg or .webp for an image.",
+    type=FILE,
+    help="Its extension picks the format: .mp4 for a video; .png, .jpg or .webp for an image; .wav, .flac, .mp3, .opus "
+    "or .pcm for sound; .npy for the model's usual output as an array; .txt for the rewritten prompt alone.",
 )
 @click.option("--inline", is_flag=True, help="Run the stages in this process, with no workers.")
 @click.option("--size", metavar="WxH")
 @click.option("--num-frames", metavar="N")
+@click.option("--audio-length", metavar="SECONDS", help="For a model that makes sound alone.")
 @click.option("--steps", "num_inference_steps", metavar="N")
 @click.option("--guidance-scale", metavar="X")
 @click.option("--negative-prompt", metavar="TEXT")
+@click.option("--enhance-prompt/--no-enhance-prompt", default=None, help="Use the config's rewriter stage.")
 @click.option("--seed", metavar="N")
-@click.option("--image", type=click.Path(dir_okay=False, path_type=Path), help="A reference image.")
-@_log_flags("warning")
+@click.option("--image", type=FILE, help="A reference image.")
+@log_flags("warning")
 def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
     """Run one job and write its file."""
     from stagepipe.cli import generate
@@ -186,13 +119,13 @@ def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags
 @main.command()
 @click.option("--connect", required=True, metavar="HOST:PORT", help="The front process's --listen address.")
 @click.option("--stage", required=True, metavar="NAME")
-@click.option("--key-file", type=_FILE, help="Or set STAGEPIPE_CLUSTER_KEY.")
+@click.option("--key-file", type=FILE, help="Or set STAGEPIPE_CLUSTER_KEY.")
 @click.option("--device", default="auto", show_default=True, help="cpu, cuda:N or a GPU's UUID.")
 @click.option("--model", metavar="FOLDER", help="This host's copy of the model, if its path differs.")
 @click.option("--data-address", metavar="HOST[:PORT]", help="Where other workers reach this one.")
 @click.option("--probe", metavar="HOST:PORT", help="Serve /liveness and /ready here.")
 @click.option("--launched-as", hidden=True)
-@_log_flags("info")
+@log_flags("info")
 def worker(**flags: Any) -> None:
     """Join a running pipeline as a worker of one stage."""
     from stagepipe.cli import worker
@@ -201,7 +134,7 @@ def worker(**flags: Any) -> None:
 
 
 @main.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=FILE)
 def keygen(file: Path) -> None:
     """Write a new cluster key to FILE, for the front process and all its workers."""
     from stagepipe.cli import worker
@@ -211,7 +144,7 @@ def keygen(file: Path) -> None:
 
 
 @main.command()
-@_config_flags
+@config_flags
 def check(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
     """Validate a config without loading weights, and show how it would run."""
     plan = _plan(config, model, overrides)
@@ -221,7 +154,7 @@ def check(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
 
 
 @main.command()
-@_config_flags
+@config_flags
 def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
     """Download a config's weights ahead of time."""
     plan = _plan(config, model, overrides)
@@ -235,7 +168,7 @@ def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
 
 @main.command()
 @click.argument("preset")
-@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file", required=False, type=FILE)
 def init(preset: str, file: Path | None) -> None:
     """Write a preset to FILE (default: PRESET.yaml) for editing."""
     from stagepipe import schema
@@ -254,7 +187,7 @@ def init(preset: str, file: Path | None) -> None:
 
 
 @main.command()
-@_server_flags
+@server_flags
 @click.option("--json", "as_json", is_flag=True, help="Print /admin/status as it is.")
 def status(url: str, model: str | None, admin_key_file: Path | None, as_json: bool) -> None:
     """Show a running server's pools, queues and credits."""
@@ -267,7 +200,7 @@ def status(url: str, model: str | None, admin_key_file: Path | None, as_json: bo
 
 
 @main.command()
-@_server_flags
+@server_flags
 @click.argument("stage")
 @click.argument("replicas", type=int)
 def scale(url: str, model: str | None, admin_key_file: Path | None, stage: str, replicas: int) -> None:
@@ -278,7 +211,7 @@ def scale(url: str, model: str | None, admin_key_file: Path | None, stage: str, 
 
 
 @main.command()
-@_server_flags
+@server_flags
 @click.argument("worker")
 @click.option("--cordon", is_flag=True, help="Start no new worker on its GPU until `uncordon`.")
 def drain(url: str, model: str | None, admin_key_file: Path | None, worker: str, cordon: bool) -> None:
@@ -289,7 +222,7 @@ def drain(url: str, model: str | None, admin_key_file: Path | None, worker: str,
 
 
 @main.command()
-@_server_flags
+@server_flags
 @click.argument("device")
 def cordon(url: str, model: str | None, admin_key_file: Path | None, device: str) -> None:
     """Start no new worker on DEVICE (cuda:N or a UUID) until `uncordon`."""
@@ -299,7 +232,7 @@ def cordon(url: str, model: str | None, admin_key_file: Path | None, device: str
 
 
 @main.command()
-@_server_flags
+@server_flags
 @click.argument("device")
 def uncordon(url: str, model: str | None, admin_key_file: Path | None, device: str) -> None:
     """Let new workers use DEVICE (cuda:N or a UUID) again."""
@@ -309,17 +242,17 @@ def uncordon(url: str, model: str | None, admin_key_file: Path | None, device: s
 
 
 @main.command()
-@click.option("--url", default=_DEFAULT_URL, show_default=True)
-@_served_model_flag
-@click.option("--api-key-file", type=_FILE, help="Or set STAGEPIPE_API_KEY.")
-@_workload_flags(str(_DEFAULT_CLIENTS))
-@click.option("--image", type=_FILE, help="A reference image for every job.")
+@click.option("--url", default=DEFAULT_URL, show_default=True)
+@served_model_flag
+@click.option("--api-key-file", type=FILE, help="Or set STAGEPIPE_API_KEY.")
+@workload_flags(str(_DEFAULT_CLIENTS))
+@click.option("--image", type=FILE, help="A reference image for every job.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(
     url: str, model: str | None, api_key_file: Path | None, image: Path | None, as_json: bool, **load: Any
 ) -> None:
     """Load a running server, and measure throughput and latency."""
-    workload = _workload(_DEFAULT_CLIENTS, **load)
+    workload = workload_of(_DEFAULT_CLIENTS, **load)
     from stagepipe.cli import bench
 
     bench.run(workload, url, model, api_key_file, image, as_json)
@@ -328,12 +261,12 @@ def bench(
 @main.command()
 @click.argument("profile", required=False)
 @click.option("--url", help="Take the profile that this running server has measured.")
-@_served_model_flag
-@click.option("--admin-key-file", type=_FILE, help="Or set STAGEPIPE_ADMIN_KEY.")
+@served_model_flag
+@click.option("--admin-key-file", type=FILE, help="Or set STAGEPIPE_ADMIN_KEY.")
 @click.option("--gpus", type=click.IntRange(1, 64), required=True)
-@click.option("--gpu-memory", type=_Positive(), metavar="GB", help="Of each card.")
-@_workload_flags(f"{_DEFAULT_CLIENTS} a GPU")
-@click.option("-o", "--output", type=_FILE, help="Write the advised config to this new file.")
+@click.option("--gpu-memory", type=Positive(), metavar="GB", help="Of each card.")
+@workload_flags(f"{_DEFAULT_CLIENTS} a GPU")
+@click.option("-o", "--output", type=FILE, help="Write the advised config to this new file.")
 def plan(
     profile: str | None,
     url: str | None,
@@ -348,7 +281,7 @@ def plan(
 
     PROFILE is a file or a published profile, such as wan21_14b or fastwan22_5b.
     """
-    workload = _workload(_DEFAULT_CLIENTS * gpus, **load)
+    workload = workload_of(_DEFAULT_CLIENTS * gpus, **load)
     from stagepipe.cli import plan
 
     plan.run(plan.read_profile(profile, url, model, admin_key_file), workload, gpus, gpu_memory, output)

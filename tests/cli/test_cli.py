@@ -32,12 +32,21 @@ def test_generate_through_pools_and_inline_write_the_same_file(tmp_path):
     assert (tmp_path / "pools.mp4").read_bytes() == (tmp_path / "inline.MP4").read_bytes()
 
 
+def test_generate_takes_the_length_of_a_sound(tmp_path):
+    uses = ["synthetic.encoder", *(f"tests.support.omni_stages:Sound{part}" for part in ("Denoiser", "Decoder"))]
+    flags = ("--set", f"stages={[{'name': 'all', 'uses': uses}]}", "--inline", "-o", tmp_path / "out.pcm")
+    invoke("generate", "synthetic", "rain", "--audio-length", 1.5, *flags, env={"STAGEPIPE_TEST_FOLDER": str(tmp_path)})
+    assert (tmp_path / "out.pcm").stat().st_size == 1.5 * 24000 * 2 * 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (("generate", "demo", "a", "-o", "out.gif"), "the extension must be one of .mp4"),
         (("generate", "demo", "a", "-o", "nowhere/out.mp4"), "nowhere is not a folder"),
         (("generate", "demo", "a", "-o", "out.mp4", "--steps", 0), "num_inference_steps: expected"),
+        (("generate", "synthetic", "a", "-o", "out.wav", "--audio-length", 0), "audio_length: expected"),
+        (("generate", "synthetic", "a", "-o", "out.mp4", "--inline", "--enhance-prompt"), "has no rewriter stage"),
         (("check", "wan_tv2"), "did you mean 'wan_t2v'?"),
         (("check", "demo", "--set", "stages.decoder.uses=wan.decodr"), "did you mean 'wan.decoder'?"),
         (("check", "demo", "--set", "stages.decoder.uses=json:loads"), "not a subclass of stagepipe.Stage"),
