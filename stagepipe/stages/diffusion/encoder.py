@@ -10,7 +10,9 @@ from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheEntry, CacheRules
 from stagepipe.protocol.rules import SizeRule
-from stagepipe.stages.base import Job, Stage
+from stagepipe.stages.base import Job, Stage, StageContext
+from stagepipe.stages.components import Component, Parts
+from stagepipe.stages.diffusion.checkpoint import load_tokenizer
 
 Embedding = torch.Tensor | tuple[torch.Tensor, ...]
 
@@ -22,8 +24,6 @@ class PromptEncoder(Stage):
 
     parts: ClassVar[int] = 1
     """The tensors that `encode` returns. One goes in the payload's `embed`, and a tuple of more in its `cache`."""
-    negative_if: str | None = "is_guided"
-    """The request field that says whether the negative prompt is needed. None: it never is."""
 
     def encode(self, job: Job, field: str, text: str) -> Embedding:
         """It must depend on `text` alone. `field` is for warnings."""
@@ -56,11 +56,32 @@ class PromptEncoder(Stage):
 
     def _entries(self) -> dict[str, CacheEntry]:
         group, most = "embed" if self.parts == 1 else "cache", self.embedding_bytes() + self.parts * ALIGNMENT
-        entries = {f"{group}.prompt": CacheEntry(depends_on=("prompt",), max_bytes=most)}
-        if self.negative_if:
-            negative = CacheEntry(depends_on=("negative_prompt",), max_bytes=most, only_if=self.negative_if)
-            entries[f"{group}.negative_prompt"] = negative
-        return entries
+        negative = CacheEntry(depends_on=("negative_prompt",), max_bytes=most, only_if="is_guided")
+        return {
+            f"{group}.prompt": CacheEntry(depends_on=("prompt",), max_bytes=most),
+            f"{group}.negative_prompt": negative,
+        }
+
+
+class TextModelEncoder(PromptEncoder):
+    """For a checkpoint with one `tokenizer` and one `text_encoder`."""
+
+    unused: ClassVar[Parts] = ()
+    """Submodules that are dropped on loading."""
+
+    def __init__(self, context: StageContext, recommended: torch.dtype, offload: bool = False) -> None:
+        super().__init__(context)
+        self._component = Component(context, "text_encoder", recommended, offload=offload)
+
+    def components(self) -> tuple[str, ...]:
+        return "tokenizer", "text_encoder"
+
+    def weight_bytes(self) -> int:
+        return self._component.weight_bytes(without=self.unused)
+
+    def load(self) -> None:
+        self._tokenizer = load_tokenizer(self.context)
+        self._model = self._component.load(without=self.unused)
 
 
 def embeddings_of(payload: OmniPayload) -> list[Any]:

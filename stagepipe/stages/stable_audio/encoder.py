@@ -3,34 +3,21 @@
 import torch
 
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component
-from stagepipe.stages.diffusion.checkpoint import load_tokenizer
-from stagepipe.stages.diffusion.encoder import Embedding, PromptEncoder, tokenize
+from stagepipe.stages.diffusion.encoder import Embedding, TextModelEncoder, tokenize
 from stagepipe.stages.stable_audio.family import read_family
 
 _TEXT_TOKENS = 256
 
 
-class StableAudioEncoder(PromptEncoder):
+class StableAudioEncoder(TextModelEncoder):
     parts = 2
 
     def __init__(self, context: StageContext) -> None:
-        super().__init__(context)
+        super().__init__(context, torch.float32)
         self._family = read_family(context.model)
-        self._component = Component(context, "text_encoder", torch.float32)
 
     def embedding_bytes(self) -> int:
         return _TEXT_TOKENS * (self._family.text_width * torch.float32.itemsize + torch.int64.itemsize)
-
-    def components(self) -> tuple[str, ...]:
-        return "tokenizer", "text_encoder"
-
-    def weight_bytes(self) -> int:
-        return self._component.weight_bytes()
-
-    def load(self) -> None:
-        self._tokenizer = load_tokenizer(self.context)
-        self._model = self._component.load()
 
     def encode(self, job: Job, field: str, text: str) -> Embedding:
         limit = min(self._tokenizer.model_max_length, _TEXT_TOKENS)

@@ -2,27 +2,24 @@
 
 import torch
 
-from stagepipe.errors import StartupError
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component, component_class
-from stagepipe.stages.diffusion.encoder import PromptEncoder, tokenize
+from stagepipe.stages.diffusion.encoder import TextModelEncoder, tokenize
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS, read_family
 from stagepipe.stages.wan.image_encoder import ImageEncoder
 from stagepipe.stages.wan.options import EncoderOptions
 
 
-class WanEncoder(PromptEncoder):
+class WanEncoder(TextModelEncoder):
     """Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back."""
 
     Options = EncoderOptions
 
     def __init__(self, context: StageContext) -> None:
-        super().__init__(context)
+        super().__init__(context, torch.bfloat16, context.options.offload)
         self._family = read_family(context.model)
-        self._component = Component(context, "text_encoder", torch.bfloat16, offload=context.options.offload)
         self._images = ImageEncoder(context, self._family) if self._family.image_input else None
 
     def output_size(self) -> SizeRule:
@@ -32,17 +29,13 @@ class WanEncoder(PromptEncoder):
         return TEXT_TOKENS * self._family.text_width * torch.float32.itemsize
 
     def components(self) -> tuple[str, ...]:
-        return "tokenizer", "text_encoder", *(self._images.components() if self._images else ())
+        return *super().components(), *(self._images.components() if self._images else ())
 
     def weight_bytes(self) -> int:
-        return self._component.weight_bytes() + (self._images.weight_bytes() if self._images else 0)
+        return super().weight_bytes() + (self._images.weight_bytes() if self._images else 0)
 
     def load(self) -> None:
-        folder = self.context.model.folder / "tokenizer"
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "spiece.model")):
-            raise StartupError(f"the tokenizer's vocabulary is missing from {folder}")
-        self._tokenizer = component_class(self.context, "tokenizer").from_pretrained(folder, local_files_only=True)
-        self._model = self._component.load()
+        super().load()
         if self._images:
             self._images.load()
 

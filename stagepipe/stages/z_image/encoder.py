@@ -3,30 +3,17 @@
 import torch
 
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component
-from stagepipe.stages.diffusion.checkpoint import load_tokenizer
-from stagepipe.stages.diffusion.encoder import PromptEncoder, tokenize
+from stagepipe.stages.diffusion.encoder import TextModelEncoder, tokenize
 from stagepipe.stages.z_image.family import read_family
 
 
-class ZImageEncoder(PromptEncoder):
+class ZImageEncoder(TextModelEncoder):
     def __init__(self, context: StageContext) -> None:
-        super().__init__(context)
+        super().__init__(context, torch.bfloat16)
         self._family = read_family(context.model)
-        self._component = Component(context, "text_encoder", torch.bfloat16)
 
     def embedding_bytes(self) -> int:
         return self._family.text_bytes
-
-    def components(self) -> tuple[str, ...]:
-        return "tokenizer", "text_encoder"
-
-    def weight_bytes(self) -> int:
-        return self._component.weight_bytes()
-
-    def load(self) -> None:
-        self._tokenizer = load_tokenizer(self.context)
-        self._model = self._component.load().base_model
 
     def encode(self, job: Job, field: str, text: str) -> torch.Tensor:
         chat = self._tokenizer.apply_chat_template(
@@ -36,6 +23,6 @@ class ZImageEncoder(PromptEncoder):
         pad = self.context.numerics == "reference"
         tokens = tokenize(job, field, self._tokenizer, chat, self._family.text_tokens, pad)
         ids, mask = tokens.input_ids.to(self.context.device), tokens.attention_mask.to(self.context.device).bool()
-        layers = self._model(ids, mask, output_hidden_states=True, use_cache=False).hidden_states
+        layers = self._model.base_model(ids, mask, output_hidden_states=True, use_cache=False).hidden_states
         rows: torch.Tensor = layers[-2][:, mask[0]]
         return rows
