@@ -124,5 +124,5 @@ def test_the_model_flag_drops_the_other_models_revision(load, tmp_path):
 @pytest.mark.parametrize("name", presets())
 def test_presets_name_their_pools_alike(name):
     denoisers = ["high_noise", "low_noise"] if name.endswith("experts") else ["denoiser"]
-    extra = ["interpolator"] * name.endswith("interpolated")
-    assert [pool.name for pool in load_plan(name).pools] == ["encoder", *denoisers, "decoder", *extra]
+    first, extra = ["rewriter"] * name.endswith("enhanced"), ["interpolator"] * name.endswith("interpolated")
+    assert [pool.name for pool in load_plan(name).pools] == [*first, "encoder", *denoisers, "decoder", *extra]

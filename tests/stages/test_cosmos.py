@@ -113,6 +113,11 @@ def test_a_picture_larger_than_its_tier_shrinks_as_in_stock_with_a_warning(folde
     assert warnings == ["size 480x160 was shrunk to 320x96 to fit resolution_tier 256"]
 
 
+def test_below_guidance_1_the_negative_prompt_counts_as_in_stock(folder, ours, run):
+    case = CASE | {"guidance_scale": 0.5, "negative_prompt": "drop it", "num_inference_steps": 2}
+    np.testing.assert_equal(run(ours, **case), (*StockOmni(folder).policy(**case), []))
+
+
 def test_fast_changes_only_the_rounding(folder, run):
     frames, actions, _ = run(Ours(folder, "cosmos_policy", "fast"), **CASE)
     expected = StockOmni(folder).policy(**CASE)
