@@ -107,7 +107,7 @@ class TestPlacementOnGpus:
 
     @pytest.fixture
     async def launch(self, tmp_path, monkeypatch):
-        def process(worker, pool, folders, logs, on_exit):
+        def process(folders, logs, worker, pool, on_exit):
             return SimpleNamespace(pid=0, kill=lambda: on_exit("was killed"))
 
         async def launch(**overrides):
@@ -124,7 +124,7 @@ class TestPlacementOnGpus:
         engines = []
         monkeypatch.setattr(devices, "visible_cards", lambda: [devices.Card(str(n), f"GPU-{n}") for n in range(5)])
         monkeypatch.setattr(devices, "why_no_gpu", lambda cards: None)
-        monkeypatch.setattr(fleet, "LocalProcess", process)
+        monkeypatch.setattr("stagepipe.engine.orchestrator.LocalProcess", process)
         monkeypatch.setattr(fleet.Fleet, "close", lambda self: self.replicas.clear())
         yield launch
         await engines.pop().close()
