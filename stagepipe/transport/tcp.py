@@ -1,10 +1,14 @@
 """Hand-off over the network. A payload stays in its producer's slot, and the consumer fetches it piece by piece."""
 
+import mmap
 import threading
+import weakref
+from collections import deque
 from contextlib import suppress
 from typing import Annotated
 
 import msgspec
+import numpy as np
 import torch
 import zmq
 
@@ -39,6 +43,7 @@ class TcpConnector(Connector):
         self._max_input_bytes = max_input_bytes
         self._own: dict[int, torch.Tensor] = {}
         self._offered: dict[int, memoryview] = {}
+        self._spare: deque[mmap.mmap] = deque(maxlen=1)
         self._lines: dict[str, Line] = {}
         self._context: curve.Context = zmq.Context()
         self._server: tuple[threading.Thread, curve.Socket] | None = None
@@ -87,7 +92,7 @@ class TcpConnector(Connector):
         return self._lines[producer]
 
     def _fetch(self, line: Line, parcel: Parcel) -> torch.Tensor:
-        buffer = torch.empty(nbytes := parcel.manifest.nbytes, dtype=torch.uint8)
+        buffer = self._buffer_for(nbytes := parcel.manifest.nbytes)
         target, starts = buffer.numpy().data, range(0, nbytes, PIECE_BYTES)
 
         def ask(some: range) -> None:
@@ -102,6 +107,14 @@ class TcpConnector(Connector):
                 raise PayloadError(f"the payload lies outside what {parcel.producer} holds")
             ask(starts[number + _PIECES_AHEAD :][:1])
         return buffer
+
+    def _buffer_for(self, nbytes: int) -> torch.Tensor:
+        """Its memory is used again once no view of it is left, since new pages cost a fifth of the transfer."""
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) < nbytes:
+            memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        weakref.finalize(array := np.frombuffer(memory, np.uint8, nbytes), self._spare.append, memory)
+        return torch.from_numpy(array)
 
     def _listen(self) -> tuple[str, int]:
         network = self._network

@@ -105,3 +105,12 @@ def test_an_output_in_shared_memory_reaches_a_newcomer_on_another_host(store, pr
     there = Connectors("consumer", torch.device("cpu"), SIZE, 1, f"{store.path}-absent", consumer)
     parcel = here.send(1, {"latent": LATENT}, 0, True, had_trials=True)
     assert parcel.connector == "shm" and torch.equal(there.receive(parcel)["latent"], LATENT)
+
+
+def test_a_buffer_is_not_used_again_while_any_view_of_it_lives(producer, consumer):
+    def fetch(value):
+        return consumer.receive(producer.send(1, {"latent": torch.full([4096], value)}))["latent"]
+
+    kept = fetch(1)[100:101]
+    addresses = {fetch(value).data_ptr() for value in range(2, 6)}
+    assert kept.item() == 1 and len(addresses) == 1
