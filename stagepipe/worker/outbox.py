@@ -1,4 +1,8 @@
-"""Sends a worker's reports. While tasks take only milliseconds, a task's progress travels with its result."""
+"""Sends a worker's reports.
+
+While tasks take only milliseconds, a task's progress travels with its result. While steps are short, the listener
+sends it, since waking the socket's thread would take a noticeable part of the compute thread's time.
+"""
 
 import threading
 import time
@@ -7,6 +11,7 @@ from collections.abc import Callable
 from stagepipe.protocol.from_worker import Finished, FromWorker, Progress, Reports, WorkReport
 
 _QUICK_S = 0.005
+_SHORT_STEP_S = 0.1
 _LONGEST_HOLD_S = 0.02
 
 
@@ -16,11 +21,13 @@ class Outbox:
         self._lock = threading.Lock()
         self._held: list[WorkReport] = []
         self._held_since = 0.0
-        self._was_quick = self._may_hold = False
+        self._was_quick = self._has_short_steps = self._may_hold = False
 
     def send(self, report: WorkReport) -> None:
         with self._lock:
-            if isinstance(report, Progress) and self._may_hold:
+            if isinstance(report, Progress) and report.step:
+                self._has_short_steps = report.repeats and report.seconds < _SHORT_STEP_S
+            if isinstance(report, Progress) and self._may_hold and (self._was_quick or report.step):
                 if not self._held:
                     self._held_since = time.monotonic()
                 elif isinstance(last := self._held[-1], Progress) and (last.attempt, last.step) == (report.attempt, 0):
@@ -39,7 +46,7 @@ class Outbox:
                 self._was_quick = False
             if self._held and not self._was_quick:
                 self._flush()
-            self._may_hold = self._was_quick
+            self._may_hold = self._was_quick or self._has_short_steps
             return _LONGEST_HOLD_S if self._may_hold else None
 
     def _flush(self) -> None:

@@ -38,3 +38,15 @@ def test_a_task_that_turns_out_slow_is_not_kept_quiet(monkeypatch):
     assert sent == [] and outbox.check() is None
     outbox.send(progress(2, 1))
     assert sent == [progress(2, 0), progress(2, 1)]
+
+
+def test_after_a_short_step_the_listener_sends_the_progress():
+    def step(number, seconds):
+        return Progress(attempt=2, step=number, steps=9, fraction=0.1, steps_run=0, seconds=seconds, repeats=True)
+
+    outbox, sent, _ = after_a_task(1.0)
+    outbox.send(step(1, 0.05))
+    assert outbox.check() is not None
+    outbox.send(step(2, 5.0))
+    assert sent == [step(1, 0.05)]
+    assert outbox.check() is None and sent == [step(1, 0.05), step(2, 5.0)]
