@@ -277,7 +277,7 @@ def test_a_hidden_tab_does_not_poll(synthetic, page):
 
 
 def test_behind_a_proxy_with_admin_disabled_the_prompt_box_works(synthetic, page):
-    page.expected_complaints = "403|CONNECTION_REFUSED"
+    page.expected_complaints = "403|CONNECTION_RE(FUSED|SET)"
     with Proxy(synthetic, added_headers={"X-Forwarded-For": "127.0.0.1"}) as proxy:
         page.open(proxy.url)
         for panel in ("#pipeline", "#jobs"):
@@ -291,7 +291,7 @@ def test_a_gpu_can_be_cordoned_and_uncordoned_on_a_narrow_screen(synthetic, page
     def with_gpus(status):
         return status.replace(b'"cpu"', b'"cuda:0"').replace(b'"cordoned":[]', b'"cordoned":["cuda:1"]')
 
-    page.expected_complaints = "400|404|CONNECTION_REFUSED"
+    page.expected_complaints = "400|404|CONNECTION_RE(FUSED|SET)"  # The page is still polling when the proxy goes.
     worker = synthetic.workers("denoiser")[0]["id"]
     screen = {"width": 360, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
