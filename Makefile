@@ -29,7 +29,7 @@ test: $(READY)
 	$(BIN)/pytest -m 'not gpu and not install and not slow and not cluster' --numprocesses 2 --dist loadfile
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow --numprocesses 2
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 test-cluster: $(CLUSTER)
 	$(BIN)/pytest -m cluster
