@@ -19,7 +19,7 @@ def run(session: Session) -> None:
     report = session.report
     measures = {OURS: _ours, STOCK: _stock}
     rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in measures}
-    for name in in_turns(list(measures), session.rounds_or(3)):
+    for name in in_turns(list(measures), session.rounds_or(1 if session.on_gpu else 3)):
         rounds[name].append(measures[name](session))
     report.heading(f"Peak above idle at {SIZE}")
     # Stock must fail the check, or the size is too small to show anything.
