@@ -179,6 +179,7 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(own):
     own.assert_at_rest()
 
 
+@pytest.mark.slow
 def test_results_that_do_not_fit_hold_up_no_smaller_one(synthetic):
     decoder = synthetic.worker("decoder")
     decoder.rlimit(resource.RLIMIT_FSIZE, (10**6, resource.RLIM_INFINITY))
