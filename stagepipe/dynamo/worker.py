@@ -97,7 +97,7 @@ async def _follow_health(engine: Engine, endpoints: list[Endpoint]) -> None:
 
     def is_down() -> bool:
         fleet, fixed = engine.orchestrator.fleet, [pool.name for pool in engine.plan.pools if not pool.autoscale]
-        is_unmanned = not all(fleet.seats_of(pool) or fleet.guests_of(pool) for pool in fixed)
+        is_unmanned = not all(map(fleet.size_of, fixed))
         return bool(is_unmanned or engine.vitals.fault or engine.outage() or engine.storage_trouble())
 
     while True:

@@ -122,6 +122,9 @@ class Fleet:
         """Those that are ready."""
         return [one for one in self.replicas.values() if one.is_guest and (one.pool.name, one.phase) == (pool, "ready")]
 
+    def size_of(self, pool: str) -> int:
+        return len(self.seats_of(pool)) + len(self.guests_of(pool))
+
     def admit(self, worker: str, pool: Pool, join: Join) -> Replica | None:
         if self._closing:
             return None

@@ -101,7 +101,7 @@ def status_of(engine: Engine) -> Status:
     stages = [
         StageStatus(
             name=pool.name,
-            replicas=len(orchestrator.fleet.seats_of(pool.name)) + len(orchestrator.fleet.guests_of(pool.name)),
+            replicas=orchestrator.fleet.size_of(pool.name),
             autoscale=pool.autoscale,
             queued=len(state.queue),
             paused=len(state.paused),
@@ -124,11 +124,8 @@ def _job_counts(engine: Engine) -> JobCounts:
 def _stage_health(engine: Engine, pool: Pool) -> StageHealth:
     seats = engine.orchestrator.fleet.seats_of(pool.name)
     empty = [seat for seat in seats if not seat.is_ready]
-    replicas = len(seats) + len(engine.orchestrator.fleet.guests_of(pool.name))
-    health, has_started = (
-        StageHealth(pool.name, "ready", replicas - len(empty), replicas),
-        engine.orchestrator.has_started,
-    )
+    replicas, has_started = engine.orchestrator.fleet.size_of(pool.name), engine.orchestrator.has_started
+    health = StageHealth(pool.name, "ready", replicas - len(empty), replicas)
     if not replicas:
         health.status = "scaled_to_zero" if has_started else "starting"
     if empty:

@@ -3,6 +3,8 @@
 The scheduler trusts what it is told, so this is where a worker's bug is kept from becoming the pipeline's.
 """
 
+from msgspec import Struct, structs
+
 from stagepipe.engine.fleet import Replica
 from stagepipe.protocol import from_worker
 from stagepipe.protocol.jobs import FileFacts
@@ -29,11 +31,14 @@ def is_plausible(message: from_worker.FromWorker, replica: Replica, scheduled: W
             return all(t.producer == replica.id and t.manifest.nbytes <= _TRIAL_BYTES for t in trials)
     if not isinstance(message, from_worker.TaskReport):
         return True
-    figures = [value for name in message.__struct_fields__ if isinstance(value := getattr(message, name), int | float)]
-    if not all(0 <= figure <= _LARGE for figure in figures):
+    if not _has_sane_figures(message):
         return False
     task = scheduled.tasks.get(message.attempt) if scheduled else None
     return task is None or _fits(message, task, replica)
+
+
+def _has_sane_figures(struct: Struct) -> bool:
+    return all(0 <= value <= _LARGE for value in structs.astuple(struct) if isinstance(value, int | float))
 
 
 def _fits(report: from_worker.TaskReport, task: Task, replica: Replica) -> bool:
@@ -43,8 +48,7 @@ def _fits(report: from_worker.TaskReport, task: Task, replica: Replica) -> bool:
         case from_worker.Chunk(_, parcel):
             return not parcel.last and _is_its_own(parcel, task, replica)
         case from_worker.Finished(output=FileFacts() as file):
-            figures = [value for name in file.__struct_fields__ if isinstance(value := getattr(file, name), int)]
-            return task.output is None and all(0 <= figure <= _LARGE for figure in figures)
+            return task.output is None and _has_sane_figures(file)
         case from_worker.Finished(output=Parcel() as parcel):
             return parcel.last and _is_its_own(parcel, task, replica)
         case from_worker.Consumed(_, count):

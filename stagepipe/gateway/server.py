@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import ipaddress
 import logging
 import os
 import signal
@@ -27,6 +26,7 @@ from stagepipe.gateway.page import Page
 from stagepipe.gateway.route import Route
 from stagepipe.gateway.routing import merged_routes
 from stagepipe.gateway.service import Service
+from stagepipe.protocol.addresses import Address
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ async def _run(
 
 
 def _access_to(listener: socket.socket, plan: Plan) -> Access:
-    access = Access(plan, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+    access = Access(plan, Address(*listener.getsockname()[:2]).is_loopback)
     if access.is_open_to_the_network:
         logger.warning("anyone who can reach this port can use it; set STAGEPIPE_API_KEY to require a key")
     return access
@@ -130,8 +130,7 @@ async def _open_gateway(app: web.Application, listener: socket.socket, cleanup: 
     await runner.setup()
     cleanup.push_async_callback(runner.cleanup)
     await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
-    address, port = listener.getsockname()[:2]
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    return f"http://{Address(*listener.getsockname()[:2])}"
 
 
 def _listen(host: str, port: int) -> socket.socket:

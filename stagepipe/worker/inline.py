@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import get_args
 
 from stagepipe import schema
 from stagepipe.config.plan import Plan, Pool
@@ -63,7 +62,7 @@ class InlinePipeline:
             paths = {
                 record.file_name(kind, index): files.output_file(folder, index, kind)
                 for index in range(resolved.n)
-                for kind in get_args(files.FileKind)
+                for kind in files.FILE_KINDS
             }
             return result_of(record, lambda name: paths[name].read_bytes())
 
