@@ -72,10 +72,12 @@ class Inputs:
         )
 
     def _first(self, task: Task) -> Position:
-        assign = task.assign
+        assign, began = task.assign, time.monotonic()
         if assign.resume and (saved := self._checkpoints.load(assign.job)):
             position, warnings = saved
             task.warnings.extend(warnings)
+            if not position.step:  # It is an earlier stage's output, so this was the hand-off.
+                task.receive_s += time.monotonic() - began
             return position
         if assign.inputs:
             return self._receive(task, assign.inputs[0], 0)
