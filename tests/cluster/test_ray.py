@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def test_the_demo_runs_on_two_nodes_scales_and_survives_the_loss_of_one(tmp_path
         private, steering = Path(tempfile.mkdtemp()), Steering(tmp_path)
         network.callback(shutil.rmtree, private)
         env = {"TMPDIR": str(private), "STAGEPIPE_TEST_FOLDER": str(tmp_path), "PYTHONUNBUFFERED": "1"}
-        env["RAY_worker_niceness"] = "0"
+        env |= {"RAY_worker_niceness": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         head, other, address = network.front, network.add("other", hidden=[private]), f"{network.front.address}:6379"
         resources = '--resources={"light": 2, "heavy": 1}'
         network.enter_context(node(head, env, "--head", "--include-dashboard=false", resources))
