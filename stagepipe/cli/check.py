@@ -6,12 +6,12 @@ from itertools import pairwise
 import click
 
 from stagepipe.cli.tables import print_table, show_bytes
+from stagepipe.config.hub import ModelUnavailableError
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_keys
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.admission import Admission
 from stagepipe.scheduler.state import Policy
-from stagepipe.stages.hub import ModelUnavailableError
 from stagepipe.worker.chain import Link, describe
 from stagepipe.worker.inline import links_of
 

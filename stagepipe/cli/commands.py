@@ -73,6 +73,9 @@ def launch(
     launch.run(launch.load_plans(configs, model, overrides, listen), **flags)
 
 
+main.add_command(launch, "serve")
+
+
 @main.command()
 @click.argument("config")
 @serving_flags

@@ -106,9 +106,11 @@ class Cluster(Struct, frozen=True, kw_only=True):
 class Config(Struct, frozen=True, kw_only=True):
     model: Text | None = None
     revision: Text | None = None
+    weights: dict[str, Text] = {}
     served_name: Text | None = None
     aliases: list[Text] = []
     numerics: Numerics = "fast"
+    memory: Literal["auto", "manual"] = "auto"
     defaults: Settings = Settings()
     limits: Limits = Limits()
     lora: LoraConfig = LoraConfig()

@@ -1,19 +1,21 @@
 """Which LoRA files a request may use: those that the config lists, and those in the folders that it lists."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from stagepipe import schema
+from stagepipe.config.document import Document
 from stagepipe.config.keys import LoraConfig
 from stagepipe.errors import RequestError
-from stagepipe.protocol.request import Lora, LoraFile
+from stagepipe.protocol.request import Lora, LoraFile, Settings
 
 _SUFFIX = ".safetensors"
 
 
 class LoraCatalogue:
-    def __init__(self, config: LoraConfig, locate: Callable[[str, schema.KeyPath], Path]) -> None:
+    def __init__(self, config: LoraConfig, document: Document) -> None:
+        locate = document.locate
         self._folders = [locate(folder, ("lora", "folders", index)) for index, folder in enumerate(config.folders)]
         self._adapters: dict[str, dict[str | None, Path]] = {}
         for name, entry in config.adapters.items():
@@ -26,11 +28,23 @@ class LoraCatalogue:
                 self._adapters[name][expert] = file
 
     @property
+    def listed(self) -> tuple[LoraFile, ...]:
+        return self.find([Lora(name=name) for name in self._adapters])
+
+    @property
+    def merged(self) -> tuple[LoraFile, ...]:
+        return ()
+
+    @property
     def names(self) -> list[str]:
         return list(self._adapters)
 
     def find(self, wanted: Sequence[Lora]) -> tuple[LoraFile, ...]:
         return tuple(file for lora in wanted for file in self._files_of(lora))
+
+    def defaults_of(self, wanted: Sequence[Lora]) -> list[Settings]:
+        """The layers of defaults that come with the merged adapters and with these, the lowest first."""
+        return []
 
     def _files_of(self, lora: Lora) -> list[LoraFile]:
         asked = lora.path or lora.name

@@ -18,6 +18,7 @@ from stagepipe.errors import ConfigError
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
+from stagepipe.protocol.memory import CardBudget
 from stagepipe.protocol.policies import Autoscale, Routing
 from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import PoolSettings
@@ -62,10 +63,13 @@ class Plan:
     loras: LoraCatalogue
     listen: Address | None
     """The control port for workers on other hosts."""
+    budgets: tuple[CardBudget, ...] = ()
+    """Of the cards in use, once the stages' memory has been counted."""
 
     def admission(self, facts: Mapping[str, PoolFacts]) -> Admission:
         in_order = {pool.name: facts[pool.name] for pool in self.pools}
-        return Admission(in_order, self.config.defaults, self.config.limits, self.loras.find)
+        config, loras = self.config, self.loras
+        return Admission(in_order, config.defaults, config.limits, loras.find, loras.defaults_of, self.budgets)
 
     def stage_error(self, pool: str, key: KeyPath, problem: str) -> ConfigError:
         index = [known.name for known in self.pools].index(pool)
@@ -106,6 +110,7 @@ def _compile(config: Config, document: Document) -> Plan:
     placement, notices = place(stages, cards)
     is_local = config.launcher == "local" and any(placement)
     model = _locate_model(config.model, document)
+    loras = LoraCatalogue(config.lora, document)
     import_paths = (document.path.resolve().parent, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
 
     pools = []
@@ -131,10 +136,11 @@ def _compile(config: Config, document: Document) -> Plan:
             max_output_bytes=consumer.input.max_bytes if consumer else None,
             output_slots=max_waiting_outputs(stage.credits) + handed_off,
             parallel=stage.parallel,
+            adapters=loras.listed,
+            merged_adapters=loras.merged,
         )
         scheduling = stage.credits, stage.routing, stage.autoscale
         pools.append(Pool(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
-    loras = LoraCatalogue(config.lora, document.locate)
     is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
     public_name = Path(str(model)).name if is_own_folder else config.model  # Clients are not told the server's paths.
     served_name = config.served_name or public_name or document.path.stem

@@ -12,6 +12,7 @@ from stagepipe import schema
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol import support
 from stagepipe.protocol.arguments import resolve_arguments
+from stagepipe.protocol.memory import CardBudget, check_fits
 from stagepipe.protocol.outputs import as_modality, as_text, choose_modality
 from stagepipe.protocol.request import GenerationRequest, Limits, Lora, LoraFile, Modality, ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, PoolFacts
@@ -48,6 +49,8 @@ class Admission:
         defaults: Settings,
         limits: Limits,
         find_loras: Callable[[Sequence[Lora]], tuple[LoraFile, ...]],
+        lora_defaults: Callable[[Sequence[Lora]], Sequence[Settings]] = lambda wanted: (),
+        budgets: Sequence[CardBudget] = (),
     ) -> None:
         rules = next((facts.rules for facts in pools.values() if facts.rules), None)
         if rules is None:
@@ -56,6 +59,8 @@ class Admission:
         self.limits = limits
         self.max_audio_length = min(limits.max_audio_length, rules.max_audio_length or math.inf)
         self._find_loras = find_loras
+        self._lora_defaults = lora_defaults
+        self._budgets = budgets
         self._layered = _merge([rules.defaults, rules.checkpoint_defaults, defaults])
         self._pools = pools
         self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
@@ -105,6 +110,7 @@ class Admission:
         support.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
         self._check_edges(resolved)
+        check_fits(resolved, self.rules, self._budgets)
         return resolved, warnings + support.ignored_fields(request, resolved)
 
     def skipped_pools(self, job: ResolvedRequest) -> frozenset[str]:

@@ -8,7 +8,7 @@ from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.rules import PoolFacts
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 """Raise it when a worker of the last release could no longer serve this front process, or the other way round."""
 
 FailureKind = Literal["stage_error", "invalid_request", "out_of_memory", "input_lost", "storage"]

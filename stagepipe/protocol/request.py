@@ -40,7 +40,7 @@ class Lora(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class LoraFile(Struct, frozen=True, kw_only=True):
-    """`path` is a safetensors file on the server. Clients are only ever told `name`."""
+    """`path` is a safetensors file: an absolute path, or `OWNER/REPO/FILE` on the hub. Clients are only told `name`."""
 
     name: str
     path: str

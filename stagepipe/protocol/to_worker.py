@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.manifest import ConnectorName, Parcel
-from stagepipe.protocol.request import Limits, ResolvedRequest
+from stagepipe.protocol.request import Limits, LoraFile, ResolvedRequest
 
 HEARTBEATS_PER_LIMIT = 5
 
@@ -50,6 +50,14 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
     parallel: Parallel = Parallel()
     rank: int | None = None
     """0 in a worker, and above in the processes that it starts. With none, as in an inline run, it computes alone."""
+    weights: dict[str, str] = {}
+    """By component: a file that takes the place of the checkpoint's weights."""
+    adapters: tuple[LoraFile, ...] = ()
+    """Every file that the config lists, so that each can be checked at start-up."""
+    merged_adapters: tuple[LoraFile, ...] = ()
+    """Those that are added to the weights at load."""
+    fitted_options: dict[str, dict[str, Any]] = {}
+    """By entry of `uses`: the options that `memory: auto` has set. They leave the result alone."""
 
     @property
     def ranks(self) -> int:

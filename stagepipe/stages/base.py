@@ -13,7 +13,7 @@ from stagepipe.media import uploads
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheRules
-from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.request import LoraFile, ResolvedRequest
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.protocol.to_worker import DtypeName, Numerics
 from stagepipe.stages.model_files import ModelFiles
@@ -41,6 +41,10 @@ class StageContext:
     search_folders: tuple[Path, ...] = ()
     """Where a relative path in `options` is looked for: beside the config, then where the command was run."""
     ranks: Ranks = field(default_factory=Ranks)
+    adapters: tuple[LoraFile, ...] = ()
+    """Every adapter that the config lists."""
+    merged_adapters: tuple[LoraFile, ...] = ()
+    """Those that belong in the weights."""
 
 
 @dataclass

@@ -100,6 +100,25 @@ class Component:
 
         `prepare` gets the model while it is on the host, and before offloading wraps its blocks.
         """
+        is_counted = self._context.device.type == "meta"
+        model = self._without_values() if is_counted else self._read()
+        for part in _each(without):
+            parent, _, name = part.rpartition(".")
+            setattr(model.get_submodule(parent), name, None)
+        model.eval().requires_grad_(False)
+        if prepare:
+            prepare(model)
+        if is_counted:
+            return model
+        if self._fp8:
+            model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype)
+        if not self._offload:
+            return model.to(self._context.device)
+        # Transformers keeps the blocks one level down.
+        _offload_blocks(model if self._is_diffusers else model.get_encoder(), self._context.device)
+        return model
+
+    def _read(self) -> Any:
         folder = self._context.model.folder / self._name
         _check_weight_files(folder)
         if self._context.device.type == "cpu" and self.dtype == torch.bfloat16 and not cpu_has_bfloat16():
@@ -113,24 +132,28 @@ class Component:
         unloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
         if missing := sorted({*report["missing_keys"], *unloaded}):
             raise StartupError(f"{folder} is missing {len(missing)} weights, among them {', '.join(missing[:3])}")
-        for part in _each(without):
-            parent, _, name = part.rpartition(".")
-            setattr(model.get_submodule(parent), name, None)
-        model.eval().requires_grad_(False)
-        if prepare:
-            prepare(model)
-        if self._fp8:
-            model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype)
-        if not self._offload:
-            return model.to(self._context.device)
-        # Transformers keeps the blocks one level down.
-        _offload_blocks(model if self._is_diffusers else model.get_encoder(), self._context.device)
         return model
+
+    def _without_values(self) -> Any:
+        """The model on the meta device, in the dtypes that loading gives it. It reads only config files."""
+        model = self._skeleton()
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(torch.float32 if self._stays_float32(name) else self.dtype)
+        return model
+
+    def _skeleton(self) -> Any:
+        cls = self._class
+        with torch.device("meta"):
+            return cls.from_config(self.config) if self._is_diffusers else cls(cls.config_class(**self.config))
+
+    def _stays_float32(self, parameter: str) -> bool:
+        kept = self._class._keep_in_fp32_modules if self._is_diffusers else None
+        return not set(kept or ()).isdisjoint(parameter.split("."))
 
     def _itemsize(self, parameter: str) -> int:
         if not self._is_diffusers:
             return self._loaded_itemsize
-        if set(self._class._keep_in_fp32_modules or ()).intersection(parameter.split(".")):
+        if self._stays_float32(parameter):
             return 4
         # Diffusers casts the layers of the blocks, and leaves the norms.
         is_cast = self._fp8 and parameter.split(".")[0].endswith("blocks") and "norm" not in parameter
@@ -150,10 +173,7 @@ class Component:
 
     @cached_property
     def _parameter_counts(self) -> dict[str, int]:
-        cls = self._class
-        with torch.device("meta"):
-            model = cls.from_config(self.config) if self._is_diffusers else cls(cls.config_class(**self.config))
-        return {name: parameter.numel() for name, parameter in model.named_parameters()}
+        return {name: parameter.numel() for name, parameter in self._skeleton().named_parameters()}
 
 
 def _each(parts: Parts) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,15 @@ from stagepipe.errors import StartupError
 from stagepipe.protocol.request import Settings
 
 if TYPE_CHECKING:
-    from stagepipe.stages.hub import HubRepository
+    from stagepipe.config.hub import HubRepository
 
 _CONFIG_FILES = ("model_index.json", "stagepipe.json", "*/config.json", "*/scheduler_config.json")
 _SAMPLES, _SAMPLE_BYTES = 64, 16 * 1024
 
 
 class ModelFiles:
-    def __init__(self, model: str | None, revision: str | None) -> None:
+    def __init__(self, model: str | None, revision: str | None, weights: Mapping[str, str] | None = None) -> None:
+        self.weights = dict(weights or {})
         self._model = model
         self._revision = revision
         self._hub: HubRepository | None = None
@@ -31,10 +32,15 @@ class ModelFiles:
             raise StartupError("this stage needs a model: set `model` in the config, or pass --model")
         if Path(self._model).is_absolute():
             return Path(self._model)
-        from stagepipe.stages.hub import HubRepository  # Slow to import, and a folder has no use for it.
+        from stagepipe.config.hub import HubRepository  # Slow to import, and a folder has no use for it.
 
         self._hub = HubRepository(self._model, self._revision)
         return self._hub.download(_CONFIG_FILES)
+
+    @property
+    def name(self) -> str | None:
+        """The hub id, or the folder's absolute path."""
+        return self._model
 
     @property
     def commit(self) -> str | None:

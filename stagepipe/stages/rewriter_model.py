@@ -163,7 +163,7 @@ class LanguageModel:
 
     @cached_property
     def _hub(self) -> Any:
-        from stagepipe.stages.hub import HubRepository  # Slow to import, and a folder has no use for it.
+        from stagepipe.config.hub import HubRepository  # Slow to import, and a folder has no use for it.
 
         return HubRepository(self._name, self._revision)
 

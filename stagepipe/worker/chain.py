@@ -75,17 +75,19 @@ def build_links(pool: PoolSettings) -> list[Link]:
     for key in pool.options.keys() - known:
         raise schema.FieldError(("options", key), f"unknown key; {schema.suggest(key, dict.fromkeys(known))}")
     options = []
-    for cls in classes:
+    for name, cls in zip(pool.uses, classes, strict=True):
         own = {key: value for key, value in pool.options.items() if key in cls.Options.__struct_encode_fields__}
-        options.append(schema.parse(cls.Options, own, ("options",)))
+        options.append(schema.parse(cls.Options, pool.fitted_options.get(name, {}) | own, ("options",)))
     if pool.max_batch > 1 and not any(map(_can_batch, classes)):
         raise schema.FieldError(("max_batch",), f"{' + '.join(pool.uses)} cannot batch jobs; leave it out")
-    model, device = ModelFiles(pool.model, pool.revision), torch.device(pool.device)
+    model, device = ModelFiles(pool.model, pool.revision, pool.weights), torch.device(pool.device)
     folders = tuple(map(Path, pool.import_paths[:2]))
     context = StageContext(
         model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch, search_folders=folders
     )
-    context = replace(context, ranks=ranks_for(pool, classes))
+    context = replace(
+        context, ranks=ranks_for(pool, classes), adapters=pool.adapters, merged_adapters=pool.merged_adapters
+    )
     return [
         Link(name, cls(replace(context, options=own_options, published={})), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)

@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, and says plainly why when it cannot."""
 
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,15 @@ class ModelUnavailableError(StartupError):
 
     def __init__(self, model: str, cause: str) -> None:
         super().__init__(f"cannot fetch the model '{model}': {cause}. To try without a download, add --model demo")
+
+
+def hub_file(name: str) -> Path:
+    """The cached copy of `OWNER/REPO/FILE`, downloaded if need be."""
+    owner, repository, file = name.split("/", 2)
+    path = HubRepository(f"{owner}/{repository}", None).download([glob.escape(file)]) / file
+    if not path.is_file():
+        raise StartupError(f"{owner}/{repository} has no file {file}")
+    return path
 
 
 class HubRepository:
