@@ -1,12 +1,14 @@
-import openai
+"""A GPU host may have pytest and nothing else of the dev extra, so fixtures import what they need themselves."""
+
+from importlib.util import find_spec
+
 import pytest
-from hypothesis import settings
 
-from tests.support.server import Server
-from tests.support.steering import Steering, steered
+if find_spec("hypothesis"):
+    from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
-settings.load_profile("seeded")
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +28,9 @@ def wan21(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _demo(tmp_path_factory):
+    from tests.support.server import Server
+    from tests.support.steering import steered
+
     settings = [*steered("wan"), "recovery.checkpoint_interval_s=0", "aliases=[sora-2]"]
     with Server(tmp_path_factory.mktemp("demo"), "demo", *settings) as server:
         yield server
@@ -33,6 +38,9 @@ def _demo(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _synthetic(tmp_path_factory):
+    from tests.support.server import Server
+    from tests.support.steering import steered
+
     settings = [*steered("synthetic"), "recovery.checkpoint_interval_s=0", "timeouts.heartbeat_s=2"]
     with Server(tmp_path_factory.mktemp("synthetic"), "synthetic", *settings) as server:
         yield server
@@ -40,6 +48,8 @@ def _synthetic(tmp_path_factory):
 
 def _shared(server):
     """Every test must leave a shared server as it found it: credits, files, arenas, descriptors and processes."""
+    from tests.support.steering import Steering
+
     server.steering = Steering(server.folder)
     if server.process.poll() is not None:
         server.restart()
@@ -62,5 +72,7 @@ def synthetic(_synthetic):
 
 @pytest.fixture
 def sdk(demo):
+    import openai
+
     with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="any", max_retries=0) as client:
         yield client

@@ -81,18 +81,11 @@ def test_a_job_carries_its_action(folder, tmp_path):
         assert (blind.status_code, "needs a reference image" in blind.text) == (400, True)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "device"),
-    [
-        ("cosmos_karras", "float32", "cpu"),
-        ("cosmos_native", "bfloat16", "cpu"),
-        pytest.param("cosmos", "bfloat16", "cuda:0", marks=pytest.mark.gpu),
-    ],
-)
-def test_other_schedules_and_bfloat16_equal_stock(tmp_path_factory, run, name, dtype, device):
+@pytest.mark.parametrize(("name", "dtype"), [("cosmos_karras", "float32"), ("cosmos_native", "bfloat16")])
+def test_other_schedules_and_bfloat16_equal_stock(tmp_path_factory, run, name, dtype):
     folder, case = tiny(tmp_path_factory, name), CASE | {"negative_prompt": "drop it"}
-    ours = Ours(folder, "cosmos_policy", dtype=dtype, device=device)
-    np.testing.assert_equal(run(ours, **case)[:2], StockOmni(folder, getattr(torch, dtype), device).policy(**case))
+    ours = Ours(folder, "cosmos_policy", dtype=dtype)
+    np.testing.assert_equal(run(ours, **case)[:2], StockOmni(folder, getattr(torch, dtype)).policy(**case))
     assert_weights_are_foretold(ours)
 
 

@@ -53,13 +53,12 @@ def test_pools_equal_stock_and_survive_interruptions(tmp_path_factory, tmp_path,
     check_family(tmp_path, PRESETS[name], model, stock, CASE, more, read, then=has_previews_and_remembers_prompts)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", PRESETS)
-def test_reference_equals_stock(tmp_path_factory, name, dtype, device):
+def test_reference_equals_stock(tmp_path_factory, name, dtype):
     model = tiny_images(tmp_path_factory, name)
-    stock = StockImages(model, name, getattr(torch, dtype), device)
-    ours = Ours(model, PRESETS[name], dtype=dtype, device=device)
+    stock = StockImages(model, name, getattr(torch, dtype))
+    ours = Ours(model, PRESETS[name], dtype=dtype)
     expected = [stock(**case) for case in cases_of(name)]
     assert levels_apart(expected[0], stock(**CASE | {"prompt": "a blue owl"})) > 5, "the prompt must matter"
     assert levels_apart(expected[2], expected[3]) > 5, "the guidance must matter"

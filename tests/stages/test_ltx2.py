@@ -94,19 +94,12 @@ def test_each_kind_of_guidance_equals_stock(ours, stock, variant):
     assert warnings == expected.get(variant, [])
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "device"),
-    [
-        ("ltx23", "float32", "cpu"),
-        ("ltx2", "bfloat16", "cpu"),
-        pytest.param("ltx23", "bfloat16", "cuda:0", marks=pytest.mark.gpu),
-    ],
-)
-def test_a_later_release_and_bfloat16_equal_stock(tmp_path_factory, name, dtype, device):
+@pytest.mark.parametrize(("name", "dtype"), [("ltx23", "float32"), ("ltx2", "bfloat16")])
+def test_a_later_release_and_bfloat16_equal_stock(tmp_path_factory, name, dtype):
     folder = tiny(tmp_path_factory, name)
-    ours = Ours(folder, "ltx2", dtype=dtype, device=device)
+    ours = Ours(folder, "ltx2", dtype=dtype)
     ours.warm_up()
-    expected = StockOmni(folder, getattr(torch, dtype), device).clip(**CASE)
+    expected = StockOmni(folder, getattr(torch, dtype)).clip(**CASE)
     np.testing.assert_equal(made_by(ours, *KEYS, **CASE)[:2], expected)
 
 

@@ -64,20 +64,10 @@ def test_the_audio_route_and_chat_return_the_sound(folder, tmp_path):
         assert "audio" in refusal.json()["error"]["message"]
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "device"),
-    [
-        ("stable_audio_base", "float32", "cpu"),
-        ("stable_audio", "float16", "cpu"),
-        pytest.param("stable_audio", "float16", "cuda:0", marks=pytest.mark.gpu),
-    ],
-)
-def test_the_base_model_and_float16_equal_stock(tmp_path_factory, name, dtype, device):
+@pytest.mark.parametrize(("name", "dtype"), [("stable_audio_base", "float32"), ("stable_audio", "float16")])
+def test_the_base_model_and_float16_equal_stock(tmp_path_factory, name, dtype):
     folder = tiny(tmp_path_factory, name)
-    ours, stock = (
-        Ours(folder, "stable_audio", dtype=dtype, device=device),
-        StockOmni(folder, getattr(torch, dtype), device),
-    )
+    ours, stock = Ours(folder, "stable_audio", dtype=dtype), StockOmni(folder, getattr(torch, dtype))
     ours.warm_up()
     for case in (GUIDED, CASE | {"audio_length": 0.01, "num_inference_steps": 1, "prompt": "long " * 99}):
         np.testing.assert_equal(made_by(ours, "media.audio", **case)[0], stock.sound(**case))

@@ -12,7 +12,7 @@ from stagepipe.stages.no_waiting import no_waiting
 from stagepipe.stages.wan.state import DenoiserState
 from stagepipe.worker.chain import build_links
 from tests.support.checkpoints import build_lora, tiny
-from tests.support.rounds import Running, batch, run_staggered
+from tests.support.rounds import Running, run_staggered
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart
 
 CASE = SMALL | {"num_inference_steps": 3, "guidance_scale": 4.0}
@@ -119,12 +119,6 @@ def test_offloadings_hooks_fit_with_the_other_options(wan21, adapter, monkeypatc
         assert all(block._diffusers_hook.get_hook("group_offloading") for block in blocks)
 
 
-@pytest.mark.gpu
-def test_offloading_on_a_gpu(wan21, adapter):
-    for blocks in assert_offloading_changes_nothing(wan21, adapter, "cuda:0"):
-        assert all(weight.is_cpu for weight in blocks[-1].parameters())
-
-
 @pytest.fixture
 def compile_with(monkeypatch):
     def use(backend):
@@ -164,15 +158,6 @@ def test_a_compiler_that_fails_stops_the_start(wan21, compile_with):
     compile_with(backend)
     with pytest.raises(FieldError, match=r"compile: failed for 64x32x1: .*no C\+\+ compiler"):
         Ours(wan21, **options(compile=["64x32x1"]))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("more", [{}, {"offload": True, "fold_padding": True}])
-def test_compiling_on_a_gpu(wan21, more, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    ours = Ours(wan21, numerics="fast", device="cuda:0", **options(compile=["64x32x5"], **more))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert levels_apart(ours.frames(**CASE), Stock(wan21, device="cuda:0").frames(**CASE)) <= 2
 
 
 SAMPLERS = [("wan21", "unipc"), ("wan21", "euler_stochastic"), ("fastwan_ti2v", "dmd")]
@@ -221,17 +206,3 @@ def test_the_decoder_reads_the_device_only_before_its_last_chunk_and_finds_an_ea
         next(frames)
     with pytest.raises(FloatingPointError):
         list(checked_frames(iter([torch.full((1, 3, 1, 8, 8), torch.nan), torch.zeros(1, 3, 4, 8, 8)]), 2))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "sampler"), SAMPLERS)
-def test_a_step_does_not_wait_for_a_gpu(tmp_path_factory, name, sampler):
-    ours = Ours(tiny(tmp_path_factory, name), numerics="fast", dtype="bfloat16", device="cuda:0")
-    jobs = [Running(ours, **SMALL | {"num_inference_steps": 3, "sampler": sampler}) for _ in range(2)]
-    batch(jobs)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        run_staggered(jobs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(job.output.latent.isfinite().all() for job in jobs)

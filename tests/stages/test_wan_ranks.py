@@ -14,25 +14,12 @@ from tests.cli.test_cli import invoke
 from tests.stages.test_wan_trajectories import record
 from tests.support.checkpoints import build_lora, tiny
 from tests.support.clips import load_npy
+from tests.support.rank_cases import EVEN, TOKENS, generate, one_pool
 from tests.support.server import Server, is_gone, wait_for
 from tests.support.steering import POOLS, Steering
 from tests.support.stock import SMALL, Ours, Stock, levels_apart, save_picture
 
-EVEN = SMALL | {"size": "64x64", "guidance_scale": 4.0}
-TOKENS = {
-    32: EVEN,
-    35: EVEN | {"size": "112x80", "num_frames": 1},
-    70: EVEN | {"size": "112x80", "negative_prompt": "green"},
-    1: EVEN | {"size": "16x16", "num_frames": 1},
-}
 STEPS = EVEN["num_inference_steps"]
-
-
-def one_pool(parallel, device="cpu", denoiser="wan.denoiser", **keys):
-    uses = ["wan.encoder", denoiser, "wan.decoder"]
-    return [
-        {"name": "all", "uses": uses, "threads": 1, "dtype": "float32", "devices": device, "parallel": parallel} | keys
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -167,11 +154,6 @@ class TestTwoRanks:
         np.testing.assert_equal(load_npy(server.content(job)), alone.frames(**EVEN))
 
 
-def generate(pipeline, case):
-    image = case["image"].read_bytes() if "image" in case else None
-    return load_npy(pipeline.generate(**case | {"image": image}, output_format="npy").data)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "numerics", "parallel"),
@@ -197,23 +179,6 @@ def test_a_follower_that_cannot_load_fails_the_start(tmp_path, wan21):
     stages = "[{name: all, uses: [wan.encoder, 'tests.support.ranks:Denoiser', wan.decoder], parallel: {ulysses: 2}}]"
     server = Server(tmp_path, "demo", f"model={wan21}", f"stages={stages}", "stages.all.devices=cpu")
     server.assert_fails_to_start("rank 1 could not load", "planted failure")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("numerics", ["reference", "fast"])
-@pytest.mark.parametrize("parallel", [{"guidance": 2}, {"ulysses": 2}, {"guidance": 2, "ulysses": 2}])
-def test_ranks_over_nccl(wan22, loras, numerics, parallel, monkeypatch):
-    if torch.cuda.device_count() < 2 ** len(parallel):
-        pytest.skip(f"needs {2 ** len(parallel)} GPUs")
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    common = {"numerics": numerics, "lora.folders": [str(loras)]}
-    alone = Ours(wan22, device="cuda:0", **common)
-    # cuBLAS chooses its kernel by the number of rows, which Ulysses changes.
-    allowed = 0 if numerics == "reference" and "ulysses" not in parallel else 2
-    with stagepipe.Pipeline("demo", model=wan22, overrides=common | {"stages": one_pool(parallel, "cuda:0")}) as pipe:
-        for case in (*TOKENS.values(), EVEN | {"guidance_scale": 1.0}, EVEN | {"lora": [{"name": "a"}]}):
-            assert levels_apart(generate(pipe, case), alone.frames(**case)) <= allowed
 
 
 @pytest.mark.parametrize(

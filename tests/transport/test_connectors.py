@@ -4,8 +4,6 @@ import itertools
 import math
 import os
 import resource
-import subprocess
-import sys
 
 import msgspec
 import pytest
@@ -14,11 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stagepipe import OmniPayload, PayloadError
-from stagepipe.payload import packing
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, HiddenStates
 from stagepipe.protocol.manifest import Manifest, Parcel, TensorEntry
-from stagepipe.transport.cuda_driver import CudaDriver
 from stagepipe.transport.cuda_ipc import CudaIpcConnector
 from stagepipe.transport.shm import ShmConnector
 from tests.transport.conftest import HostDriver, tcp_connector
@@ -28,61 +24,11 @@ DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.flo
 DTYPES += [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.complex64]
 NAMES = (f"producer-{number}" for number in itertools.count())
 
-SENDER = """
-import sys, msgspec, torch
-from stagepipe.transport.cuda_driver import CudaDriver
-from stagepipe.transport.cuda_ipc import CudaIpcConnector
-from stagepipe.payload import packing
-from stagepipe.protocol.manifest import Manifest
-from stagepipe.payload.flat import map_tensors
 
-owner, slot_bytes = sys.argv[1], int(sys.argv[2])
-connector = CudaIpcConnector(owner, slot_bytes, CudaDriver(torch.device("cuda:0")))
-for line in sys.stdin:
-    slot, manifest, data = msgspec.json.decode(line, type=tuple[int, Manifest, bytearray])
-    values = packing.views(manifest, torch.frombuffer(data + bytes(1), dtype=torch.uint8))
-    try:
-        reply = connector.send(slot, map_tensors(values, torch.Tensor.cuda)) if slot else connector.send_trial()
-    except Exception as error:
-        reply = str(error)
-    print(msgspec.json.encode(reply).decode(), flush=True)
-"""
-
-
-class SenderProcess:
-    """CUDA refuses to open a handle in the process that made it."""
-
-    def __init__(self, owner):
-        self.owner = owner
-        command = [sys.executable, "-c", SENDER, owner, str(SLOT_BYTES)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-
-    def send(self, slot, values):
-        manifest, pieces = packing.lay_out(values)
-        packing.copy_pieces(pieces, buffer := torch.zeros(manifest.nbytes, dtype=torch.uint8))
-        self.process.stdin.write(msgspec.json.encode([slot, manifest, buffer.numpy().tobytes()]) + b"\n")
-        self.process.stdin.flush()
-        reply = msgspec.json.decode(self.process.stdout.readline(), type=Parcel | str)
-        if isinstance(reply, str):
-            raise PayloadError(reply)
-        return reply
-
-    def send_trial(self):
-        return self.send(0, {})
-
-
-@pytest.fixture(
-    params=["shm", "shm without memfd", "tcp", "cuda_ipc on the host", pytest.param("cuda_ipc", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=["shm", "shm without memfd", "tcp", "cuda_ipc on the host"])
 def pair(request, store, monkeypatch):
     owner = next(NAMES)
-    if request.param == "cuda_ipc":
-        sender, last_card = SenderProcess(owner), torch.device("cuda", torch.cuda.device_count() - 1)
-        with sender.process:
-            consumer = CudaIpcConnector("consumer", 0, CudaDriver(last_card))
-            yield sender, consumer
-            consumer.forget(owner)
-    elif request.param == "tcp":
+    if request.param == "tcp":
         with tcp_connector(owner, SLOT_BYTES) as producer, tcp_connector("consumer", SLOT_BYTES) as consumer:
             yield producer, consumer
     elif request.param == "cuda_ipc on the host":
