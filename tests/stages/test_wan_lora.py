@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from stagepipe.errors import RequestError
-from stagepipe.stages import lora
+from stagepipe.stages.lora import adapters
 from tests.support.checkpoints import build_lora, tiny
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart, save_picture
 
@@ -91,8 +91,9 @@ def test_nothing_that_ran_before_changes_a_result(wan21, files):
 
 
 def test_the_cache_keeps_the_last_used_and_notices_a_changed_file(wan21, files, monkeypatch):
-    ours, reads, read = serving(wan21, files, **{"stages.denoiser.options.max_loaded_loras": 2}), [], lora.read_adapter
-    monkeypatch.setattr(lora, "read_adapter", lambda file, *rest: reads.append(file.name) or read(file, *rest))
+    ours = serving(wan21, files, **{"stages.denoiser.options.max_loaded_loras": 2})
+    reads, read = [], adapters.read_adapter
+    monkeypatch.setattr(adapters, "read_adapter", lambda path, *rest: reads.append(path.stem) or read(path, *rest))
     frames = {name: ours.frames(**QUICK, lora=asking(**{name: 1})) for name in "abacab"}
     assert reads == ["a", "b", "c", "b"]
     shutil.copyfile(files["c"], files["a"])
@@ -133,4 +134,6 @@ def test_layers_that_the_model_lacks_are_reported(wan21, files):
     ours = serving(wan21, files)
     jobs = ours.jobs(**QUICK, lora=asking(a=1))
     assert levels_apart(frames_of(ours.chain.run(jobs, START)), ours.frames(**QUICK)) > 0
-    assert jobs[0].warnings == ["lora: this model lacks 1 of the layers of 'a'; those were ignored"]
+    assert jobs[0].warnings == [
+        "lora: this model lacks 1 of the layers of 'a'; those were ignored: transformer.blocks.0.attn2.add_k_proj"
+    ]

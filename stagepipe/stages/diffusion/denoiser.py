@@ -12,7 +12,6 @@ from stagepipe.stages.components import Component, library
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC, SolverMemory
 from stagepipe.stages.diffusion.solver import Noise, Solver, clean
-from stagepipe.stages.lora_files import Tensors
 
 Streams = dict[str, torch.Tensor]
 """A tensor for each thing that is denoised, such as the video and its sound. Each has a solver of its own."""
@@ -43,14 +42,15 @@ class Denoiser(Stage):
     Options: ClassVar[type[Struct]] = DenoiserOptions
     State: ClassVar[type[Struct]] = Denoising
     time_share = 0.85
-    lora_loader: ClassVar[str] = "LoraBaseMixin"
-    """The class in `diffusers.loaders` that knows the family's LoRA keys, if its rules say `takes_lora`."""
+    lora_layout: ClassVar[lora.Layout | None] = None
+    """The family's names in adapters' keys, if its rules say `takes_lora`."""
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self.component = Component(context, "transformer", torch.bfloat16)
         self.scheduler_config = read_scheduler(context.model)
-        self._loras = lora.LoraCache(context.options.max_loaded_loras, self.lora_keys, context.device)
+        cache = lora.AdapterCache(context.options.max_loaded_loras)
+        self._adapters = lora.Adapters(context, self.component, self.lora_layout, cache)
 
     def blank_input(self, job: Job) -> OmniPayload:
         """Something like the encoder's output, for the warm-up."""
@@ -74,17 +74,21 @@ class Denoiser(Stage):
         """The (channels, height, width) latents that a preview shows, in the decoder's colours."""
         return None
 
-    def lora_keys(self, tensors: Tensors) -> Tensors:
-        return lora.key_converter(self.lora_loader)(tensors)
-
     def components(self) -> tuple[str, ...]:
         return "transformer", "scheduler"
+
+    def download(self) -> None:
+        super().download()
+        self._adapters.download()
+
+    def identities(self) -> tuple[str, ...]:
+        return super().identities() + self._adapters.identities()
 
     def weight_bytes(self) -> int:
         return self.component.weight_bytes()
 
     def load(self) -> None:
-        self.model = self.component.load()
+        self.model = self.component.load(prepare=self._adapters.prepare)
 
     def warm_up(self, job: Job) -> None:
         state = self.start(job, self.blank_input(job))
@@ -106,8 +110,8 @@ class Denoiser(Stage):
 
     def advance(self, job: Job, state: Denoising, index: int) -> None:
         if "adapters" not in job.scratch:
-            job.scratch["adapters"] = self._loras.select(job.request.loras, self.model, job.warnings)
-        with lora.applied(job.scratch["adapters"]):
+            job.scratch["adapters"] = self._adapters.select(job, self.model)
+        with lora.applied(self.model, job.scratch["adapters"]):
             velocities = self.predict(job, state, index)
         before, after, solvers = state.latents, dict(state.latents), dict(state.solvers)
         generator: Any = state.generator

@@ -8,16 +8,14 @@ from stagepipe.stages.diffusion.denoiser import Denoising, Streams
 from stagepipe.stages.diffusion.encoder import embeddings_of
 from stagepipe.stages.diffusion.images import IMAGE, PATCH, ImageDenoiser, from_tokens, to_tokens
 from stagepipe.stages.flux.family import pooled_width, read_family
-from stagepipe.stages.flux.lora_keys import transformer_keys
-from stagepipe.stages.lora_files import Tensors
+from stagepipe.stages.flux.lora_keys import TRANSFORMER_LAYOUT
 
 
 class FluxDenoiser(ImageDenoiser):
+    lora_layout = TRANSFORMER_LAYOUT
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, read_family(context.model))
-
-    def lora_keys(self, tensors: Tensors) -> Tensors:
-        return transformer_keys(tensors)
 
     def blank_input(self, job: Job) -> OmniPayload:
         pooled = torch.zeros(1, pooled_width(self.context.model), device=self.context.device)

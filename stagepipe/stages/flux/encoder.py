@@ -11,8 +11,9 @@ from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
 from stagepipe.stages.diffusion.encoder import Embedding, PromptEncoder, tokenize
 from stagepipe.stages.flux.family import pooled_width, read_family
-from stagepipe.stages.flux.lora_keys import CLIP, clip_keys
+from stagepipe.stages.flux.lora_keys import CLIP_LAYOUT
 
+CLIP = "text_encoder"
 _LOADED_LORAS = 16
 
 
@@ -23,7 +24,7 @@ class FluxEncoder(PromptEncoder):
         super().__init__(context)
         self._family = read_family(context.model)
         self._components = [Component(context, name, torch.bfloat16) for name in (CLIP, "text_encoder_2")]
-        self._loras = lora.LoraCache(_LOADED_LORAS, clip_keys, context.device, CLIP)
+        self._adapters = lora.Adapters(context, self._components[0], CLIP_LAYOUT, lora.AdapterCache(_LOADED_LORAS))
 
     def embedding_bytes(self) -> int:
         return self._family.text_bytes + pooled_width(self.context.model) * torch.float32.itemsize
@@ -31,18 +32,26 @@ class FluxEncoder(PromptEncoder):
     def components(self) -> tuple[str, ...]:
         return "tokenizer", CLIP, "tokenizer_2", "text_encoder_2"
 
+    def download(self) -> None:
+        super().download()
+        self._adapters.download()
+
+    def identities(self) -> tuple[str, ...]:
+        return super().identities() + self._adapters.identities()
+
     def weight_bytes(self) -> int:
         return sum(component.weight_bytes() for component in self._components)
 
     def load(self) -> None:
         self._clip_tokenizer = load_tokenizer(self.context)
         self._t5_tokenizer = load_tokenizer(self.context, "tokenizer_2")
-        self._clip, self._t5 = (component.load() for component in self._components)
+        clip, t5 = self._components
+        self._clip, self._t5 = clip.load(prepare=self._adapters.prepare), t5.load()
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
         if job.request.loras:
             job = replace(job, cache=None)  # An entry would outlast a change to an adapter's file.
-        with lora.applied(self._loras.select(job.request.loras, self._clip, job.warnings)):
+        with lora.applied(self._clip, self._adapters.select(job, self._clip)):
             return super().run(job, payload)
 
     def encode(self, job: Job, field: str, text: str) -> Embedding:

@@ -4,11 +4,12 @@ from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion.denoiser import Denoising, Streams
 from stagepipe.stages.diffusion.encoder import embeddings_of
 from stagepipe.stages.diffusion.images import IMAGE, PATCH, ImageDenoiser, from_tokens, to_tokens
+from stagepipe.stages.lora import Layout
 from stagepipe.stages.qwen_image.family import read_family
 
 
 class QwenImageDenoiser(ImageDenoiser):
-    lora_loader = "QwenImageLoraLoaderMixin"
+    lora_layout = Layout()  # The original model has Diffusers' names.
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, read_family(context.model))

@@ -10,7 +10,7 @@ from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages import step_cache
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.diffusion.solver import Noise
-from stagepipe.stages.lora import LoraCache, ScaledAdapter, key_converter
+from stagepipe.stages.lora import AdapterCache
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family
@@ -39,8 +39,8 @@ class WanDenoiser(Stage):
         if self._only:
             names = [self._only]
             self.time_share /= len(EXPERT_FOLDERS)
-        self._experts = {name: Expert(context, self._family, name) for name in names}
-        self._loras = LoraCache(options.max_loaded_loras, key_converter("WanLoraLoaderMixin"), context.device)
+        loaded_adapters = AdapterCache(options.max_loaded_loras)
+        self._experts = {name: Expert(context, self._family, name, loaded_adapters) for name in names}
         self._previewer = Previewer(context)
         self._step_cache = cache = options.step_cache
         self._taylor = step_cache.Taylor(cache.interval) if cache and cache.interval else None
@@ -56,6 +56,14 @@ class WanDenoiser(Stage):
 
     def components(self) -> tuple[str, ...]:
         return *(EXPERT_FOLDERS[name] for name in self._experts), "scheduler"
+
+    def download(self) -> None:
+        super().download()
+        for expert in self._experts.values():
+            expert.adapters.download()
+
+    def identities(self) -> tuple[str, ...]:
+        return *super().identities(), *(each for held in self._experts.values() for each in held.adapters.identities())
 
     def weight_bytes(self) -> int:
         return sum(expert.component.weight_bytes() for expert in self._experts.values())
@@ -216,13 +224,11 @@ class WanDenoiser(Stage):
     def _predictor(self, job: Job, state: DenoiserState, expert: Expert) -> Predictor:
         """Only the current expert's is kept, which frees the other's keys and values."""
         if "adapters" not in job.scratch:  # For every expert at once, so that a bad one wastes no steps.
-            job.scratch["adapters"] = {name: self._adapters(job, held) for name, held in self._experts.items()}
+            job.scratch["adapters"] = {
+                name: each.adapters.select(job, each.model) for name, each in self._experts.items()
+            }
         predictor: Predictor | None = job.scratch.get("predictor")
         if predictor is None or predictor.expert is not expert:
             adapters = job.scratch["adapters"][expert.name]
             predictor = job.scratch["predictor"] = Predictor(expert, state.embed, adapters)
         return predictor
-
-    def _adapters(self, job: Job, expert: Expert) -> list[ScaledAdapter]:
-        files = [file for file in job.request.loras if file.expert in (None, expert.name)]
-        return self._loras.select(files, expert.model, job.warnings)

@@ -12,6 +12,7 @@ from stagepipe.stages.compiled_blocks import CompiledBlocks
 from stagepipe.stages.components import Component, library
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
+from stagepipe.stages.wan.lora_keys import LAYOUT
 from stagepipe.stages.wan.options import DenoiserOptions, check_parallel, compiled_latent_sizes, refusal
 from stagepipe.stages.wan.self_attention import RotaryAttention
 from stagepipe.stages.wan.shared_passes import SharedPasses
@@ -25,7 +26,7 @@ _UNUSABLE = (RuntimeError, ValueError, TypeError, AssertionError, ImportError, O
 class Expert:
     """A model with a single transformer has only the high-noise one."""
 
-    def __init__(self, context: StageContext, family: WanFamily, name: ExpertName) -> None:
+    def __init__(self, context: StageContext, family: WanFamily, name: ExpertName, loaded: lora.AdapterCache) -> None:
         options: DenoiserOptions = context.options
         if (parallel := context.ranks.parallel).ranks > 1:
             heads = context.model.read_json(f"{EXPERT_FOLDERS[name]}/config.json").get("num_attention_heads", 40)
@@ -35,6 +36,7 @@ class Expert:
         self.component = Component(
             context, EXPERT_FOLDERS[name], torch.bfloat16, fp8=options.fp8_weights, offload=options.offload
         )
+        self.adapters = lora.Adapters(context, self.component, LAYOUT, loaded, name, family.rules.experts)
         self._context = context
         self._family = family
         self._options = options
@@ -72,7 +74,7 @@ class Expert:
         compiled = self._compiled if not adapters and tuple(latents.shape[2:]) in self._compiled_sizes else None
         with (
             compiled.in_use() if compiled else nullcontext(),
-            lora.applied(adapters),
+            lora.applied(self.model, adapters),
             text.inputs(len(self.model.blocks)) as (rows, image),
         ):
             velocity: torch.Tensor = self.model(latents, timestep, rows, image, return_dict=False)[0]
@@ -80,6 +82,7 @@ class Expert:
 
     def _prepare(self, model: Any) -> None:
         """Each wrapper goes around the last, so the compiler sees only the block's own arithmetic."""
+        self.adapters.prepare(model)
         if self._compiled_sizes:
             self._compiled = CompiledBlocks(model.blocks, _varying_sizes)
         if self._is_fast:

@@ -10,7 +10,6 @@ import torch
 from stagepipe.payload.flat import Flat
 from stagepipe.stages import lora
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.lora_files import Adapter, LowRankUpdate
 from stagepipe.stages.ulysses import Ulysses
 from stagepipe.stages.wan.text_attention import ImageContext, TextContext
 
@@ -31,7 +30,7 @@ class SharedPasses:
         self._ulysses = Ulysses(model, ranks, unsplit) if ranks.parallel.ulysses > 1 else None
         ranks.functions |= {
             f"{name}.text": _text_from,
-            f"{name}.adapter": partial(_adapter_from, model),
+            f"{name}.adapter": lora.Adapter.from_flat,
             f"{name}.pass": self._follow,
         }
 
@@ -45,10 +44,7 @@ class SharedPasses:
         """One for each branch."""
         ranks, name, at_once = self._ranks, self._name, self._ranks.parallel.guidance
         values: Flat = {"latents": latents, "timestep": timestep}
-        values["adapters"] = [
-            (ranks.share(adapter, f"{name}.adapter", partial(_describe_adapter, self._model, adapter)), scale)
-            for adapter, scale in adapters
-        ]
+        values["adapters"] = [(ranks.share(each, f"{name}.adapter", each.to_flat), scale) for each, scale in adapters]
         texts = [ranks.share(text, f"{name}.text", partial(_describe_text, text)) for text in branches]
         velocities = []
         for first in range(0, len(branches), at_once):
@@ -80,12 +76,3 @@ def _describe_text(text: TextContext) -> Flat:
 def _text_from(values: Flat) -> TextContext:
     image = None if values["image"] is None else ImageContext(values["image"])
     return TextContext(values["prompts"], image, values["fold"])
-
-
-def _describe_adapter(model: torch.nn.Module, adapter: Adapter) -> Flat:
-    names = {layer: name for name, layer in model.named_modules()}
-    return {names[layer]: tuple(vars(update).values()) for layer, update in adapter.updates.items()}
-
-
-def _adapter_from(model: Any, values: Flat) -> Adapter:
-    return Adapter({model.get_submodule(name): LowRankUpdate(*fields) for name, fields in values.items()}, unmatched=0)

@@ -11,10 +11,11 @@ from stagepipe.stages.diffusion.encoder import embeddings_of
 from stagepipe.stages.diffusion.images import IMAGE, ImageDenoiser
 from stagepipe.stages.diffusion.solver import Noise
 from stagepipe.stages.z_image.family import read_family
+from stagepipe.stages.z_image.lora_keys import LAYOUT
 
 
 class ZImageDenoiser(ImageDenoiser):
-    lora_loader = "ZImageLoraLoaderMixin"
+    lora_layout = LAYOUT
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, read_family(context.model))
