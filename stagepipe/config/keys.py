@@ -84,9 +84,16 @@ class Retention(Struct, frozen=True, kw_only=True):
     max_bytes: Count = 20 * 2**30
 
 
+class AdapterConfig(Struct, frozen=True, kw_only=True):
+    path: Text | dict[str, Text]
+    """A file, a PEFT folder or `OWNER/REPO/FILE` on the hub; or one of those for each expert."""
+    defaults: Settings = Settings()
+    merge: bool = False
+
+
 class LoraConfig(Struct, frozen=True, kw_only=True):
-    adapters: dict[str, Text | dict[str, Text]] = {}
-    """By name: a file, or a file for each expert."""
+    adapters: dict[str, Text | dict[str, Any]] = {}
+    """By name: an AdapterConfig, or only its `path`. The catalogue tells them apart, since both can be mappings."""
     folders: list[Text] = []
 
 

@@ -1,84 +1,177 @@
 """Which LoRA files a request may use: those that the config lists, and those in the folders that it lists."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from stagepipe import schema
 from stagepipe.config.document import Document
-from stagepipe.config.keys import LoraConfig
+from stagepipe.config.keys import AdapterConfig, LoraConfig
 from stagepipe.errors import RequestError
 from stagepipe.protocol.request import Lora, LoraFile, Settings
 
 _SUFFIX = ".safetensors"
+_PEFT_WEIGHTS = "adapter_model.safetensors"
+_HUB_FILE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/[^/.][^/]*)+\.safetensors")
+_MOST_ENTRIES = 2000
+"""A listing reads no more entries of a folder and its subfolders. A request can still name the rest."""
 
 
-class LoraCatalogue:
-    def __init__(self, config: LoraConfig, document: Document) -> None:
-        locate = document.locate
-        self._folders = [locate(folder, ("lora", "folders", index)) for index, folder in enumerate(config.folders)]
-        self._adapters: dict[str, dict[str | None, Path]] = {}
-        for name, entry in config.adapters.items():
-            key = ("lora", "adapters", name)
-            by_expert: dict[str | None, str] = {None: entry} if isinstance(entry, str) else dict(entry.items())
-            self._adapters[name] = {}
-            for expert, path in by_expert.items():
-                if (file := _weights_in(locate(path, key))) is None:
-                    raise schema.FieldError(key, f"{path} is neither a {_SUFFIX} file nor a folder with one")
-                self._adapters[name][expert] = file
+@dataclass(frozen=True)
+class _Adapter:
+    name: str
+    files: dict[str | None, str]
+    """The path for each expert, or under None the one for all of them."""
+    defaults: Settings = field(default_factory=Settings)
+    is_merged: bool = False
 
-    @property
-    def listed(self) -> tuple[LoraFile, ...]:
-        return self.find([Lora(name=name) for name in self._adapters])
-
-    @property
-    def merged(self) -> tuple[LoraFile, ...]:
-        return ()
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._adapters)
-
-    def find(self, wanted: Sequence[Lora]) -> tuple[LoraFile, ...]:
-        return tuple(file for lora in wanted for file in self._files_of(lora))
-
-    def defaults_of(self, wanted: Sequence[Lora]) -> list[Settings]:
-        """The layers of defaults that come with the merged adapters and with these, the lowest first."""
-        return []
-
-    def _files_of(self, lora: Lora) -> list[LoraFile]:
-        asked = lora.path or lora.name
-        if not asked:
-            raise RequestError("lora: give the adapter's name or path", param="lora")
-        listed = self._adapters.get(asked) or self._look_up(asked)
-        if not listed:
-            # The same answer whether or not such a file exists, so that it tells nothing about the server's disk.
-            hint = schema.suggest(asked, self._adapters)
-            message = f"lora: {schema.show(asked)} is not an adapter that the server's config allows; {hint}"
-            raise RequestError(message, param="lora", code="lora_not_found")
-        name = lora.name or Path(asked).stem
+    def files_for(self, lora: Lora) -> list[LoraFile]:
+        name = lora.name or Path(lora.path or "").stem
         files = [
-            LoraFile(name=name, path=str(path), scale=lora.scale, expert=expert or lora.expert)
-            for expert, path in listed.items()
+            LoraFile(name=name, path=path, scale=lora.scale, expert=expert or lora.expert)
+            for expert, path in self.files.items()
             if None in (expert, lora.expert) or expert == lora.expert
         ]
         if not files:
             raise RequestError(f"lora: {schema.show(name)} has no part for {schema.show(lora.expert)}", param="lora")
         return files
 
-    def _look_up(self, asked: str) -> dict[str | None, Path] | None:
-        allowed = [path for parts in self._adapters.values() for path in parts.values()]
-        for base in [*self._folders, Path("/")]:
-            for candidate in (asked, asked + _SUFFIX):
-                try:
-                    file = _weights_in(Path(os.path.normpath(base / candidate)))
-                except (OSError, ValueError):
-                    continue
-                if file and (file in allowed or any(file.resolve().is_relative_to(f) for f in self._folders)):
-                    return {None: file}
-        return None
+
+class LoraCatalogue:
+    """The catalogue turns the names and paths in a request into files, and knows each adapter's defaults."""
+
+    def __init__(self, config: LoraConfig, document: Document) -> None:
+        locate = document.locate
+        self._folders = [locate(folder, ("lora", "folders", index)) for index, folder in enumerate(config.folders)]
+        self._adapters = {name: _read_adapter(name, entry, document) for name, entry in config.adapters.items()}
+
+    @property
+    def listed(self) -> tuple[LoraFile, ...]:
+        """The files of all the config's adapters, merged or not."""
+        return tuple(file for name, adapter in self._adapters.items() for file in adapter.files_for(Lora(name=name)))
+
+    @property
+    def merged(self) -> tuple[LoraFile, ...]:
+        """The files that workers merge into the weights. No job carries them."""
+        return tuple(file for file in self.listed if self._adapters[file.name].is_merged)
+
+    @property
+    def names(self) -> list[str]:
+        """The config's adapters, then those that are in its folders now."""
+        found = sorted(name for folder in self._folders for name in self._names_in(folder))
+        return list(dict.fromkeys([*self._adapters, *found]))
+
+    def find(self, wanted: Sequence[Lora]) -> tuple[LoraFile, ...]:
+        files: list[LoraFile] = []
+        for lora in wanted:
+            adapter = self._adapter_for(lora)
+            if not adapter.is_merged:
+                files += adapter.files_for(lora)
+            elif lora.scale != 1 or (lora.expert and not lora.path):
+                problem = "is merged into the weights, so it applies to every job at scale 1; give no scale or expert"
+                raise RequestError(f"lora: '{adapter.name}' {problem}", param="lora", code="unsupported_parameter")
+        return tuple(files)
+
+    def defaults_of(self, wanted: Sequence[Lora] | None) -> dict[str, Settings]:
+        """The defaults of the merged adapters and then of these, by name. None stands for all that the config lists."""
+        if wanted is None:
+            return {name: adapter.defaults for name, adapter in self._adapters.items()}
+        merged = [adapter for adapter in self._adapters.values() if adapter.is_merged]
+        used = [self._adapter_for(lora) for lora in wanted if lora.scale]  # Scale 0 equals no adapter.
+        return {adapter.name: adapter.defaults for adapter in [*merged, *used] if adapter.name in self._adapters}
+
+    def _adapter_for(self, lora: Lora) -> _Adapter:
+        asked = lora.path or lora.name
+        if not asked:
+            raise RequestError("lora: give the adapter's name or path", param="lora")
+        if asked in self._adapters:
+            return self._adapters[asked]
+        # A remix gives both name and path, and two adapters may share a file.
+        adapters = sorted(self._adapters.values(), key=lambda adapter: adapter.name != lora.name)
+        for path in self._meanings_of(asked):
+            for adapter in adapters:
+                if path in adapter.files.values():
+                    return replace(adapter, files={None: path})
+            if path.startswith("/") and self._is_in_a_folder(path):
+                return _Adapter(path, {None: path})
+        # The same answer whether or not such a file exists, so that it tells nothing about the server's disk.
+        hint = schema.suggest(asked, self._adapters)
+        message = f"lora: {schema.show(asked)} is not an adapter that the server's config allows; {hint}"
+        raise RequestError(message, param="lora", code="lora_not_found")
+
+    def _meanings_of(self, asked: str) -> Iterator[str]:
+        if _HUB_FILE.fullmatch(asked):
+            yield asked
+        for base, name in itertools.product([*self._folders, Path("/")], (asked, asked + _SUFFIX)):
+            try:
+                file = _weights_in(Path(os.path.normpath(base / name)))
+            except (OSError, ValueError):
+                continue
+            if file:
+                yield str(file)
+
+    def _is_in_a_folder(self, path: str) -> bool:
+        return any(map(Path(path).resolve().is_relative_to, self._folders))
+
+    def _names_in(self, folder: Path) -> Iterator[str]:
+        for entry in itertools.islice(_entries_under(folder), _MOST_ENTRIES):
+            name = entry.path.removeprefix(f"{folder}/")
+            if not (_is_weights(entry.name) and name.isprintable()):
+                continue
+            with contextlib.suppress(OSError):
+                if entry.is_file() and (not entry.is_symlink() or self._is_in_a_folder(entry.path)):
+                    yield name.removesuffix(f"/{_PEFT_WEIGHTS}").removesuffix(_SUFFIX)
+
+
+def _read_adapter(name: str, entry: str | dict[str, Any], document: Document) -> _Adapter:
+    key: schema.KeyPath = ("lora", "adapters", name)
+    is_only_a_path = isinstance(entry, str) or entry.keys().isdisjoint(AdapterConfig.__struct_fields__)
+    config = schema.parse(AdapterConfig, {"path": entry} if is_only_a_path else entry, key)
+    if config.defaults.lora is not None:
+        raise schema.FieldError((*key, "defaults", "lora"), "an adapter's defaults cannot name adapters")
+    key = key if is_only_a_path else (*key, "path")
+    if not config.path:
+        raise schema.FieldError(key, "names no file")
+    files: dict[str | None, str]
+    if isinstance(config.path, str):
+        files = {None: _locate(config.path, key, document)}
+    else:
+        files = {expert: _locate(path, (*key, expert), document) for expert, path in config.path.items()}
+    return _Adapter(name, files, config.defaults, config.merge)
+
+
+def _locate(path: str, key: schema.KeyPath, document: Document) -> str:
+    """A file's absolute path, or a hub id as it is. What is on the disk wins."""
+    if (on_hub := _HUB_FILE.fullmatch(path)) and not document.find(on_hub["repository"], key):
+        return path
+    if (file := _weights_in(document.locate(path, key))) is None:
+        raise schema.FieldError(key, f"{path} is neither a {_SUFFIX} file nor a folder with one")
+    return str(file)
 
 
 def _weights_in(path: Path) -> Path | None:
-    files = list(path.glob(f"*{_SUFFIX}")) if path.is_dir() else [path]
-    return files[0] if len(files) == 1 and files[0].suffix == _SUFFIX and files[0].is_file() else None
+    if (path / _PEFT_WEIGHTS).is_file():
+        return path / _PEFT_WEIGHTS
+    files = [file for file in (path.iterdir() if path.is_dir() else [path]) if _is_weights(file.name)]
+    return files[0] if len(files) == 1 and files[0].is_file() else None
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(_SUFFIX) and not name.startswith("._")  # macOS keeps a file's attributes in `._NAME`.
+
+
+def _entries_under(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """The nearest entries come first. Links and hidden folders are not entered."""
+    waiting = deque([str(folder)])
+    while waiting:
+        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
+                    waiting.append(entry.path)
+                yield entry

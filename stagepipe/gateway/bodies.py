@@ -19,7 +19,7 @@ from stagepipe.media.uploads import is_image
 _MAX_FIELDS = 256
 _MAX_DEPTH = 8
 _MAX_JSON_DEPTH = 32
-_MAX_VALUES = 100_000
+MAX_VALUES = 100_000
 _MAX_FORM_TEXT_BYTES = 2**20
 _PARSE_OFF_LOOP_BYTES = 64 * 1024
 _READ_BYTES = 256 * 1024
@@ -67,8 +67,8 @@ async def read_at_most(content: StreamReader, limit: int) -> bytearray:
 def parse_json(text: str | bytes | bytearray, name: str) -> Any:
     """Python's parser takes NaN and Infinity, as Python clients write them, so the error can name the field."""
     raw = text.encode(errors="replace") if isinstance(text, str) else text
-    if sum(map(raw.count, b",[{")) > _MAX_VALUES:  # Each would become an object many times its size.
-        raise RequestError(f"{name} holds more than {_MAX_VALUES} commas and brackets", code="invalid_body")
+    if sum(map(raw.count, b",[{")) > MAX_VALUES:  # Each would become an object many times its size.
+        raise RequestError(f"{name} holds more than {MAX_VALUES} commas and brackets", code="invalid_body")
     param = None if name == "the body" else name
     try:
         value = json.loads(text)

@@ -12,7 +12,7 @@ from stagepipe.engine.engine import Engine
 from stagepipe.engine.jobs import Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway import references
-from stagepipe.gateway.bodies import parse_json
+from stagepipe.gateway.bodies import MAX_VALUES, parse_json
 from stagepipe.gateway.replies import HttpError
 from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.arguments import resolve_arguments
@@ -28,6 +28,8 @@ _ALIASES = {
     "cfg_scale": "true_cfg_scale",
     "max_completion_tokens": "max_tokens",
 }
+_SOLVERS = {"euler": "euler_linear"}
+"""Our names for the values of vLLM-Omni's `sample_solver`, where they differ."""
 _LORA_ALIASES = {
     "lora_name": "name",
     "adapter": "name",
@@ -83,6 +85,8 @@ async def parse_request(
         fields["video_codec_options"] = _codec_options(fields["video_codec_options"])
     if "lora" in fields:
         fields["lora"] = _loras(fields["lora"])
+    if isinstance(sigmas := fields.get("sigmas"), str):
+        fields["sigmas"] = parse_json(sigmas, "sigmas") if sigmas.lstrip().startswith("[") else _split(sigmas)
     unknown = ["modality"] if fields.get("modality", modality) != modality else []
     fields |= {"modality": modality, "image": await references.take_image(fields, plan.config, warnings)}
     request = parse_fields(GenerationRequest, fields, unknown)
@@ -104,6 +108,8 @@ def take_fields(fields: dict[str, Any], cls: type[schema.T], json_text: bool = F
 def flatten_fields(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
     """A field's own name beats its aliases, and the top level beats the groups."""
     fields = _without_nulls(fields)
+    if isinstance(solver := fields.get("sample_solver"), str):
+        fields["sample_solver"] = _SOLVERS.get(solver, solver)
     aliased = [{name: fields.pop(alias)} for alias, name in _ALIASES.items() if alias in fields]
     nested = [flatten_fields(as_object(fields.pop(name), name), warnings) for name in _GROUPS if name in fields]
     for source in [*aliased, *nested]:
@@ -151,6 +157,11 @@ def _loras(value: object) -> list[dict[str, Any]]:
         {"name": entry} if isinstance(entry, str) else _renamed(as_object(entry, "lora"), _LORA_ALIASES)
         for entry in entries
     ]
+
+
+def _split(sigmas: str) -> list[str]:
+    """What is past the most that JSON may hold stays in one piece, and is then refused as no number."""
+    return sigmas.split(",", MAX_VALUES)
 
 
 def _renamed(fields: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:

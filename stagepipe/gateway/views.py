@@ -86,6 +86,7 @@ class Video(Struct, kw_only=True):
     boundary_ratio: float | None
     flow_shift: float | None
     sampler: str | None
+    sigmas: tuple[float, ...] | None
     extra_params: dict[str, Any]
     lora: list[LoraUsed]
     n: int
@@ -144,6 +145,7 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         boundary_ratio=request.boundary_ratio,
         flow_shift=request.flow_shift,
         sampler=request.sampler,
+        sigmas=request.sigmas,
         lora=[LoraUsed(lora.name, lora.scale, lora.expert) for lora in request.loras],
         n=request.n,
         remixed_from_video_id=record.remixed_from,

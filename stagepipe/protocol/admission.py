@@ -1,17 +1,15 @@
 """Fills in a request's defaults, rounds it to what the model can do, and holds it to the limits."""
 
 import math
-import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import msgspec
 
 from stagepipe import schema
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol import support
 from stagepipe.protocol.arguments import resolve_arguments
+from stagepipe.protocol.layers import merge, size_of
 from stagepipe.protocol.memory import CardBudget, check_fits
 from stagepipe.protocol.outputs import as_modality, as_text, choose_modality
 from stagepipe.protocol.request import GenerationRequest, Limits, Lora, LoraFile, Modality, ResolvedRequest, Settings
@@ -36,9 +34,9 @@ def minimal_request(rules: ModelRules) -> ResolvedRequest:
     side = -(-_WARM_UP_SIDE // rules.side_multiple) * rules.side_multiple
     shape = {"width": side, "height": side, "num_frames": rules.frame_multiple + 1}
     length = {"audio_length": min(_WARM_UP_SOUND_S, rules.max_audio_length or math.inf)}
-    values = as_modality(_merge([rules.defaults]) | shape | length, modality := rules.modalities[0])
+    steps = Settings(num_inference_steps=rules.fixed_steps or _WARM_UP_STEPS)
+    values = as_modality(merge(rules.defaults, steps) | shape | length, modality := rules.modalities[0])
     values["has_image"] = f"image-to-{modality}" in rules.tasks
-    values["num_inference_steps"] = rules.fixed_steps or _WARM_UP_STEPS
     return _build(values | {"prompt": "warm-up", "seed": 0}, rules)
 
 
@@ -49,7 +47,7 @@ class Admission:
         defaults: Settings,
         limits: Limits,
         find_loras: Callable[[Sequence[Lora]], tuple[LoraFile, ...]],
-        lora_defaults: Callable[[Sequence[Lora]], Sequence[Settings]] = lambda wanted: (),
+        lora_defaults: Callable[[Sequence[Lora] | None], Mapping[str, Settings]] = lambda wanted: {},
         budgets: Sequence[CardBudget] = (),
     ) -> None:
         rules = next((facts.rules for facts in pools.values() if facts.rules), None)
@@ -61,32 +59,21 @@ class Admission:
         self._find_loras = find_loras
         self._lora_defaults = lora_defaults
         self._budgets = budgets
-        self._layered = _merge([rules.defaults, rules.checkpoint_defaults, defaults])
+        self._layers = (rules.defaults, rules.checkpoint_defaults, defaults)
         self._pools = pools
         self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
         self.modalities: tuple[Modality, ...] = rules.modalities
         if "enhance_prompt" in self._offers:
             self.modalities += ("text",)
         try:
-            layered = dict(self._layered)
-            support.drop_neutral_sampling_fields(layered, rules)
-            usual = self._shape(as_modality(layered, modality := self.modalities[0]), [])
-            asked = {"prompt": "", "seed": 0, "has_image": f"text-to-{modality}" not in rules.tasks}
-            self.usual_job = _build(usual | asked | {"loras": self._loras(usual)}, rules)
+            self.usual_job, self.defaults = self._default_job(Settings())
             self._check_edges(minimal_request(rules))
-            support.check_supported(self.usual_job, rules, self._offers)
         except RequestError as error:
-            raise StartupError(f"this pipeline cannot run its own defaults. {error}") from None
-        shown = {*layered, "num_frames"} if modality == "video" else layered
-        self.defaults = {name: value for name, value in usual.items() if name in shown}
-        if rules.arguments:
-            self.defaults["extra_params"] = self.usual_job.arguments
+            merged = "".join(f", with those of lora.adapters.{name}" for name in lora_defaults([]))
+            raise StartupError(f"this pipeline cannot run its own defaults{merged}. {error}") from None
         self.notices: list[str] = []
-        try:
-            self._check_limits(self.usual_job, defaults)
-            self._check_edges(self.usual_job)
-        except RequestError as error:
-            self.notices.append(f"a request that relies on the defaults will be refused. {error}")
+        self._note_limits(self.usual_job, defaults, "the defaults")
+        self._check_adapters()
 
     def resolve(
         self, request: GenerationRequest, image_size: tuple[int, int] | None = None
@@ -94,7 +81,7 @@ class Admission:
         """The request as it will run, and a warning for each thing that was rounded or ignored."""
         self._check_text(request)
         warnings: list[str] = []
-        values: dict[str, Any] = _merge([request], self._layered) | {"has_image": image_size is not None}
+        values: dict[str, Any] = self._layered(request) | {"has_image": image_size is not None}
         modality = choose_modality(request, self.modalities)
         values.setdefault("seed", secrets.randbits(32))
         if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
@@ -103,9 +90,9 @@ class Admission:
             return as_text(values, request, self.usual_job)
         support.drop_neutral_sampling_fields(values, self.rules)
         values = as_modality(values, modality)
-        if image_size and modality != "audio" and not (_size_of(request) or request.width or request.height):
-            values["width"], values["height"] = self._size_like(image_size)
-        values = self._shape(values, warnings) | {"loras": self._loras(values)}
+        if image_size and modality != "audio" and not (size_of(request) or request.width or request.height):
+            values["width"], values["height"] = self._size_like(image_size, values["width"], values["height"])
+        values = self._shape(values, warnings) | {"loras": self._find_loras(values["lora"])}
         resolved = _build(values, self.rules)
         support.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
@@ -121,18 +108,52 @@ class Admission:
             has_ended |= job.modality == "text" and "enhance_prompt" in pool.offers
         return frozenset(skipped)
 
-    def _loras(self, values: Mapping[str, Any]) -> tuple[LoraFile, ...]:
-        wanted = values.get("lora", [])
-        wanted = wanted if isinstance(wanted, list) else [] if wanted == Lora() else [wanted]
+    def _layered(self, asked: Settings) -> dict[str, Any]:
+        """The adapters' defaults go between the config's and what was asked for."""
+        named = next((layer.lora for layer in (asked, *reversed(self._layers)) if layer.lora is not None), Lora())
+        wanted = named if isinstance(named, list) else [] if named == Lora() else [named]
         if len(wanted) > self.limits.max_loras:
             raise _invalid("lora", f"{len(wanted)} adapters are too many; the limit is {self.limits.max_loras}")
-        return self._find_loras(wanted)
+        values = merge(*self._layers, *self._lora_defaults(wanted).values(), asked)
+        return values | {"lora": wanted}
 
-    def _size_like(self, image_size: tuple[int, int]) -> tuple[int, int]:
+    def _default_job(self, asked: Settings) -> tuple[ResolvedRequest, dict[str, Any]]:
+        """The job of a request that sets nothing else, and its settings as clients are told them."""
+        rules, modality, layered = self.rules, self.modalities[0], self._layered(asked)
+        support.drop_neutral_sampling_fields(layered, rules)
+        values = self._shape(as_modality(layered, modality), [])
+        blank = {"prompt": "", "seed": 0, "has_image": f"text-to-{modality}" not in rules.tasks}
+        job = _build(values | blank | {"loras": self._find_loras(values["lora"])}, rules)
+        support.check_supported(job, rules, self._offers)
+        shown = {*layered, "num_frames"} if modality == "video" else layered
+        listed = {name: value for name, value in values.items() if name in shown and value != []}
+        return job, listed | ({"extra_params": job.arguments} if rules.arguments else {})
+
+    def _check_adapters(self) -> None:
+        merged = self._lora_defaults([])
+        if merged and not self.rules.takes_lora:
+            raise StartupError(f"lora.adapters.{next(iter(merged))} cannot be merged: this model takes no adapters")
+        for name, defaults in self._lora_defaults(None).items():
+            if name in merged or defaults == Settings():
+                continue
+            try:
+                job, _ = self._default_job(Settings(lora=Lora(name=name)))
+            except RequestError as error:
+                raise StartupError(f"this pipeline cannot run the defaults of lora.adapters.{name}. {error}") from None
+            self._note_limits(job, defaults, f"the defaults of lora.adapters.{name}")
+
+    def _note_limits(self, job: ResolvedRequest, defaults: Settings, whose: str) -> None:
+        try:
+            self._check_limits(job, defaults)
+            self._check_edges(job)
+        except RequestError as error:
+            self.notices.append(f"a request that relies on {whose} will be refused. {error}")
+
+    def _size_like(self, image_size: tuple[int, int], usual_width: int, usual_height: int) -> tuple[int, int]:
         """The default size's area, in the image's proportions."""
         multiple = self.rules.side_multiple
         aspect = min(max(image_size[0] / image_size[1], 1 / _WIDEST_ASPECT), _WIDEST_ASPECT)
-        height = math.sqrt(self.usual_job.width * self.usual_job.height / aspect)
+        height = math.sqrt((usual_width // multiple) * (usual_height // multiple) * multiple**2 / aspect)
         width, height = (max(round(side) // multiple, 1) * multiple for side in (height * aspect, height))
         return width, height
 
@@ -169,7 +190,7 @@ class Admission:
     def _check_limits(self, job: ResolvedRequest, asked: Settings) -> None:
         limits = self.limits
         if job.width * job.height > limits.max_pixels or max(job.width, job.height) > self.rules.max_side:
-            field = "size" if _size_of(asked) else "width" if asked.width else "height" if asked.height else "size"
+            field = "size" if size_of(asked) else "width" if asked.width else "height" if asked.height else "size"
             allowed = f"{limits.max_pixels} pixels a frame and {self.rules.max_side} a side"
             raise _invalid(field, f"{job.width}x{job.height} is too large; the limits are {allowed}")
         field = "seconds" if asked.seconds and not asked.num_frames else "num_frames"
@@ -180,7 +201,8 @@ class Admission:
         if job.audio_length and job.audio_length > (longest_s := self.max_audio_length):
             raise _invalid("audio_length", f"{job.audio_length:g} seconds is too long; the limit is {longest_s:g}")
         if job.num_inference_steps > limits.max_steps:
-            raise _invalid("num_inference_steps", f"{job.num_inference_steps} is above the limit, {limits.max_steps}")
+            field, noun = ("sigmas", " steps") if job.sigmas else ("num_inference_steps", "")
+            raise _invalid(field, f"{job.num_inference_steps}{noun} is above the limit, {limits.max_steps}")
         if job.wants_trajectory and self.rules.trajectory_step:
             step_bytes = self.rules.trajectory_step.bytes_of(job)
             step_bytes += 3 * job.width * job.height * job.num_frames * job.return_trajectory_decoded
@@ -200,27 +222,6 @@ class Admission:
                     f"{needed} bytes, but only {facts.slot_bytes} are available (input.max_bytes of the next stage)"
                 )
                 raise RequestError(message, param=field, code="payload_too_large")
-
-
-def _merge(layers: Sequence[Settings], below: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Later layers win. A length in seconds also beats an earlier layer's frame count."""
-    values = dict(below or {})
-    for layer in layers:
-        given = {name: value for name, value in msgspec.structs.asdict(layer).items() if value is not None}
-        if size := _size_of(layer):
-            given["width"], given["height"] = size
-        else:
-            given["size"] = None
-        if "seconds" in given:
-            values.pop("num_frames", None)
-        if layer.extra_params is not None:
-            given["extra_params"] = values.get("extra_params", {}) | layer.extra_params
-        values |= given
-    return values
-
-
-def _size_of(settings: Settings) -> list[int]:
-    return [int(side) for side in re.findall(r"[0-9]+", settings.size or "")]
 
 
 def _build(values: Mapping[str, Any], rules: ModelRules) -> ResolvedRequest:

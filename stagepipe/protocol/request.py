@@ -7,6 +7,10 @@ from msgspec import Meta, Struct, structs, to_builtins
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Guidance = Annotated[float, Meta(ge=0, le=1000)]
+Sigmas = Annotated[
+    list[Annotated[float, Meta(ge=0, le=1)]],
+    Meta(min_length=1, description="The noise level of each step, falling. They are used as given, with no shift."),
+]
 Size = Annotated[
     str,
     Meta(pattern=r"^\s*(auto|[0-9]{1,9}\s*[xX*]\s*[0-9]{1,9})\s*$", extra={"expected": "WIDTHxHEIGHT or 'auto'"}),
@@ -49,7 +53,7 @@ class LoraFile(Struct, frozen=True, kw_only=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One layer of generation fields: a request's, the config's, the checkpoint's or the family's."""
+    """One layer of generation fields: a request's, an adapter's, the config's, the checkpoint's or the family's."""
 
     negative_prompt: str | None = None
     size: Size | None = None
@@ -66,6 +70,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
     flow_shift: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     sampler: str | None = None
+    sigmas: Sigmas | None = None
     extra_params: dict[str, Any] | None = None
     """Values for the model's own arguments, which `ModelRules.arguments` lists."""
     lora: list[Lora] | Lora | None = None
@@ -145,6 +150,8 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     """Every one of `ModelRules.arguments`."""
     enhance_prompt: bool = False
     max_tokens: int | None = None
+    sigmas: tuple[float, ...] | None = None
+    """One for each step. A job that has them has no `flow_shift`."""
 
     @property
     def duration_s(self) -> float:
@@ -179,6 +186,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
         """The fields of a GenerationRequest that resolves to this video, less the image and the deadline."""
         unused = ["output_compression", *["video_codec_options"] * (self.output_format != "mp4")]
         unused += ["max_tokens"] * (not self.enhance_prompt)
+        unused += ["negative_prompt", "guidance_scale_2"] * (not self.is_guided)
         fields = {
             name: value for name, value in to_builtins(self).items() if name in GenerationRequest.__struct_fields__
         }

@@ -42,7 +42,7 @@ class Argument(Struct, frozen=True, omit_defaults=True):
 
 class ModelRules(Struct, frozen=True, kw_only=True):
     """`defaults` must give steps, and what its tasks need: a size for images, also a length and fps for video, and
-    `audio_length` for sound alone. A sampling field with no default is not supported.
+    `audio_length` for sound alone. A sampling field with no default is not supported, unless it is in `optional`.
     """
 
     defaults: Settings
@@ -78,6 +78,8 @@ class ModelRules(Struct, frozen=True, kw_only=True):
     `{"tiled": False, "domain": Argument("arm", choices=("arm", "car")), "chunk": Argument(16, minimum=1, maximum=64)}`.
     Stages find them all in `ResolvedRequest.arguments`.
     """
+    optional: tuple[str, ...] = ()
+    """The sampling fields that the model takes although they have no default, such as `sigmas`."""
 
     @property
     def modalities(self) -> tuple[Modality, ...]:

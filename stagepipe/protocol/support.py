@@ -15,6 +15,7 @@ _SAMPLING_FIELDS: dict[str, tuple[str, object]] = {
     "boundary_ratio": ("boundary_ratio", None),
     "flow_shift": ("flow_shift", None),
     "sampler": ("sampler", None),
+    "sigmas": ("sigmas", None),
 }
 """Each with the default that a model has if it supports the field, and the value that asks for nothing."""
 
@@ -23,7 +24,8 @@ def drop_neutral_sampling_fields(values: dict[str, object], rules: ModelRules) -
     if values.get("guidance_scale_2") == values.get("guidance_scale"):
         values.pop("guidance_scale_2", None)  # That is its default.
     for name, (sign, neutral) in _SAMPLING_FIELDS.items():
-        if getattr(rules.defaults, sign) is None and (value := values.pop(name, neutral)) != neutral:
+        is_supported = name in rules.optional or getattr(rules.defaults, sign) is not None
+        if not is_supported and (value := values.pop(name, neutral)) != neutral:
             raise _unsupported(name, f"{schema.show(value)} is not supported by this model; leave the field out")
 
 
@@ -36,7 +38,7 @@ def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str
         _choose("sampler", job.sampler, rules.samplers)
     if rules.fixed_steps not in (None, job.num_inference_steps):
         problem = f"this model was distilled for exactly {rules.fixed_steps} steps, got {job.num_inference_steps}"
-        raise _unsupported("num_inference_steps", problem)
+        raise _unsupported("sigmas" if job.sigmas else "num_inference_steps", problem)
     for lora in job.loras:
         if not rules.takes_lora:
             raise _unsupported("lora", "this model takes no adapters")
@@ -64,6 +66,8 @@ def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
     reasons = [
         (("width", "height"), "size was given", (asked.size or "auto").strip() != "auto"),
         (("seconds",), "num_frames was given", asked.num_frames is not None),
+        (("num_inference_steps",), "sigmas was given", asked.num_inference_steps != job.num_inference_steps),
+        (("flow_shift",), "sigmas are used as given", asked.sigmas is not None),
         (("negative_prompt", "guidance_scale_2"), unguided, not job.is_guided),
         (("frame_interpolation_model_path",), off, is_off),
         (("frame_interpolation_exp",), off, is_off and job.frame_interpolation_exp > 1),

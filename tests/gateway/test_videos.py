@@ -80,6 +80,8 @@ def test_all_three_encodings_mean_the_same(demo):
         ("guidance_scale", 3.5),
         ("flow_shift", 3),
         ("sampler", "euler"),
+        ("sampler", "euler_linear"),
+        ("sigmas", [0.9, 0.2]),
         ("seed", 0),
     ],
 )
@@ -88,6 +90,28 @@ def test_each_field_changes_the_output_and_is_reported(demo, field, value):
     job = demo.submit(**base | {field: value})
     assert demo.content(job) != demo.generate(**base)
     assert demo.job(job)[field] == value
+
+
+def test_sigmas_come_in_any_encoding_and_stay_in_a_remix(demo, sdk):
+    base, sigmas = {"prompt": PROMPT, "num_frames": 5, "seed": 1}, [1, 0.8, 0.25]
+    video = sdk.videos.create(prompt=PROMPT, extra_body=base | {"sigmas": sigmas})
+    remix = sdk.videos.remix(video.id, prompt=PROMPT)
+    assert (remix.sigmas, remix.num_inference_steps, remix.flow_shift, remix.warnings) == (sigmas, 3, None, [])
+    forms = [{"sigmas": "[1, 0.8, 0.25]"}, {"sigmas": "1, 0.8,.25, 0"}, {"sigmas[]": sigmas}]
+    made = {demo.post("/v1/videos/sync", data=base | form).content for form in forms}
+    assert made == {demo.content(video.id)} == {demo.content(remix.id)}
+    for bad in ("", "[1,", "1;0.5", "0.2,0.8"):
+        reply = demo.post("/v1/videos", data=base | {"sigmas": bad})
+        assert (reply.status_code, reply.json()["error"]["param"].partition(".")[0]) == (400, "sigmas")
+    assert "sigmas" in demo.get("/openapi.json").json()["components"]["schemas"]["VideoBody"]["properties"]
+
+
+def test_vllm_omnis_euler_is_the_linear_one(demo):
+    asked = [{"sample_solver": "euler"}, {"extra_params": {"sample_solver": "euler"}}, {"sample_solver": "unipc"}]
+    assert [demo.finish(demo.submit(**QUICK | fields))["sampler"] for fields in asked] == [
+        *["euler_linear"] * 2,
+        "unipc",
+    ]
 
 
 def test_an_omitted_field_equals_its_default(demo):

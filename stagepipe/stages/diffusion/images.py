@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -11,11 +10,12 @@ from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.request import ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages.base import Job, StageContext
+from stagepipe.stages.components import library
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.decoder import PictureDecoder
 from stagepipe.stages.diffusion.denoiser import Denoiser, Denoising, Streams
 from stagepipe.stages.diffusion.internals import EULER
-from stagepipe.stages.diffusion.solver import Noise, shift_for
+from stagepipe.stages.diffusion.solver import NO_RESPACING, Noise, Solver, fixed_shift, linear_sigmas, shift_for
 from stagepipe.stages.model_files import ModelFiles
 
 IMAGE = "image"
@@ -41,7 +41,7 @@ class ImageFamily:
 
 def image_rules(model: ModelFiles, spatial_ratio: int, defaults: Settings, **others: Any) -> ModelRules:
     scheduler = read_scheduler(model, EULER)
-    # A shift that follows the picture's size cannot also be chosen.
+    # A shift that follows the picture's size has no one value. A request's `flow_shift` takes its place.
     shift = None if scheduler.get("use_dynamic_shifting") else float(scheduler.get("shift", 1.0))
     return ModelRules(
         defaults=replace(defaults, size="1024x1024", flow_shift=shift),
@@ -49,6 +49,8 @@ def image_rules(model: ModelFiles, spatial_ratio: int, defaults: Settings, **oth
         tasks=("text-to-image",),
         side_multiple=spatial_ratio * PATCH,
         takes_lora=True,
+        samplers=("euler_linear",),
+        optional=("sigmas", "flow_shift", "sampler"),
         **others,
     )
 
@@ -91,7 +93,23 @@ class ImageDenoiser(Denoiser):
     def schedule(self, job: Job) -> dict[str, Any]:
         steps, (_, _, height, width) = job.request.num_inference_steps, self.family.latent_shape(job.request)
         mu = shift_for(height * width // PATCH**2, self.scheduler_config)
-        return {"sigmas": np.linspace(1.0, 1 / steps, steps), "mu": mu}
+        return {"sigmas": linear_sigmas(steps), "mu": mu}
+
+    def solver(self, job: Job, stream: str) -> Solver:
+        """The checkpoint's own schedule, unless the request gives sigmas, a shift or the sampler."""
+        solvers: dict[str, Solver] = job.scratch.setdefault("solvers", {})
+        if stream not in solvers:
+            request, config, schedule = job.request, self.scheduler_config, self.schedule(job)
+            chosen = dict(NO_RESPACING) if request.sampler else {}
+            if request.sigmas:
+                chosen, schedule = fixed_shift(1.0), {"sigmas": list(request.sigmas)}
+            elif request.flow_shift and config.get("use_dynamic_shifting"):
+                chosen = fixed_shift(request.flow_shift)  # The terminal shift goes with the one that follows the size.
+            elif request.flow_shift:
+                chosen["shift"] = request.flow_shift
+            scheduler = getattr(library("diffusers"), EULER).from_config(config, **chosen)
+            solvers[stream] = Solver(scheduler, self.count_steps(job), self.context.device, **schedule)
+        return solvers[stream]
 
     def timestep(self, job: Job, index: int) -> torch.Tensor:
         return self.solver(job, IMAGE).timesteps[index].expand(1)

@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagepipe.stages.diffusion import internals
 from stagepipe.stages.diffusion.internals import SolverMemory
 from stagepipe.stages.no_waiting import no_waiting
+
+NO_RESPACING: dict[str, object] = {
+    "shift_terminal": None,
+    "use_karras_sigmas": False,
+    "use_exponential_sigmas": False,
+    "use_beta_sigmas": False,
+}
+"""The settings under which a scheduler leaves its sigmas alone once it has shifted them."""
 
 
 class Solver:
@@ -65,6 +74,15 @@ def generator_at(state: torch.Tensor) -> torch.Generator:
 def clean(latents: torch.Tensor, velocity: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
     """The result that the model predicts at this noise level."""
     return latents.float() - sigma * velocity
+
+
+def linear_sigmas(steps: int) -> np.ndarray[Any, Any]:
+    return np.linspace(1.0, 1 / steps, steps)
+
+
+def fixed_shift(shift: float) -> dict[str, object]:
+    """The settings under which a scheduler shifts its sigmas by this much, and does nothing else to them."""
+    return {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False} | NO_RESPACING
 
 
 def shift_for(tokens: int, config: dict[str, Any]) -> float:

@@ -87,6 +87,7 @@ def read_family(model: ModelFiles) -> WanFamily:
         frame_multiple=temporal,
         experts=() if defaults.boundary_ratio is None else tuple(EXPERT_FOLDERS),
         takes_lora=True,
+        optional=("sigmas",),
         trajectory_step=_latents_size(channels, spatial, temporal),
     )
     scheduler = {} if pipeline == "WanDMDPipeline" else read_scheduler(model)
@@ -123,7 +124,7 @@ def _with_solvers(rules: ModelRules, scheduler: dict[str, Any]) -> ModelRules:
         flow_shift=float(shift),
         sampler=sampler,
     )
-    samplers = ("unipc", "euler", "euler_stochastic")
+    samplers = ("unipc", "euler", "euler_linear", "euler_stochastic")
     return replace(rules, defaults=defaults, samplers=samplers, stochastic_samplers=("euler_stochastic",))
 
 

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.components import library
 from stagepipe.stages.diffusion.internals import EULER, UNIPC
-from stagepipe.stages.diffusion.solver import Solver, clean, generator_at
+from stagepipe.stages.diffusion.solver import Solver, clean, fixed_shift, generator_at, linear_sigmas
 from stagepipe.stages.no_waiting import no_waiting
 from stagepipe.stages.wan.family import DMD_TIMESTEPS, WanFamily
 from stagepipe.stages.wan.state import DenoiserState
@@ -45,8 +46,8 @@ class Sampler:
 class _Solver(Sampler):
     """One of Diffusers' schedulers."""
 
-    def __init__(self, scheduler: Any, steps: int, device: torch.device) -> None:
-        self._solver = Solver(scheduler, steps, device)
+    def __init__(self, scheduler: Any, steps: int, device: torch.device, **schedule: object) -> None:
+        self._solver = Solver(scheduler, steps, device, **schedule)
         self.timesteps, self.sigmas = scheduler.timesteps, scheduler.sigmas
         self.training_steps = scheduler.config.num_train_timesteps
 
@@ -58,13 +59,17 @@ class _Solver(Sampler):
 class _Dmd(Sampler):
     """FastWan's: predict the result, then add fresh noise of the next level."""
 
-    def __init__(self, device: torch.device) -> None:
-        table = library("diffusers").FlowMatchEulerDiscreteScheduler(_TRAINING_STEPS, shift=_DMD_SHIFT)
-        timesteps = torch.tensor(DMD_TIMESTEPS)
-        nearest = (table.timesteps[None] - timesteps[:, None]).abs().argmin(dim=1)
+    def __init__(self, given: tuple[float, ...] | None, device: torch.device) -> None:
+        if given:
+            sigmas = torch.tensor(given)
+            timesteps = sigmas * _TRAINING_STEPS
+        else:
+            table = library("diffusers").FlowMatchEulerDiscreteScheduler(_TRAINING_STEPS, shift=_DMD_SHIFT)
+            timesteps = torch.tensor(DMD_TIMESTEPS)
+            sigmas = table.sigmas[(table.timesteps[None] - timesteps[:, None]).abs().argmin(dim=1)]
         with no_waiting(device):
             self.timesteps = timesteps.to(device)
-        self.sigmas = torch.cat([table.sigmas[nearest], torch.zeros(1)])
+        self.sigmas = torch.cat([sigmas, torch.zeros(1)])
 
     def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
         assert state.generator is not None
@@ -82,7 +87,7 @@ class _Dmd(Sampler):
 def build_sampler(family: WanFamily, request: ResolvedRequest, device: torch.device) -> Sampler:
     name = _sampler_name(family, request)
     if name == "dmd":
-        return _Dmd(device)
+        return _Dmd(request.sigmas, device)
     config: dict[str, object]
     if name == "unipc":
         kind, config = UNIPC, {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
@@ -92,8 +97,13 @@ def build_sampler(family: WanFamily, request: ResolvedRequest, device: torch.dev
         chosen = {"shift": request.flow_shift, "stochastic_sampling": name == "euler_stochastic"}
     if family.scheduler["_class_name"] == kind:
         config = family.scheduler
+    steps, schedule = request.num_inference_steps, {}
+    if request.sigmas or name == "euler_linear":
+        # Left to itself, Diffusers' Euler starts from sigmas that are already shifted, and shifts them again.
+        schedule["sigmas"] = np.array(request.sigmas) if request.sigmas else linear_sigmas(steps)
+        chosen |= fixed_shift(request.flow_shift or 1.0)
     scheduler = getattr(library("diffusers"), kind).from_config(config, **chosen)
-    return _Solver(scheduler, request.num_inference_steps, device)
+    return _Solver(scheduler, steps, device, **schedule)
 
 
 def is_stochastic(family: WanFamily, request: ResolvedRequest) -> bool:
