@@ -1,4 +1,4 @@
-# Wan 2.1 text-to-video. Size, length, steps and guidance come from the checkpoint or the family
+# Wan 2.1 text-to-video. Steps, guidance and shift are those that the model's authors recommend,
 # unless you set them under `defaults`.
 model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 numerics: fast  # or reference, which equals stock Diffusers bit for bit

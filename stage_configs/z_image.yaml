@@ -2,7 +2,7 @@
 model: Tongyi-MAI/Z-Image-Turbo
 numerics: fast  # or reference, which equals stock Diffusers bit for bit
 
-# A checkpoint's files do not say that it is distilled. For the full Z-Image, remove these: it takes 50 steps at 5.
+# Turbo's settings, repeated here for its fine-tunes. For the full Z-Image, remove them: it takes 50 steps at 5.
 defaults:
   num_inference_steps: 8
   guidance_scale: 0

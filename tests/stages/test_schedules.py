@@ -84,7 +84,8 @@ def test_wan_equals_stock_on_the_same_schedule(wan21):
 def test_qwen_image_gets_the_timesteps_that_lightning_was_distilled_on(tmp_path_factory):
     folder = tiny_images(tmp_path_factory, "qwen_image")
     ours, four = Ours(folder, "qwen_image"), PICTURE | {"num_inference_steps": 4, "true_cfg_scale": 1}
-    assert image_timesteps(ours, **four)[-1] == 20
+    (_, full_size, _) = ours.jobs(**four | {"size": "1024x1024"})
+    assert ours.stages["denoiser"].solver(full_size, "image").timesteps.round().tolist() == [1000, 767, 456, 20]
     assert image_timesteps(ours, **four, sampler="euler_linear") == [1000, 830, 619, 352]
     assert image_timesteps(ours, **four, flow_shift=3) == [1000, 900, 750, 500]
     stock = StockImages(folder, "qwen_image")

@@ -16,6 +16,7 @@ from stagepipe.stages.diffusion.decoder import PictureDecoder
 from stagepipe.stages.diffusion.denoiser import Denoiser, Denoising, Streams
 from stagepipe.stages.diffusion.internals import EULER
 from stagepipe.stages.diffusion.solver import NO_RESPACING, Noise, Solver, fixed_shift, linear_sigmas, shift_for
+from stagepipe.stages.known_checkpoints import with_authors_settings
 from stagepipe.stages.model_files import ModelFiles
 
 IMAGE = "image"
@@ -44,7 +45,7 @@ def image_rules(model: ModelFiles, spatial_ratio: int, defaults: Settings, **oth
     # A shift that follows the picture's size has no one value. A request's `flow_shift` takes its place.
     shift = None if scheduler.get("use_dynamic_shifting") else float(scheduler.get("shift", 1.0))
     return ModelRules(
-        defaults=replace(defaults, size="1024x1024", flow_shift=shift),
+        defaults=with_authors_settings(model, replace(defaults, size="1024x1024", flow_shift=shift)),
         checkpoint_defaults=model.own_defaults(),
         tasks=("text-to-image",),
         side_multiple=spatial_ratio * PATCH,

@@ -11,6 +11,7 @@ from stagepipe.protocol.request import ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, SizeRule, Task
 from stagepipe.stages.diffusion.checkpoint import read_index, read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC
+from stagepipe.stages.known_checkpoints import with_authors_settings
 from stagepipe.stages.model_files import ModelFiles
 
 ExpertName = Literal["high_noise", "low_noise"]
@@ -100,7 +101,7 @@ def read_family(model: ModelFiles) -> WanFamily:
         image_input=image_input,
         clip_shape=_clip_shape(model) if transformer.get("image_dim") else None,
         scheduler=scheduler,
-        rules=_with_dmd(rules) if pipeline == "WanDMDPipeline" else _with_solvers(rules, scheduler),
+        rules=_with_dmd(rules) if pipeline == "WanDMDPipeline" else _with_solvers(model, rules, scheduler),
     )
 
 
@@ -110,7 +111,7 @@ def _with_dmd(rules: ModelRules) -> ModelRules:
     return replace(rules, defaults=defaults, samplers=("dmd",), stochastic_samplers=("dmd",), fixed_steps=steps)
 
 
-def _with_solvers(rules: ModelRules, scheduler: dict[str, Any]) -> ModelRules:
+def _with_solvers(model: ModelFiles, rules: ModelRules, scheduler: dict[str, Any]) -> ModelRules:
     if scheduler["_class_name"] == UNIPC:
         sampler, shift = "unipc", scheduler.get("flow_shift", 1.0)
     else:
@@ -124,6 +125,9 @@ def _with_solvers(rules: ModelRules, scheduler: dict[str, Any]) -> ModelRules:
         flow_shift=float(shift),
         sampler=sampler,
     )
+    defaults = with_authors_settings(model, defaults)
+    if not rules.experts:  # Someone may keep one expert of the two in a folder of the same name.
+        defaults = replace(defaults, guidance_scale_2=None)
     samplers = ("unipc", "euler", "euler_linear", "euler_stochastic")
     return replace(rules, defaults=defaults, samplers=samplers, stochastic_samplers=("euler_stochastic",))
 
