@@ -15,6 +15,7 @@ from stagepipe.engine.engine import Engine
 from stagepipe.engine.following import Follower
 from stagepipe.engine.jobs import Submission
 from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.memory import fitted
 from stagepipe.errors import UnavailableError
 from stagepipe.media.uploads import image_bytes
 from stagepipe.protocol.admission import parse_fields
@@ -50,7 +51,10 @@ class AsyncPipeline:
         """Start the pools and wait until they are warm."""
         if self._engine:
             return
-        self._engine = Engine(self._plan, None, _worker_logs())
+        (plan,) = await fitted([self._plan])
+        if self._engine:  # Another task has started it meanwhile.
+            return
+        self._engine = Engine(plan, None, _worker_logs())
         try:
             await self._engine.open()
             await self._engine.start()

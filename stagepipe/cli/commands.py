@@ -8,8 +8,8 @@ import click
 from stagepipe.cli.flags import (
     DEFAULT_URL,
     FILE,
-    Positive,
     config_flags,
+    gpu_memory_flag,
     log_flags,
     served_model_flag,
     server_flags,
@@ -148,12 +148,26 @@ def keygen(file: Path) -> None:
 
 @main.command()
 @config_flags
-def check(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
-    """Validate a config without loading weights, and show how it would run."""
-    plan = _plan(config, model, overrides)
+@click.option("--gpus", type=click.IntRange(1, 64), help="Plan for that many cards, which need not be here.")
+@gpu_memory_flag
+@click.option("--json", "as_json", is_flag=True, help="Print only each card's memory and the measures, as JSON.")
+def check(
+    config: str,
+    model: str | None,
+    overrides: tuple[str, ...],
+    gpus: int | None,
+    gpu_memory: float | None,
+    as_json: bool,
+) -> None:
+    """Validate a config without loading weights, and show how it would run and whether it fits."""
+    from stagepipe.config.devices import planned_cards
+    from stagepipe.config.plan import load_plan
+
+    cards = planned_cards(gpus or 1, gpu_memory) if gpus or gpu_memory else None
+    plan = load_plan(config, model, overrides, cards)
     from stagepipe.cli import check
 
-    check.run(plan)
+    check.run(plan, as_json)
 
 
 @main.command()
@@ -267,7 +281,7 @@ def bench(
 @served_model_flag
 @click.option("--admin-key-file", type=FILE, help="Or set STAGEPIPE_ADMIN_KEY.")
 @click.option("--gpus", type=click.IntRange(1, 64), required=True)
-@click.option("--gpu-memory", type=Positive(), metavar="GB", help="Of each card.")
+@gpu_memory_flag
 @workload_flags(f"{_DEFAULT_CLIENTS} a GPU")
 @click.option("-o", "--output", type=FILE, help="Write the advised config to this new file.")
 def plan(
@@ -282,9 +296,13 @@ def plan(
 ) -> None:
     """Work out whether to split a model over GPUs, and how.
 
-    PROFILE is a file or a published profile, such as wan21_14b or fastwan22_5b.
+    PROFILE is a file or a published profile, such as wan21_14b or fastwan22_5b. A CONFIG or a model works too: its
+    memory is counted, but its speed is not known.
     """
     workload = workload_of(_DEFAULT_CLIENTS * gpus, **load)
     from stagepipe.cli import plan
 
-    plan.run(plan.read_profile(profile, url, model, admin_key_file), workload, gpus, gpu_memory, output)
+    if profile and not url and plan.is_config(profile):
+        plan.run_for_config(profile, model, workload, gpus, gpu_memory, output)
+    else:
+        plan.run(plan.read_profile(profile, url, model, admin_key_file), workload, gpus, gpu_memory, output)

@@ -1,5 +1,6 @@
 """Flags that several commands take."""
 
+import re
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
@@ -57,6 +58,20 @@ class Positive(click.ParamType):  # type: ignore[type-arg]
         if not 1e-6 <= number <= 1e6:
             self.fail(f"{value} is not between 0.000001 and 1000000.", param, ctx)
         return number
+
+
+class _CardMemory(Positive):
+    """In GB of 2^30 bytes, as cards are sold."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        found = re.fullmatch(r"(.*?)\s*(?:([GM])(?:i?B)?)?", str(value).strip(), re.IGNORECASE | re.DOTALL)
+        assert found
+        return super().convert(found[1], param, ctx) / (2**10 if found[2] in ("M", "m") else 1)
+
+
+gpu_memory_flag = click.option("--gpu-memory", type=_CardMemory(), metavar="SIZE", help="Of each card, such as 24GB.")
 
 
 def workload_flags(default_clients: str) -> Callable[[Command], Command]:

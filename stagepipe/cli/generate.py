@@ -17,6 +17,7 @@ from stagepipe.engine.engine import Engine
 from stagepipe.engine.following import Follower
 from stagepipe.engine.jobs import Submission
 from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.memory import fitted
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.media.uploads import image_bytes
 from stagepipe.protocol.admission import parse_fields
@@ -31,6 +32,7 @@ def run(
     request = parse_fields(
         GenerationRequest, fields | {"output_format": _format_of(output), "image": image_bytes(image)}
     )
+    (plan,) = uvloop.run(fitted([plan]))
     columns = (TextColumn("{task.description:<24}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:

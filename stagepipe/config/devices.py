@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
+_NO_CARDS = "none is (`stagepipe check --gpus N` plans for cards that are not here)"
+
 
 @dataclass(frozen=True)
 class Card:
@@ -17,6 +19,8 @@ class Card:
     uuid: str | None = None
     name: str | None = None
     memory_mib: int | None = None
+    is_planned: bool = False
+    """It is on a host that the config is meant for, and not here."""
 
     @property
     def present(self) -> bool:
@@ -42,7 +46,14 @@ def visible_cards() -> list[Card]:
     return cards
 
 
+def planned_cards(count: int, gigabytes: float | None) -> list[Card]:
+    mebibytes = max(round(gigabytes * 2**10), 1) if gigabytes else None
+    return [Card(str(index), memory_mib=mebibytes, is_planned=True) for index in range(count)]
+
+
 def why_no_gpu(cards: Sequence[Card]) -> str | None:
+    if any(card.is_planned for card in cards):
+        return None
     if not any(card.present for card in cards):
         return "no GPU is visible"
     return "this build of torch has no CUDA support" if metadata.version("torch").endswith("+cpu") else None
@@ -61,7 +72,7 @@ def resolve_device(entry: str, cards: Sequence[Card]) -> str:
         raise ValueError(f"expected 'cpu', 'cuda:N' or a GPU's UUID, got {entry!r}")
     if len(found) != 1:
         listed = ", ".join(f"cuda:{index} (physical card {card.physical})" for index, card in enumerate(cards))
-        raise ValueError(f"{entry} does not name one visible GPU; " + (f"there are {listed}" if cards else "none is"))
+        raise ValueError(f"{entry} does not name one visible GPU; " + (f"there are {listed}" if cards else _NO_CARDS))
     return f"cuda:{found[0]}"
 
 

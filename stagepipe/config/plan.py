@@ -80,6 +80,7 @@ def load_plan(
     name: str,
     model: str | None = None,
     overrides: Iterable[str] | Mapping[str, object] = (),
+    cards: Sequence[devices.Card] | None = None,
 ) -> Plan:
     """`name` is a file or a preset. `overrides` are `--set` assignments, or values by dotted key."""
     document = Document(find_config(name))
@@ -92,12 +93,12 @@ def load_plan(
         else:
             document.set_text(key)
     try:
-        return _compile(schema.parse(Config, document.data), document)
+        return _compile(schema.parse(Config, document.data), document, cards)
     except schema.FieldError as error:
         raise document.error(error.path, error.problem) from None
 
 
-def _compile(config: Config, document: Document) -> Plan:
+def _compile(config: Config, document: Document, cards: Sequence[devices.Card] | None) -> Plan:
     stages = config.stages
     for index, stage in enumerate(stages):
         if stage.name in [earlier.name for earlier in stages[:index]]:
@@ -106,7 +107,8 @@ def _compile(config: Config, document: Document) -> Plan:
             problem = f"{stage.autoscale.min} is above max, {stage.autoscale.max}"
             raise schema.FieldError(("stages", index, "autoscale", "min"), problem)
     listen = cluster.check(config)
-    cards = [] if config.launcher == "ray" else devices.visible_cards()
+    if cards is None:
+        cards = [] if config.launcher == "ray" else devices.visible_cards()
     placement, notices = place(stages, cards)
     is_local = config.launcher == "local" and any(placement)
     model = _locate_model(config.model, document)

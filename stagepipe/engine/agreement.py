@@ -40,7 +40,7 @@ class Agreement:
     def _release(self, replica: Replica, facts: PoolFacts, model: ServedModel) -> None:
         if facts == (wanted := model.facts[replica.pool.name]):
             largest = max(pool.slot_bytes for pool in model.facts.values())
-            self._send(replica.id, Load(model.warm_up, model.fingerprint, largest))
+            self._send(replica.id, Load(model.warm_up_on(replica.shown_device), model.fingerprint, largest))
             replica.phase = "downloading"
             return
         has_other_weights = (facts.weights, facts.commit) != (wanted.weights, wanted.commit)

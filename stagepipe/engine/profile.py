@@ -1,11 +1,13 @@
-"""What a running server has measured, as a profile for `stagepipe plan`."""
+"""What a running server has measured, or what was counted for a config, as a profile for `stagepipe plan`."""
 
 import copy
 from typing import Any
 
+from stagepipe.config.fitting import Fit
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
 from stagepipe.planner.profile import FORMAT_VERSION, DefaultJob, Profile, StageProfile, Timing
+from stagepipe.protocol.memory import shape_of
 from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.schema import KeyPath
 
@@ -29,6 +31,30 @@ def profile_of(engine: Engine) -> Profile:
         version=FORMAT_VERSION,
         source=f"{plan.served_name}, measured by a server on {_hardware(plan)}",
         defaults=DefaultJob(steps=usual.num_inference_steps, size=size, frames=usual.num_frames or 1),
+        stages=stages,
+        config=_portable_config(plan),
+    )
+
+
+def counted_profile(fit: Fit) -> Profile:
+    """Its times are only each stage's usual share of a job, so they give proportions and no speed."""
+    plan, job, stages = fit.plan, fit.job, []
+    for pool in plan.pools:
+        facts, gigabytes = fit.counts[pool.name].facts, round(fit.alone_bytes(pool) / 2**30, 2)
+        is_skipped = facts.only_if and not getattr(job, facts.only_if)
+        stages.append(
+            StageProfile(
+                name=pool.name,
+                gpu=pool.may_use_gpu or not any(other.may_use_gpu for other in plan.pools),
+                memory_gb=gigabytes if set(fit.untraced).isdisjoint(pool.settings.uses) else None,
+                weights_gb=gigabytes,
+                times=[Timing(once_s=0 if is_skipped else facts.time_share)],
+            )
+        )
+    return Profile(
+        version=FORMAT_VERSION,
+        source=f"{plan.served_name}, with its memory counted at {shape_of(job)}",
+        defaults=DefaultJob(steps=job.num_inference_steps),
         stages=stages,
         config=_portable_config(plan),
     )

@@ -24,6 +24,9 @@ class ServedModel:
         self.admission = plan.admission(facts)
         every_pool: dict[str, Any] = {pool.only_if: True for pool in facts.values() if pool.only_if}
         self.warm_up = replace(minimal_request(self.admission.rules), **every_pool)
+        # On a GPU only the default shape shows that a job fits, and builds the kernels' plans for it.
+        usual = self.warm_up if self.admission.notices else self.admission.heaviest_usual_job
+        self._gpu_warm_up = replace(usual, **every_pool)
         identities = sorted({identity for pool in facts.values() for identity in pool.weights})
         self.weights = _digest(identities or [config.model, config.revision])
         pools = [pool.settings for pool in plan.pools]
@@ -38,6 +41,9 @@ class ServedModel:
             name: (start / sum(shares), share / sum(shares))
             for name, start, share in zip(self.facts, starts, shares, strict=False)
         }
+
+    def warm_up_on(self, device: str) -> ResolvedRequest:
+        return self.warm_up if device == "cpu" else self._gpu_warm_up
 
     def progress(self, pool: str, fraction: float) -> int:
         """Out of 100, which only a finished job reaches."""

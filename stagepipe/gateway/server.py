@@ -16,6 +16,7 @@ from stagepipe import logs
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.memory import fitted
 from stagepipe.errors import StagepipeError, StartupError
 from stagepipe.gateway import openapi, replies
 from stagepipe.gateway.access import Access, require_same_access
@@ -62,6 +63,7 @@ async def serve(
     """With no `address` there is no gateway. A pipeline that cannot start ends the server only if no other can."""
     index_by_name(plans)
     require_same_access(plans)
+    plans = await fitted(plans)
     stop = _stop_on_signals()
     async with contextlib.AsyncExitStack() as cleanup:
         listener = cleanup.enter_context(_listen(*address)) if address else None

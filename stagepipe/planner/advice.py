@@ -12,6 +12,8 @@ from stagepipe.planner.sizing import mean_seconds
 from stagepipe.planner.summary import Spread, Summary, summarise
 from stagepipe.planner.workload import Workload
 
+NO_FIT = "exceeds_memory"
+
 _SIMULATED_SPLITS = 3
 _BEYOND_NOISE = 1.02
 _WORTH_SPLITTING = 1.05
@@ -71,7 +73,7 @@ def advise(profile: Profile, workload: Workload, gpus: int, card_gb: float | Non
         key=lambda placement: (-placements.capacity(placement, seconds), len(placement)),
     )
     if not candidates and not fits(whole):
-        raise RequestError(_why_nothing_fits(profile, gpus, card_gb or 0))
+        raise RequestError(_why_nothing_fits(profile, gpus, card_gb or 0), code=NO_FIT)
     best = None
     for candidate in candidates[:_SIMULATED_SPLITS]:
         prediction = predict(profile, candidate, workload)
@@ -86,9 +88,9 @@ def _score(prediction: Prediction, workload: Workload) -> float:
 
 
 def _why_nothing_fits(profile: Profile, gpus: int, card_gb: float) -> str:
-    needs = {stage.name: stage.memory_gb for stage in profile.stages if stage.gpu and stage.memory_gb}
+    needs = {stage.name: stage.known_gb for stage in profile.stages if stage.known_gb}
     largest = max(needs, key=needs.__getitem__)
     if needs[largest] > card_gb:
-        return f"'{largest}' alone needs {needs[largest]:g} GB, and a card has {card_gb:g}"
+        return f"it does not fit: '{largest}' alone needs {needs[largest]:g} GB, and a card has {card_gb:g}"
     listed = ", ".join(f"{name} {gigabytes:g} GB" for name, gigabytes in needs.items())
     return f"the stages ({listed}) do not fit on {gpus} x {card_gb:g} GB; they need more cards or larger ones"

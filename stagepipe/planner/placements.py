@@ -62,7 +62,7 @@ def memory_gb(placement: Placement) -> float:
     for pool in placement:
         for card in pool.cards:
             if card is not None:
-                used[card] += sum(stage.memory_gb or 0.0 for stage in pool.stages if stage.gpu)
+                used[card] += sum(stage.known_gb for stage in pool.stages)
     return round(max(used.values(), default=0.0), 6)
 
 

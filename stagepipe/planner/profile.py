@@ -25,7 +25,13 @@ class StageProfile(Struct, frozen=True, kw_only=True):
     name: StageName
     gpu: bool = True
     memory_gb: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    weights_gb: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    """The least that it needs, where its peak is not known."""
     times: list[Timing]
+
+    @property
+    def known_gb(self) -> float:
+        return (self.memory_gb or self.weights_gb or 0.0) if self.gpu else 0.0
 
 
 class DefaultJob(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from stagepipe import schema
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol import support
@@ -74,6 +76,13 @@ class Admission:
         self.notices: list[str] = []
         self._note_limits(self.usual_job, defaults, "the defaults")
         self._check_adapters()
+
+    @property
+    def heaviest_usual_job(self) -> ResolvedRequest:
+        """The default job as a warm-up takes it: with few steps, and with an image if the model takes one."""
+        least, usual = minimal_request(self.rules), self.usual_job
+        kept = ("width", "height", "num_frames", "fps", "audio_length", "guidance_scale", "true_cfg_scale")
+        return replace(least, **{name: getattr(usual, name) for name in kept})
 
     def resolve(
         self, request: GenerationRequest, image_size: tuple[int, int] | None = None

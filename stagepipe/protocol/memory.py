@@ -1,51 +1,93 @@
-"""Holds a request to the memory of the cards that would run it."""
+"""What stages need of a GPU's memory, as plain data, and the check that holds a request to the cards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stagepipe.errors import RequestError
 from stagepipe.protocol.request import ResolvedRequest
-from stagepipe.protocol.rules import ModelRules, SizeRule
+from stagepipe.protocol.rules import ModelRules, PoolFacts, SizeRule
+
+
+class Measure(Struct, frozen=True):
+    """Options with which a stage needs less of a GPU's memory."""
+
+    description: str
+    options: dict[str, Any]
+    order: int | None = None
+    """`memory: auto` takes the lowest first. One with none changes the result, so it is only ever advised."""
+
+
+OFFLOAD_ENCODER = Measure("offload the text encoder", {"offload": True}, order=1)
+SWAP_EXPERTS = Measure("hold one expert at a time", {"swap_experts": True}, order=2)
+OFFLOAD_BLOCKS = Measure("offload the transformer's blocks", {"offload": True}, order=3)
+
+
+class Footprint(Struct, frozen=True):
+    weight_bytes: int
+    working: SizeRule | None
+    """The most that a job holds beside the weights, or None for a stage that cannot be traced."""
+
+
+class StageCount(Struct, frozen=True, kw_only=True):
+    uses: str
+    is_on_every_rank: bool
+    footprint: Footprint
+    measures: tuple[tuple[Measure, Footprint], ...] = ()
+    """Each with the footprint that it gives alone."""
+
+
+class PoolCount(Struct, frozen=True):
+    facts: PoolFacts
+    stages: tuple[StageCount, ...]
 
 
 class CardBudget(Struct, frozen=True, kw_only=True):
     name: str
-    capacity_bytes: int
-    needs: tuple[SizeRule, ...]
-    """Of each stage on the card. They add up, since the stages work on different jobs at the same time."""
+    capacity_bytes: int | None
+    resident_bytes: int
+    """What is there whatever the job's shape."""
+    workers: tuple[tuple[SizeRule, ...], ...]
+    """The working memory of each worker's stages. A worker runs one stage at a time, but workers run side by side."""
 
     def peak_bytes(self, job: ResolvedRequest) -> int:
-        return sum(need.bytes_of(job) for need in self.needs)
+        working = (max((stage.bytes_of(job) for stage in stages), default=0) for stages in self.workers)
+        return self.resident_bytes + sum(working)
 
     def holds(self, job: ResolvedRequest) -> bool:
-        return self.peak_bytes(job) <= self.capacity_bytes
+        return self.capacity_bytes is None or self.peak_bytes(job) <= self.capacity_bytes
 
 
 def check_fits(job: ResolvedRequest, rules: ModelRules, budgets: Sequence[CardBudget]) -> None:
-    full = next((budget for budget in budgets if not budget.holds(job)), None)
-    if full is None or not job.width:
-        return
+    if full := next((budget for budget in budgets if not budget.holds(job)), None):
+        largest = " or ".join(map(shape_of, largest_that_fit(job, rules, budgets)))
+        needs = f"{shape_of(job)} needs {gibibytes(full.peak_bytes(job))} of a GPU that has"
+        advice = f"the largest that fits is {largest}" if largest else "ask for a smaller size and fewer frames"
+        message = f"size: {needs} {gibibytes(full.capacity_bytes or 0)}; {advice}"
+        raise RequestError(message, param="size", code="exceeds_memory")
 
-    def first_that_fits(candidates: Sequence[ResolvedRequest]) -> ResolvedRequest | None:
-        return next((other for other in candidates if all(budget.holds(other) for budget in budgets)), None)
 
-    step, side = rules.frame_multiple, rules.side_multiple
+def largest_that_fit(job: ResolvedRequest, rules: ModelRules, budgets: Sequence[CardBudget]) -> list[ResolvedRequest]:
+    """The job at the largest size of its proportions that fits, and at the longest length that does."""
+
+    def first(jobs: Iterable[ResolvedRequest]) -> ResolvedRequest | None:
+        return next((other for other in jobs if all(budget.holds(other) for budget in budgets)), None)
+
+    side, step = rules.side_multiple, rules.frame_multiple
+    sizes = ((width, width * job.height // job.width // side * side) for width in range(job.width - side, 0, -side))
+    smaller = first(replace(job, width=width, height=height) for width, height in sizes if height)
     lengths = range(job.num_frames - step, rules.min_frames - 1, -step)
-    shorter = first_that_fits([replace(job, num_frames=frames) for frames in lengths])
-    sizes = [(width, width * job.height // job.width // side * side) for width in range(job.width - side, 0, -side)]
-    smaller = first_that_fits([replace(job, width=width, height=height) for width, height in sizes if height])
-    largest = " or ".join(shape_of(other) for other in (smaller, shorter) if other)
-    message = (
-        f"size: {shape_of(job)} needs {full.peak_bytes(job) / 2**30:.1f} GiB on a GPU that has "
-        f"{full.capacity_bytes / 2**30:.1f}; "
-        + (f"the largest that fits is {largest}" if largest else "ask for a smaller size and fewer frames")
-    )
-    raise RequestError(message, param="size", code="exceeds_memory")
+    shorter = first(replace(job, num_frames=frames) for frames in lengths)
+    return [other for other in (smaller, shorter) if other]
 
 
 def shape_of(job: ResolvedRequest) -> str:
     if not job.width:
         return f"{job.duration_s:g} seconds of sound"
     return f"{job.width}x{job.height}" + (f" with {job.num_frames} frames" if job.num_frames > 1 else "")
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB"

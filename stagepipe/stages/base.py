@@ -13,6 +13,7 @@ from stagepipe.media import uploads
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheRules
+from stagepipe.protocol.memory import Measure
 from stagepipe.protocol.request import LoraFile, ResolvedRequest
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.protocol.to_worker import DtypeName, Numerics
@@ -45,6 +46,11 @@ class StageContext:
     """Every adapter that the config lists."""
     merged_adapters: tuple[LoraFile, ...] = ()
     """Those that belong in the weights."""
+
+    @property
+    def is_counting(self) -> bool:
+        """The stage was built only for `trace`."""
+        return self.device.type == "meta"
 
 
 @dataclass
@@ -141,7 +147,17 @@ class Stage:
         """Called once."""
 
     def warm_up(self, job: Job) -> None:
-        """Touch every module, with two steps at most. `job` is a very small one."""
+        """Touch every module, with two steps at most. `job` is very small, but has the default shape on a GPU."""
+
+    def trace(self, job: Job) -> None:
+        """Take the steps that need the most memory, on the `meta` device, so that their peak can be counted.
+
+        If a stage has this method, its `load` is called on that device first, and may read only config files.
+        """
+        raise NotImplementedError
+
+    def memory_measures(self) -> tuple[Measure, ...]:
+        return ()
 
     def publish(self) -> dict[str, Any]:
         """Small plain data for the stages of other pools, asked for after the warm-up. It must not affect results."""

@@ -95,7 +95,9 @@ class Component:
         outside_blocks = by_block.pop("", 0)
         return outside_blocks + sum(size for _, size in by_block.most_common(2))  # One runs while the next arrives.
 
-    def load(self, without: Parts = (), prepare: Callable[[Any], None] | None = None) -> Any:
+    def load(
+        self, without: Parts = (), prepare: Callable[[Any], None] | None = None, stays_on_host: bool = False
+    ) -> Any:
         """Cast while loading, which keeps the modules that the library keeps in float32. `without` is dropped.
 
         `prepare` gets the model while it is on the host, and before offloading wraps its blocks.
@@ -113,7 +115,7 @@ class Component:
         if self._fp8:
             model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype)
         if not self._offload:
-            return model.to(self._context.device)
+            return model if stays_on_host else model.to(self._context.device)
         # Transformers keeps the blocks one level down.
         _offload_blocks(model if self._is_diffusers else model.get_encoder(), self._context.device)
         return model

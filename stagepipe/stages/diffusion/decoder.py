@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Media, OmniPayload
+from stagepipe.protocol.memory import Measure
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.schema import FieldError
 from stagepipe.stages import previews
@@ -32,7 +33,7 @@ class PictureDecoder(Stage):
 
     Options: ClassVar[type[Struct]] = DecoderOptions
     time_share = 0.1
-    recommended_dtype: ClassVar[torch.dtype] = torch.bfloat16
+    recommended_dtype = torch.bfloat16
 
     def __init__(self, context: StageContext, channels: int, spatial_ratio: int) -> None:
         super().__init__(context)
@@ -63,6 +64,13 @@ class PictureDecoder(Stage):
     def warm_up(self, job: Job) -> None:
         height, width = job.request.height // self._spatial_ratio, job.request.width // self._spatial_ratio
         self.frames(job, torch.zeros(1, self._channels, 1, height, width, device=self.context.device))
+
+    def trace(self, job: Job) -> None:
+        self.warm_up(job)
+
+    def memory_measures(self) -> tuple[Measure, ...]:
+        tile = max(_LARGEST_TILE // self._tile_unit, 1) * self._tile_unit
+        return (Measure("decode in tiles", {"vae_tile": tile}),)
 
     def publish(self) -> dict[str, Any]:
         def decode_stills(latents: torch.Tensor) -> torch.Tensor:

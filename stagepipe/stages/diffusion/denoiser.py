@@ -95,6 +95,9 @@ class Denoiser(Stage):
         for index in range(min(self.count_steps(job), 2)):
             self.advance(job, state, index)
 
+    def trace(self, job: Job) -> None:
+        self.advance(job, self.start(job, self.blank_input(job)), 0)
+
     def count_steps(self, job: Job) -> int:
         return job.request.num_inference_steps
 

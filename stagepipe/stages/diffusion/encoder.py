@@ -80,8 +80,12 @@ class TextModelEncoder(PromptEncoder):
         return self._component.weight_bytes(without=self.unused)
 
     def load(self) -> None:
-        self._tokenizer = load_tokenizer(self.context)
-        self._model = self._component.load(without=self.unused)
+        if not self.context.is_counting:
+            self._tokenizer = load_tokenizer(self.context)
+        self._model = self._component.load(without=self.unused, prepare=self.prepare)
+
+    def prepare(self, model: Any) -> None:
+        """Gets the model while it is on the host."""
 
 
 def embeddings_of(payload: OmniPayload) -> list[Any]:

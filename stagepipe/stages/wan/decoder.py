@@ -1,9 +1,11 @@
 """Latents to uint8 frames. Each step decodes one latent frame, so memory does not grow with the clip's length."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
+from msgspec import structs
 
 from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.rules import SizeRule
@@ -15,6 +17,11 @@ from stagepipe.stages.wan.family import read_family
 from stagepipe.stages.wan.state import refuse_half_denoised
 from stagepipe.stages.wan.vae import decode_by_frame
 
+_CHUNKS_TO_PEAK = 3
+"""The first chunk is a single frame, and the VAE's cache is full only after the second."""
+_CLIPS_WHILE_TILING = 4
+"""Diffusers holds the overlapping tiles, their blended rows, and the joined clip."""
+
 
 @dataclass
 class Decoding:
@@ -24,10 +31,11 @@ class Decoding:
 
 class WanDecoder(PictureDecoder):
     streams = True
-    recommended_dtype = torch.float32
 
     def __init__(self, context: StageContext) -> None:
         self._family = read_family(context.model)
+        is_fast_on_gpu = context.numerics == "fast" and context.device.type != "cpu"
+        self.recommended_dtype = torch.bfloat16 if is_fast_on_gpu else torch.float32
         super().__init__(context, self._family.channels, self._family.spatial_ratio)
 
     def output_size(self) -> SizeRule:
@@ -45,10 +53,21 @@ class WanDecoder(PictureDecoder):
                 parameter.data = parameter.data.clone()
 
     def warm_up(self, job: Job) -> None:
-        noise = torch.zeros(self._family.latent_shape(job.request), device=self.context.device)
-        state = self.start(job, OmniPayload(latent=noise))
-        for index in range(self.count_steps(job)):
-            self.step(job, state, index)
+        latents = torch.zeros(self._family.latent_shape(job.request), device=self.context.device)
+        chunks = self._chunks(job, latents)
+        for _ in islice(chunks, _CHUNKS_TO_PEAK):
+            pass
+
+    def trace(self, job: Job) -> None:
+        if not (tile := self._tile_for(job)):
+            self.warm_up(job)
+            return
+        # All the tiles would take minutes to trace, so one is decoded while the others' pixels are held.
+        request = job.request
+        clip = (3, request.num_frames, request.height, request.width)
+        held = torch.empty(_CLIPS_WHILE_TILING, *clip, dtype=self._vae.dtype, device=self.context.device)
+        self.warm_up(replace(job, request=structs.replace(request, width=tile, height=tile)))
+        del held
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         if self._vae.use_tiling:

@@ -6,11 +6,13 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Embed, OmniPayload
+from stagepipe.protocol.memory import OFFLOAD_BLOCKS, SWAP_EXPERTS, Measure
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages import step_cache
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.diffusion.solver import Noise
 from stagepipe.stages.lora import AdapterCache
+from stagepipe.stages.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family
@@ -40,7 +42,8 @@ class WanDenoiser(Stage):
             names = [self._only]
             self.time_share /= len(EXPERT_FOLDERS)
         loaded_adapters = AdapterCache(options.max_loaded_loras)
-        self._experts = {name: Expert(context, self._family, name, loaded_adapters) for name in names}
+        self._swapper = ModelSwapper(context.device) if options.swap_experts and len(names) > 1 else None
+        self._experts = {name: Expert(context, self._family, name, loaded_adapters, self._swapper) for name in names}
         self._previewer = Previewer(context)
         self._step_cache = cache = options.step_cache
         self._taylor = step_cache.Taylor(cache.interval) if cache and cache.interval else None
@@ -66,7 +69,11 @@ class WanDenoiser(Stage):
         return *super().identities(), *(each for held in self._experts.values() for each in held.adapters.identities())
 
     def weight_bytes(self) -> int:
-        return sum(expert.component.weight_bytes() for expert in self._experts.values())
+        sizes = [expert.component.weight_bytes() for expert in self._experts.values()]
+        return max(sizes) if self._swapper else sum(sizes)
+
+    def memory_measures(self) -> tuple[Measure, ...]:
+        return SWAP_EXPERTS, OFFLOAD_BLOCKS, Measure("store the transformer in fp8", {"fp8_weights": True})
 
     def load(self) -> None:
         for expert in self._experts.values():
@@ -77,6 +84,9 @@ class WanDenoiser(Stage):
         for index, name in zip(range(min(job.request.num_inference_steps, 2)), [*self._experts] * 2, strict=False):
             self._advance(job, state, index, self._experts[name])
             state.step_cache = state.step_cache.emptied()
+
+    def trace(self, job: Job) -> None:
+        self._advance(job, self._first_state(job, self._blank_input(job)), 0, next(iter(self._experts.values())))
 
     def count_steps(self, job: Job) -> int:
         return max(len(self._own_steps(job)), 1)  # A pool with none of its own takes one to pass the job on.

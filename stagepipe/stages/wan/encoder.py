@@ -1,8 +1,11 @@
 """A prompt and a reference image to what the denoiser is conditioned on."""
 
+from typing import Any
+
 import torch
 
 from stagepipe.payload.types import OmniPayload
+from stagepipe.protocol.memory import OFFLOAD_ENCODER, Measure
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion.encoder import TextModelEncoder, tokenize
@@ -10,6 +13,8 @@ from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS, read_family
 from stagepipe.stages.wan.image_encoder import ImageEncoder
 from stagepipe.stages.wan.options import EncoderOptions
+
+_WORD_TABLE = ("shared", "encoder.embed_tokens")
 
 
 class WanEncoder(TextModelEncoder):
@@ -32,12 +37,28 @@ class WanEncoder(TextModelEncoder):
         return *super().components(), *(self._images.components() if self._images else ())
 
     def weight_bytes(self) -> int:
-        return super().weight_bytes() + (self._images.weight_bytes() if self._images else 0)
+        text = self._component.weight_bytes(without=_WORD_TABLE if self.context.options.offload else ())
+        return text + (self._images.weight_bytes() if self._images else 0)
+
+    def prepare(self, model: Any) -> None:
+        """An offloaded encoder looks words up on the host. Their table is larger than five of its blocks."""
+        if self.context.options.offload:
+            self._word_table = model.get_input_embeddings()
+            model.shared = model.encoder.embed_tokens = None
 
     def load(self) -> None:
         super().load()
         if self._images:
             self._images.load()
+
+    def memory_measures(self) -> tuple[Measure, ...]:
+        return (OFFLOAD_ENCODER,)
+
+    def trace(self, job: Job) -> None:
+        ids = torch.ones(1, TEXT_TOKENS, dtype=torch.long, device=self.context.device)
+        self._hidden_states(ids, ids)
+        if self._images and (image := job.reference_image()):
+            self._images.latent(image, job.request)
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
         output = super().run(job, payload)
@@ -50,6 +71,13 @@ class WanEncoder(TextModelEncoder):
         # The mask keeps padding out of every real row, so leaving it off changes only the rounding.
         pad = self.context.numerics == "reference"
         tokens = tokenize(job, field, self._tokenizer, internals.clean_prompt(text), TEXT_TOKENS, pad)
+        return self._hidden_states(tokens.input_ids, tokens.attention_mask)[:, : int(tokens.attention_mask.sum())]
+
+    def _hidden_states(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         device = self.context.device
-        hidden: torch.Tensor = self._model(tokens.input_ids.to(device), tokens.attention_mask.to(device))[0]
-        return hidden[:, : int(tokens.attention_mask.sum())]
+        if self.context.options.offload:
+            words = {"inputs_embeds": self._word_table(ids).to(device)}
+        else:
+            words = {"input_ids": ids.to(device)}
+        hidden: torch.Tensor = self._model(**words, attention_mask=mask.to(device))[0]
+        return hidden

@@ -10,6 +10,7 @@ from stagepipe.stages import lora
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.compiled_blocks import CompiledBlocks
 from stagepipe.stages.components import Component, library
+from stagepipe.stages.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
 from stagepipe.stages.wan.lora_keys import LAYOUT
@@ -26,7 +27,14 @@ _UNUSABLE = (RuntimeError, ValueError, TypeError, AssertionError, ImportError, O
 class Expert:
     """A model with a single transformer has only the high-noise one."""
 
-    def __init__(self, context: StageContext, family: WanFamily, name: ExpertName, loaded: lora.AdapterCache) -> None:
+    def __init__(
+        self,
+        context: StageContext,
+        family: WanFamily,
+        name: ExpertName,
+        loaded: lora.AdapterCache,
+        swapper: ModelSwapper | None,
+    ) -> None:
         options: DenoiserOptions = context.options
         if (parallel := context.ranks.parallel).ranks > 1:
             heads = context.model.read_json(f"{EXPERT_FOLDERS[name]}/config.json").get("num_attention_heads", 40)
@@ -39,20 +47,23 @@ class Expert:
         self.adapters = lora.Adapters(context, self.component, LAYOUT, loaded, name, family.rules.experts)
         self._context = context
         self._family = family
+        self._swapper = swapper
         self._options = options
         self._is_fast = context.numerics == "fast"
         folds_by_default = context.device.type == "cpu" and options.backend_takes_a_bias
         self.folds = self._is_fast and (folds_by_default if options.fold_padding is None else options.fold_padding)
-        self._compiled_sizes = compiled_latent_sizes(options, family)
+        self._compiled_sizes = {} if context.is_counting else compiled_latent_sizes(options, family)
         self._compiled: CompiledBlocks | None = None
         cache = options.step_cache
         self._first_block_threshold = cache.threshold if cache else None
         self.caches_first_block = self._first_block_threshold is not None
 
     def load(self) -> None:
-        self.model = self.component.load(prepare=self._prepare)
+        self.model = self.component.load(prepare=self._prepare, stays_on_host=self._swapper is not None)
+        if self._swapper:
+            self._swapper.add(self.model)
         self.dtype: torch.dtype = self.model.dtype
-        if backend := self._options.attention_backend:
+        if (backend := self._options.attention_backend) and not self._context.is_counting:
             self._use_attention_backend(backend)
         for size, shape in self._compiled_sizes.items():
             self._compile_for(size, shape)

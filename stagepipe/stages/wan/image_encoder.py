@@ -32,7 +32,7 @@ class ImageEncoder:
 
         self._resizer = VideoProcessor(vae_scale_factor=self._family.spatial_ratio)
         self._scale = LatentScale(self._vae, torch.float32)
-        if self._clip_component:
+        if self._clip_component and not self._context.is_counting:
             self._clip = self._clip_component.load()
             folder = self._context.model.folder / "image_processor"
             try:

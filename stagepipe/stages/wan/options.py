@@ -33,6 +33,8 @@ class DenoiserOptions(Struct, frozen=True):
     attention_backend: str | None = None
     fp8_weights: bool = False
     offload: bool = False
+    swap_experts: bool = False
+    """Keep both experts on the host, and only the one at work on the GPU."""
 
     @property
     def backend_takes_a_bias(self) -> bool:
@@ -47,6 +49,8 @@ def refusal(key: str, problem: str) -> FieldError:
 def check_denoiser_options(options: DenoiserOptions, family: WanFamily) -> None:
     if options.expert and options.expert not in family.rules.experts:
         raise refusal("expert", "this model has one transformer, not two experts; leave it out")
+    if options.swap_experts and options.offload:
+        raise refusal("swap_experts", "cannot be used with offload, which already keeps both experts on the host")
     if options.compile and options.fp8_weights:
         raise refusal("compile", "cannot be used with fp8_weights, which replaces each layer's weights as it runs")
     if (backend := options.attention_backend) is not None:

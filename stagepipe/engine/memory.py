@@ -1,0 +1,55 @@
+"""Fits the pipelines onto this host's cards before any worker starts."""
+
+import asyncio
+import logging
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from stagepipe.config.fitting import Counts, fit_together, uses_known_cards
+from stagepipe.config.plan import Plan
+from stagepipe.errors import ConfigError
+from stagepipe.protocol.memory import PoolCount
+
+logger = logging.getLogger(__name__)
+
+
+async def fitted(plans: Sequence[Plan]) -> list[Plan]:
+    """The plans with the measures that they need. Raises ConfigError for one that cannot fit."""
+    on_cards = [plan for plan in plans if uses_known_cards(plan)]
+    if all(plan.config.memory == "manual" for plan in on_cards):
+        return list(plans)
+    logger.info("counting the GPU memory that the stages need")
+    counted = [(plan, counts) for plan in on_cards if (counts := await _count(plan))]
+    changed = {}
+    for fit in fit_together(counted):
+        if fit.plan.config.memory == "auto":
+            if not fit.fits:
+                raise ConfigError(f"{fit.refusal()}\nTo start all the same, add --set memory=manual")
+            changed[id(fit.plan)] = fit.fitted_plan()
+    return [changed.get(id(plan), plan) for plan in plans]
+
+
+async def _count(plan: Plan) -> Counts | None:
+    """A fault in the config or the model is left to the workers, which report it with its stage and line."""
+    with tempfile.TemporaryDirectory() as folder:
+        question, answer = Path(folder, "question"), Path(folder, "answer")
+        question.write_bytes(msgspec.msgpack.encode(([pool.settings for pool in plan.pools], plan.config.defaults)))
+        command = (sys.executable, "-P", "-m", "stagepipe.worker.counting", question, answer)
+        process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
+        try:
+            _, errors = await asyncio.wait_for(process.communicate(), plan.config.timeouts.load_s)
+        except TimeoutError:
+            errors = b"it took longer than timeouts.load_s"
+        finally:
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+        if process.returncode == 0:
+            return msgspec.msgpack.decode(answer.read_bytes(), type=dict[str, PoolCount])
+    reason = errors.decode(errors="replace").strip().rpartition("\n")[2]
+    logger.warning("the memory of %s was not counted, so no measures are taken: %s", plan.served_name, reason)
+    return None
