@@ -64,7 +64,7 @@ def run_for_config(
         except RequestError as error:
             if error.code != NO_FIT or (order := next(orders, None)) is None:
                 raise
-            fit.take(order, is_needed=True)
+            fit.take(order, everywhere=True)
     click.echo(f"Profile: {profile.source}")
     click.echo(f"GPUs: {gpus}" + (f" x {card_gb:g} GB" if card_gb else ""))
     rows = [(pool.name, len(pool.cards), _devices(pool), _figure(_gigabytes(pool))) for pool in advice.choice.placement]

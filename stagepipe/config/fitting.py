@@ -85,13 +85,13 @@ class Fit:
         stages = [stage for stage in self._stages if stage.pool is pool]
         return self._budget("", None, [(pool, stages)]).peak_bytes(self.job)
 
-    def take(self, order: int, is_needed: bool = False) -> None:
-        """Takes that measure in each stage that is on a card that is too full, or with `is_needed` in all."""
+    def take(self, order: int, everywhere: bool = False) -> None:
+        """Takes that measure in each stage that is on a card that is too full. It replaces the stage's last one."""
         for stage in self._stages if self.plan.config.memory == "auto" else ():
-            measure = next((measure for measure, _ in stage.count.measures if measure.order == order), None)
-            full = {budget.name for budget in self._overfull()}
-            if measure and (is_needed or not full.isdisjoint(_cards_of(stage.pool))):
-                stage.measure = measure
+            is_on_a_full_card = any(budget.name in _cards_of(stage.pool) for budget in self._overfull())
+            for measure, after in stage.count.measures if is_on_a_full_card or everywhere else ():
+                if measure.order == order and after.weight_bytes < stage.footprint.weight_bytes:
+                    stage.measure = measure
 
     @property
     def orders(self) -> list[int]:

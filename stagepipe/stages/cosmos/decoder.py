@@ -15,7 +15,7 @@ class CosmosDecoder(PictureDecoder):
 
     def __init__(self, context: StageContext) -> None:
         family = read_family(context.model)
-        super().__init__(context, family.channels, family.spatial_ratio)
+        super().__init__(context, family.channels, family.spatial_ratio, family.temporal_ratio)
 
     def load(self) -> None:
         super().load()

@@ -1,9 +1,10 @@
 """Latents to uint8 frames, in one call of the VAE."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Media, OmniPayload
@@ -19,6 +20,8 @@ from stagepipe.stages.diffusion.pixels import checked_frames
 VaeDtype = Literal["float32", "bfloat16", "float16"]
 
 _LARGEST_TILE = 256
+_COPIES_WHILE_TILING = 4
+"""Diffusers holds the overlapping tiles, their blended rows, and the joined result."""
 _CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
 
 
@@ -35,10 +38,10 @@ class PictureDecoder(Stage):
     time_share = 0.1
     recommended_dtype = torch.bfloat16
 
-    def __init__(self, context: StageContext, channels: int, spatial_ratio: int) -> None:
+    def __init__(self, context: StageContext, channels: int, spatial_ratio: int, temporal_ratio: int = 1) -> None:
         super().__init__(context)
         self._component = Component(context, "vae", self.recommended_dtype, dtype=context.options.vae_dtype)
-        self._channels, self._spatial_ratio = channels, spatial_ratio
+        self._channels, self._spatial_ratio, self._temporal_ratio = channels, spatial_ratio, temporal_ratio
         self._tile: int | None = context.options.vae_tile
         self._tile_unit = 4 * spatial_ratio  # Tiles overlap by a quarter, in whole latent pixels.
         if self._tile and self._tile % self._tile_unit:
@@ -62,11 +65,15 @@ class PictureDecoder(Stage):
         self._vae = self._component.load(without="encoder")
 
     def warm_up(self, job: Job) -> None:
-        height, width = job.request.height // self._spatial_ratio, job.request.width // self._spatial_ratio
-        self.frames(job, torch.zeros(1, self._channels, 1, height, width, device=self.context.device))
+        self.frames(job, self._blank_latents(job))
 
     def trace(self, job: Job) -> None:
-        self.warm_up(job)
+        """All of a tiled decode would take minutes to trace, so one tile is decoded while the others are held."""
+        request, tile = job.request, self._tile_for(job)
+        copies = (_COPIES_WHILE_TILING if tile else 0, 3, request.num_frames, request.height, request.width)
+        held = torch.empty(copies, dtype=self._vae.dtype, device=self.context.device)
+        self.warm_up(replace(job, request=structs.replace(request, width=tile, height=tile)) if tile else job)
+        del held
 
     def memory_measures(self) -> tuple[Measure, ...]:
         tile = max(_LARGEST_TILE // self._tile_unit, 1) * self._tile_unit
@@ -98,6 +105,11 @@ class PictureDecoder(Stage):
         if warning not in job.warnings:
             job.warnings.append(warning)
         return pixels.cpu()
+
+    def _blank_latents(self, job: Job) -> torch.Tensor:
+        request, ratio = job.request, self._spatial_ratio
+        shape = (request.num_frames - 1) // self._temporal_ratio + 1, request.height // ratio, request.width // ratio
+        return torch.zeros(1, self._channels, *shape, device=self.context.device)
 
     def _tile_for(self, job: Job) -> int | None:
         side = max(job.request.width, job.request.height)

@@ -19,7 +19,7 @@ class Ltx2Decoder(PictureDecoder):
 
     def __init__(self, context: StageContext) -> None:
         self._family = read_family(context.model)
-        super().__init__(context, self._family.channels, self._family.spatial_ratio)
+        super().__init__(context, self._family.channels, self._family.spatial_ratio, self._family.temporal_ratio)
         self._audio_component = Component(context, "audio_vae", torch.float32)
         self._vocoder_component = Ltx2Component(context, "vocoder", torch.float32)
         self._sample_rate: int = self._vocoder_component.config.get("output_sampling_rate", 24000)

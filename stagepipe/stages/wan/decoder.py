@@ -1,11 +1,10 @@
 """Latents to uint8 frames. Each step decodes one latent frame, so memory does not grow with the clip's length."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 import torch
-from msgspec import structs
 
 from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.rules import SizeRule
@@ -19,8 +18,6 @@ from stagepipe.stages.wan.vae import decode_by_frame
 
 _CHUNKS_TO_PEAK = 3
 """The first chunk is a single frame, and the VAE's cache is full only after the second."""
-_CLIPS_WHILE_TILING = 4
-"""Diffusers holds the overlapping tiles, their blended rows, and the joined clip."""
 
 
 @dataclass
@@ -36,7 +33,7 @@ class WanDecoder(PictureDecoder):
         self._family = read_family(context.model)
         is_fast_on_gpu = context.numerics == "fast" and context.device.type != "cpu"
         self.recommended_dtype = torch.bfloat16 if is_fast_on_gpu else torch.float32
-        super().__init__(context, self._family.channels, self._family.spatial_ratio)
+        super().__init__(context, self._family.channels, self._family.spatial_ratio, self._family.temporal_ratio)
 
     def output_size(self) -> SizeRule:
         return SizeRule(per_pixel=3 * self._family.temporal_ratio)
@@ -53,21 +50,8 @@ class WanDecoder(PictureDecoder):
                 parameter.data = parameter.data.clone()
 
     def warm_up(self, job: Job) -> None:
-        latents = torch.zeros(self._family.latent_shape(job.request), device=self.context.device)
-        chunks = self._chunks(job, latents)
-        for _ in islice(chunks, _CHUNKS_TO_PEAK):
+        for _ in islice(self._chunks(job, self._blank_latents(job)), _CHUNKS_TO_PEAK):
             pass
-
-    def trace(self, job: Job) -> None:
-        if not (tile := self._tile_for(job)):
-            self.warm_up(job)
-            return
-        # All the tiles would take minutes to trace, so one is decoded while the others' pixels are held.
-        request = job.request
-        clip = (3, request.num_frames, request.height, request.width)
-        held = torch.empty(_CLIPS_WHILE_TILING, *clip, dtype=self._vae.dtype, device=self.context.device)
-        self.warm_up(replace(job, request=structs.replace(request, width=tile, height=tile)))
-        del held
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         if self._vae.use_tiling:
