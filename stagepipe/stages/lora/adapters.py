@@ -134,12 +134,15 @@ class Adapters:
 
 
 def _fetch(name: str) -> Path:
-    from stagepipe.config.hub import hub_file  # Slow to import, and a local file has no use for it.
+    from stagepipe.config.hub import FetchError, hub_file  # Slow to import, and a local file has no use for it.
 
     folder, _, file = name.rpartition("/")
-    if file == files.PEFT_WEIGHTS:
-        hub_file(f"{folder}/{files.PEFT_CONFIG}")
-    return hub_file(name)
+    try:
+        if file == files.PEFT_WEIGHTS:
+            hub_file(f"{folder}/{files.PEFT_CONFIG}")
+        return hub_file(name)
+    except FetchError as error:
+        raise StartupError(error.reason) from None  # Its advice is for the model, and would not help here.
 
 
 def _digest(path: Path) -> str:
