@@ -39,6 +39,7 @@ class Family:
             self.stock = lambda: stock(**self.case)
         else:
             model, self.case = tiny(factory, name), CASE | {"num_frames": 1, "guidance_scale": 1.0}
+            self.case["prompt"] = "The quick brown fox jumps over 12 lazy dogs! " * 10  # Padding would dull attention.
             if name == "wan_i2v":
                 self.case |= {"size": "64x32", "image": save_picture(self.folder / "first.png")}
             self.ours, stock = Ours(model, numerics="fast", **folders), Stock(model)
@@ -173,7 +174,7 @@ def test_a_folder_that_peft_saved_has_its_own_strength(wan, tmp_path, settings):
 
 
 def test_a_peft_config_among_several_adapters_is_not_theirs(wan):
-    draft = Draft().pair("blocks.0.attn1.to_v", "blocks.0.attn1.to_v", SQUARE)
+    draft = Draft().pair("proj_out", "proj_out", (16, 32))
     path, _ = (draft.save(wan.folder / f"several/{name}.safetensors") for name in ("a", "adapter_model"))
     path.with_name("adapter_config.json").write_text('{"lora_alpha": 1}')
     assert wan.check(draft, path) == []

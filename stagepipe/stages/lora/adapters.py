@@ -137,12 +137,17 @@ def _fetch(name: str) -> Path:
     from stagepipe.config.hub import FetchError, hub_file  # Slow to import, and a local file has no use for it.
 
     folder, _, file = name.rpartition("/")
+    path = None
     try:
+        path = hub_file(name)
         if file == files.PEFT_WEIGHTS:
             hub_file(f"{folder}/{files.PEFT_CONFIG}")
-        return hub_file(name)
     except FetchError as error:
         raise StartupError(error.reason) from None  # Its advice is for the model, and would not help here.
+    except StartupError:
+        if path is None:  # Only the config may be missing: people often upload the weights alone.
+            raise
+    return path
 
 
 def _digest(path: Path) -> str:
