@@ -43,9 +43,10 @@ def load_plans(
     if len(listen) > len(configs):
         raise ConfigError(f"--listen is given {len(listen)} times; give it at most once for each config")
     own: list[list[str]] = [[] for _ in configs]
+    names = [(config, Path(config).stem, Path(config).name) for config in configs]
     for override in overrides:
         prefix, _, rest = override.partition(":")
-        meant = [index for index, config in enumerate(configs) if rest and prefix in (config, Path(config).stem)]
+        meant = [index for index, its_names in enumerate(names) if rest and prefix in its_names]
         for index in meant or range(len(configs)):
             own[index].append(rest if meant else override)
     for settings, address in zip(own, listen, strict=False):
@@ -67,7 +68,7 @@ def run(plans: Sequence[Plan], host: str, port: int, state_dir: Path | None, log
         await stop.wait()
 
     home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "stagepipe"
-    folders = apart(plans, [state_dir or home / f"{plan.document.path.stem}-{port}" for plan in plans])
+    folders = apart(plans, [state_dir or home / f"{plan.name}-{port}" for plan in plans])
     uvloop.run(serve(plans, folders, (host, port), LogSettings(log_level, log_format), announce))
 
 

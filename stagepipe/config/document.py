@@ -4,6 +4,7 @@ Scalars stay text until the schema says what they should be, which avoids YAML 1
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,14 @@ _MAX_DEPTH = 32
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, data: dict[str, Any] | None = None) -> None:
+        """With `data`, nothing is read: the document stands for the model that `path` names."""
         self.path = path
-        self._origins: dict[KeyPath, str] = {(): f"{path}:1"}
+        self.is_file = data is None
+        self._origins: dict[KeyPath, str] = {(): f"{path}:1" if self.is_file else str(path)}
         self.data: dict[str, Any] = {}
-        data = self._parse(read_text(path), (), None)
+        if self.is_file:
+            data = self._parse(read_text(path), (), None)
         if not isinstance(data, dict):
             raise self.error((), "expected a mapping with a 'stages' list; `stagepipe init` writes one")
         self.data = data
@@ -61,9 +65,9 @@ class Document:
     def find(self, name: str, key: KeyPath) -> Path | None:
         """A relative path in the file is looked for beside it first; one from a flag, only in the current folder."""
         bases = [self.path.parent, Path()] if self._origin_of(key).startswith(f"{self.path}:") else [Path()]
-        found = (base / expand(name) for base in bases)
+        found = filter(os.path.exists, (base / expand(name) for base in bases))
         # Only folders are resolved: a file in the hub's cache is a link to a blob that has lost its extension.
-        return next((path.resolve() if path.is_dir() else path.absolute() for path in found if path.exists()), None)
+        return next((path.resolve() if path.is_dir() else path.absolute() for path in found), None)
 
     def locate(self, name: str, key: KeyPath) -> Path:
         if (path := self.find(name, key)) is None:

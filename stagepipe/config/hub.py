@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import (
+from huggingface_hub.utils import (  # type: ignore[attr-defined]  # Its __all__ is computed.
     build_hf_headers,
     filter_repo_objects,
     hf_raise_for_status,
@@ -117,6 +117,10 @@ class HubRepository:
         self._revision = Path(folder).name
         Path(folder).mkdir(parents=True, exist_ok=True)  # Without it, a snapshot of no files is unknown offline.
         return Path(folder)
+
+    def identity(self, patterns: Sequence[str]) -> str:
+        """Of the files that match, in the commit of the first download."""
+        return identity_of(self._repository, str(self._revision), patterns)
 
     def _look_up(self) -> FetchError | None:
         """The library's own look-up has no retries and no time limit, and would hang where packets are dropped."""

@@ -1,20 +1,23 @@
 """Compiles a config into what the engine runs."""
 
+import hashlib
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from stagepipe import schema
-from stagepipe.config import cluster, devices
+from stagepipe.config import cluster, devices, models
 from stagepipe.config.document import Document
-from stagepipe.config.keys import Config, StageConfig
+from stagepipe.config.keys import Config, StageConfig, Text
 from stagepipe.config.loras import LoraCatalogue
-from stagepipe.config.presets import DEMO_MODEL, find_config
-from stagepipe.errors import ConfigError
+from stagepipe.config.presets import config_named, find_config, presets
+from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
@@ -66,7 +69,18 @@ class Plan:
     budgets: tuple[CardBudget, ...] = ()
     """Of the cards in use, once the stages' memory has been counted."""
 
+    @property
+    def name(self) -> str:
+        """For file names: the config's, or one that no other model has if the plan was made from a model alone."""
+        if self.document.is_file:
+            return self.document.path.stem
+        model = str(self.pools[0].settings.model)
+        if Path(model).is_absolute():
+            return f"{Path(model).name}-{hashlib.sha256(os.fsencode(model)).hexdigest()[:8]}"
+        return model.replace("/", "--")
+
     def admission(self, facts: Mapping[str, PoolFacts]) -> Admission:
+        self._check_weights_are_used(facts)
         in_order = {pool.name: facts[pool.name] for pool in self.pools}
         config, loras = self.config, self.loras
         return Admission(in_order, config.defaults, config.limits, loras.find, loras.defaults_of, self.budgets)
@@ -75,6 +89,20 @@ class Plan:
         index = [known.name for known in self.pools].index(pool)
         return self.document.error(("stages", index, *key), problem)
 
+    def _check_weights_are_used(self, facts: Mapping[str, PoolFacts]) -> None:
+        """The identity of a file that stands in for a component begins with the component's name."""
+        used = {identity.partition("=")[0] for pool in facts.values() for identity in pool.weights}
+        for component in sorted(self.config.weights.keys() - used):
+            raise StartupError(
+                f"weights.{component}: no stage of this pipeline loads such a component; "
+                "the names are those in the model's model_index.json, such as transformer, text_encoder and vae"
+            )
+
+
+class _WhichModel(Struct):
+    model: Text
+    revision: Text | None = None
+
 
 def load_plan(
     name: str,
@@ -82,8 +110,20 @@ def load_plan(
     overrides: Iterable[str] | Mapping[str, object] = (),
     cards: Sequence[devices.Card] | None = None,
 ) -> Plan:
-    """`name` is a file or a preset. `overrides` are `--set` assignments, or values by dotted key."""
-    document = Document(find_config(name))
+    """`name` is a file, a preset or a model. `overrides` are `--set` assignments, or values by dotted key."""
+    overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
+    if models.is_weights_file(name):
+        raise ConfigError(f"{name} is {models.ONE_FILE}")
+    is_model = config_named(name) is None and models.may_be_model(name)
+    document = _document_for_model(name, model, overrides) if is_model else Document(find_config(name))
+    _override(document, model, overrides)
+    try:
+        return _compile(schema.parse(Config, document.data), document, cards)
+    except schema.FieldError as error:
+        raise document.error(error.path, error.problem) from None
+
+
+def _override(document: Document, model: str | None, overrides: Iterable[str] | Mapping[str, object]) -> None:
     if model is not None and model != document.data.get("model"):
         document.set("model", model, "--model")
         document.set("revision", None, "--model")  # It named a commit of the other model.
@@ -92,10 +132,24 @@ def load_plan(
             document.set(key, overrides[key], f"override {key}")
         else:
             document.set_text(key)
+
+
+def _document_for_model(name: str, model: str | None, overrides: Iterable[str] | Mapping[str, object]) -> Document:
+    """The stages and limits of the family's preset. Its other keys are about the preset's own checkpoint."""
+    keys = [key for key in overrides if key.partition("=")[0].strip() in ("model", "revision")]
+    wanted = Document(Path(name), {"model": name})
+    _override(wanted, model, {key: overrides[key] for key in keys} if isinstance(overrides, Mapping) else keys)
     try:
-        return _compile(schema.parse(Config, document.data), document, cards)
+        which = schema.parse(_WhichModel, wanted.data)
+        preset = models.preset_for(str(models.locate_model(which.model, wanted, which.revision)), which.revision)
     except schema.FieldError as error:
-        raise document.error(error.path, error.problem) from None
+        raise wanted.error(error.path, error.problem) from None
+    except StartupError as error:
+        from stagepipe.config.hub import ModelUnavailableError
+
+        raise error if isinstance(error, ModelUnavailableError) else ConfigError(str(error)) from None
+    shared = {key: value for key, value in Document(presets()[preset]).data.items() if key in ("stages", "limits")}
+    return Document(Path(name), {"model": name, **shared})
 
 
 def _compile(config: Config, document: Document, cards: Sequence[devices.Card] | None) -> Plan:
@@ -111,9 +165,11 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Card] |
         cards = [] if config.launcher == "ray" else devices.visible_cards()
     placement, notices = place(stages, cards)
     is_local = config.launcher == "local" and any(placement)
-    model = _locate_model(config.model, document)
+    model = models.locate_model(config.model, document, config.revision)
+    weights = models.locate_weights(config.weights, document)
     loras = LoraCatalogue(config.lora, document)
-    import_paths = (document.path.resolve().parent, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
+    beside = document.path.resolve().parent if document.is_file else Path.cwd()
+    import_paths = (beside, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
 
     pools = []
     for index, stage in enumerate(stages):
@@ -129,6 +185,7 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Card] |
             max_batch=stage.max_batch,
             model=model,
             revision=config.revision,
+            weights=weights,
             numerics=config.numerics,
             limits=config.limits,
             import_paths=tuple(dict.fromkeys(map(str, import_paths))),
@@ -144,7 +201,8 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Card] |
         scheduling = stage.credits, stage.routing, stage.autoscale
         pools.append(Pool(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
     is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
-    public_name = Path(str(model)).name if is_own_folder else config.model  # Clients are not told the server's paths.
+    # Clients are not told the server's paths.
+    public_name = Path(str(model)).name if is_own_folder else config.model and os.path.expandvars(config.model)
     served_name = config.served_name or public_name or document.path.stem
     return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices * is_local), loras, listen)
 
@@ -152,19 +210,6 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Card] |
 def max_waiting_outputs(credits: int) -> int:
     """One output for each job that a worker holds, and as many again that wait for a consumer."""
     return 2 * credits
-
-
-def _locate_model(model: str | None, document: Document) -> str | None:
-    """An absolute path for a folder; a hub id stays as it is."""
-    if model is None:
-        return None
-    if model == "demo":
-        return str(DEMO_MODEL)
-    if (folder := document.find(model, ("model",))) and folder.is_dir():
-        return str(folder)
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise schema.FieldError(("model",), f"there is no folder {model}")
-    return model
 
 
 def place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tuple[list[list[str]], list[str]]:

@@ -18,14 +18,18 @@ def presets() -> dict[str, Path]:
 
 
 def expand(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    # Path.expanduser raises for an unknown user.
+    return Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111
 
 
 def find_config(name: str) -> Path:
+    if (path := config_named(name)) is None:
+        raise ConfigError(f"{name}: no such file or preset; {schema.suggest(expand(name).stem, presets())}")
+    return path
+
+
+def config_named(name: str) -> Path | None:
     path = expand(name)
     if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 - Path.exists raises on a name that is too long
         return path
-    known = presets()
-    if name in known:
-        return known[name]
-    raise ConfigError(f"{name}: no such file or preset; {schema.suggest(path.stem, known)}")
+    return presets().get(name)

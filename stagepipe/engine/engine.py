@@ -173,7 +173,7 @@ class Engine:
 
     def _carry_on_stored_jobs(self, model: ServedModel) -> None:
         for job in [job for job in self.live.by_id.values() if not job.ending]:
-            if job.record.weights == model.weights:
+            if model.has_weights(job.record.weights):
                 logger.info("carrying on from the last run", extra={"job": job.record.id})
                 self.live.schedule(job, model)
             else:

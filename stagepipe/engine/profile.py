@@ -89,6 +89,8 @@ def _portable_config(plan: Plan) -> dict[str, Any]:
     data = copy.deepcopy(plan.document.data)
     if plan.config.model not in (None, "demo"):
         data["model"] = plan.pools[0].settings.model
+    if data.get("weights"):
+        data["weights"] = dict(plan.pools[0].settings.weights)
     if data.get("lora"):
         data["lora"] = absolute(data["lora"], ("lora",))
     for name in ("api_key_file", "admin_key_file"):

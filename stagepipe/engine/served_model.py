@@ -3,7 +3,9 @@
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,9 +16,16 @@ from stagepipe.protocol.caching import CacheUse, uses_of
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import PoolFacts
 
+_ON_HUB = re.compile(r"(?P<repository>[^@#]+)@(?P<commit>[0-9a-f]{40})#(?P<patterns>[^#]+)#(?P<digest>[0-9a-f]+)")
+"""An identity that `config.hub.identity_of` made."""
+
 
 class ServedModel:
-    """`weights` and `fingerprint` are stored. Changing how they are made would fail or recompute users' jobs."""
+    """`weights` and `fingerprint` are stored. Changing how they are made would fail or recompute users' jobs.
+
+    `weights` decides whether a job goes on, and depends only on the files' contents. `fingerprint` decides whether
+    its checkpoint is used, and also depends on a hub model's commit.
+    """
 
     def __init__(self, plan: Plan, facts: Mapping[str, PoolFacts]) -> None:
         config = plan.config
@@ -27,12 +36,13 @@ class ServedModel:
         # On a GPU only the default shape shows that a job fits, and builds the kernels' plans for it.
         usual = self.warm_up if self.admission.notices else self.admission.heaviest_usual_job
         self._gpu_warm_up = replace(usual, **every_pool)
-        identities = sorted({identity for pool in facts.values() for identity in pool.weights})
-        self.weights = _digest(identities or [config.model, config.revision])
+        self._identities = {identity for pool in facts.values() for identity in pool.weights}
+        self._name = [config.model, config.revision]
+        self.weights = self._digest_with(r"\g<repository>#\g<patterns>#\g<digest>")
         pools = [pool.settings for pool in plan.pools]
         settings = [[p.name, p.uses, p.options, p.dtype, p.threads, p.device == "cpu"] for p in pools]
         settings += [[p.name, p.parallel.guidance, p.parallel.ulysses] for p in pools if p.ranks > 1]
-        self.fingerprint = _digest([self.weights, config.numerics, settings])
+        self.fingerprint = _digest([self._digest_with(r"\g<repository>@\g<commit>"), config.numerics, settings])
         self._cache_rules = {name: pool.cache for name, pool in facts.items() if pool.cache and config.cache.max_bytes}
         self._step_s = config.timeouts.step_s
         shares = [pool.time_share for pool in self.facts.values()]
@@ -44,6 +54,35 @@ class ServedModel:
 
     def warm_up_on(self, device: str) -> ResolvedRequest:
         return self.warm_up if device == "cpu" else self._gpu_warm_up
+
+    def has_weights(self, stored: str) -> bool:
+        """Whether a job that was stored with this digest was accepted for the same weights."""
+        return stored == self.weights or stored in self._digests_by_commit
+
+    @cached_property
+    def _digests_by_commit(self) -> set[str]:
+        """Older jobs know a hub model by its commit, which may be any cached one that has the same files."""
+        parts = [found for identity in self._identities if (found := _ON_HUB.fullmatch(identity))]
+        if not parts:
+            return set()
+        from stagepipe.config import hub  # Slow to import, and a folder has no use for it.
+
+        def is_same_in(commit: str, part: re.Match[str]) -> bool:
+            there = hub.identity_of(part["repository"], commit, part["patterns"].split(","))
+            return commit == part["commit"] or there.endswith(f"#{part['digest']}")
+
+        choices = []
+        for repository, current in {(part["repository"], part["commit"]) for part in parts}:
+            own = [part for part in parts if part["repository"] == repository]
+            commits = {current, *hub.cached_commits(repository)}
+            choices.append([f"{repository}@{one}" for one in commits if all(is_same_in(one, part) for part in own)])
+        others = self._identities - {part.string for part in parts}
+        return {_digest(sorted({*others, *chosen})) for chosen in itertools.product(*choices)}
+
+    def _digest_with(self, template: str) -> str:
+        """Of all the identities, with each one from the hub cut down to `template`."""
+        names = {found.expand(template) if (found := _ON_HUB.fullmatch(name)) else name for name in self._identities}
+        return _digest(sorted(names) or self._name)
 
     def progress(self, pool: str, fraction: float) -> int:
         """Out of 100, which only a finished job reaches."""

@@ -7,12 +7,11 @@ import importlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from stagepipe import logs
@@ -20,6 +19,10 @@ from stagepipe.errors import StartupError
 from stagepipe.protocol.to_worker import DtypeName
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import StageContext
+from stagepipe.stages.loading import weight_files
+from stagepipe.stages.loading.key_names import refuse_extra_keys
+from stagepipe.stages.loading.matching import SCALE_SUFFIXES, MatchedWeights
+from stagepipe.stages.loading.quantized import QuantizedLayer
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +77,7 @@ class Component:
     def config(self) -> dict[str, Any]:
         return self._context.model.read_json(f"{self._name}/config.json")
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         if self._dtype_name != "auto":
             named: torch.dtype = getattr(torch, self._dtype_name)
@@ -87,11 +90,9 @@ class Component:
     def weight_bytes(self, without: Parts = ()) -> int:
         """The most that is on the device at once."""
         by_block: Counter[str] = Counter()
-        dropped = tuple(f"{part}." for part in _each(without))
-        for name, count in self._parameter_counts.items():
-            if not name.startswith(dropped):
-                block = _BLOCK.match(name) if self._offload else None
-                by_block[block[0] if block else ""] += count * self._itemsize(name)
+        for name, size in self._resident_bytes(without).items():
+            block = _BLOCK.match(name) if self._offload else None
+            by_block[block[0] if block else ""] += size
         outside_blocks = by_block.pop("", 0)
         return outside_blocks + sum(size for _, size in by_block.most_common(2))  # One runs while the next arrives.
 
@@ -103,7 +104,7 @@ class Component:
         `prepare` gets the model while it is on the host, and before offloading wraps its blocks.
         """
         is_counted = self._context.device.type == "meta"
-        model = self._without_values() if is_counted else self._read()
+        model = self._without_values(without) if is_counted else self._read(without)
         for part in _each(without):
             parent, _, name = part.rpartition(".")
             setattr(model.get_submodule(parent), name, None)
@@ -113,18 +114,25 @@ class Component:
         if is_counted:
             return model
         if self._fp8:
-            model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype)
+            model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype, skip_modules_classes=(QuantizedLayer,))
         if not self._offload:
             return model if stays_on_host else model.to(self._context.device)
         # Transformers keeps the blocks one level down.
         _offload_blocks(model if self._is_diffusers else model.get_encoder(), self._context.device)
         return model
 
-    def _read(self) -> Any:
-        folder = self._context.model.folder / self._name
-        _check_weight_files(folder)
+    def _read(self, without: Parts) -> Any:
         if self._context.device.type == "cpu" and self.dtype == torch.bfloat16 and not cpu_has_bfloat16():
             logger.warning("this CPU emulates bfloat16: '%s' would be several times as fast in float32", self._name)
+        if weights := self._matched_weights():
+            from accelerate import init_empty_weights
+
+            # Buffers that no file holds, such as rotary tables, are made for real.
+            with init_empty_weights(include_buffers=False), _default_dtype(self.dtype):
+                model = self._construct()
+            weights.fill(model, self._dtype_of, _starts(without), values=True)
+            return model
+        folder = self._context.model.folder / self._name
         try:
             model, report = self._class.from_pretrained(
                 folder, dtype=self.dtype, use_safetensors=True, local_files_only=True, output_loading_info=True
@@ -134,36 +142,66 @@ class Component:
         unloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
         if missing := sorted({*report["missing_keys"], *unloaded}):
             raise StartupError(f"{folder} is missing {len(missing)} weights, among them {', '.join(missing[:3])}")
+        refuse_extra_keys(report["unexpected_keys"], model, folder)
         return model
 
-    def _without_values(self) -> Any:
-        """The model on the meta device, in the dtypes that loading gives it. It reads only config files."""
+    def _matched_weights(self, may_be_absent: bool = False) -> MatchedWeights | None:
+        """None for a folder that the library reads well by itself. It would drop fp8's scales, and expand fp8."""
+        if file := self._context.model.weights_file(self._name):
+            return MatchedWeights(self._skeleton(), weight_files.tensors_in(file), file)
+        folder = self._context.model.folder / self._name
+        try:
+            files = weight_files.files_in(folder)
+            tensors = weight_files.tensors_in(*files)
+        except StartupError:
+            if may_be_absent:
+                return None
+            raise
+        is_fp8 = any(one.dtype in weight_files.FP8 or key.endswith(SCALE_SUFFIXES) for key, one in tensors.items())
+        if self.config.get("quantization_config") or (weight_files.has_usual_names(files) and not is_fp8):
+            return None
+        return MatchedWeights(self._skeleton(), tensors, folder)
+
+    def _without_values(self, without: Parts) -> Any:
+        """The model on the meta device, in the dtypes that loading gives it. It reads only configs and headers."""
         model = self._skeleton()
         for name, parameter in model.named_parameters():
-            parameter.data = parameter.data.to(torch.float32 if self._stays_float32(name) else self.dtype)
+            parameter.data = parameter.data.to(self._dtype_of(name))
+        if weights := self._matched_weights(may_be_absent=True):
+            weights.fill(model, self._dtype_of, _starts(without), values=False)
         return model
 
     def _skeleton(self) -> Any:
-        cls = self._class
         with torch.device("meta"):
-            return cls.from_config(self.config) if self._is_diffusers else cls(cls.config_class(**self.config))
+            return self._construct()
+
+    def _construct(self) -> Any:
+        cls = self._class
+        return cls.from_config(self.config) if self._is_diffusers else cls(cls.config_class(**self.config))
+
+    def _dtype_of(self, parameter: str) -> torch.dtype:
+        return torch.float32 if self._stays_float32(parameter) else self.dtype
 
     def _stays_float32(self, parameter: str) -> bool:
-        kept = self._class._keep_in_fp32_modules if self._is_diffusers else None
+        """Transformers keeps its listed modules in float32 only to save them from float16's overflow."""
+        kept = self._class._keep_in_fp32_modules if self._is_diffusers or self.dtype == torch.float16 else None
         return not set(kept or ()).isdisjoint(parameter.split("."))
 
-    def _itemsize(self, parameter: str) -> int:
-        if not self._is_diffusers:
-            return self._loaded_itemsize
-        if self._stays_float32(parameter):
-            return 4
-        # Diffusers casts the layers of the blocks, and leaves the norms.
-        is_cast = self._fp8 and parameter.split(".")[0].endswith("blocks") and "norm" not in parameter
-        return 1 if is_cast else self._loaded_itemsize
+    def _resident_bytes(self, without: Parts) -> dict[str, int]:
+        model, sizes = self._without_values(without), {}
+        for name, parameter in model.named_parameters():
+            layer = model.get_submodule(name.rpartition(".")[0])
+            if isinstance(layer, QuantizedLayer):
+                scale = layer.weight_scale if parameter is layer.weight else None
+                sizes[name] = parameter.nbytes + (0 if scale is None else scale.nbytes)
+            else:
+                sizes[name] = parameter.numel() if self._is_cast_to_fp8(name) else parameter.nbytes
+        return {name: size for name, size in sizes.items() if not name.startswith(_starts(without))}
 
-    @cached_property
-    def _loaded_itemsize(self) -> int:
-        return self.dtype.itemsize
+    def _is_cast_to_fp8(self, parameter: str) -> bool:
+        """Diffusers casts the layers of the blocks, and leaves the norms."""
+        is_in_block = parameter.split(".")[0].endswith("blocks") and "norm" not in parameter
+        return self._fp8 and is_in_block and not self._stays_float32(parameter)
 
     @cached_property
     def _class(self) -> Any:
@@ -182,6 +220,21 @@ def _each(parts: Parts) -> tuple[str, ...]:
     return (parts,) if isinstance(parts, str) else parts
 
 
+def _starts(parts: Parts) -> tuple[str, ...]:
+    return tuple(f"{part}." for part in _each(parts))
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Both libraries build a model under its dtype, which its buffers then have."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def _check_offload(device: torch.device) -> None:
     if device.type == "cpu":
         raise FieldError(("options", "offload"), "keeps weights off a GPU, but this pool runs on the CPU")
@@ -197,15 +250,3 @@ def _offload_blocks(model: Any, device: torch.device) -> None:
 
 def cpu_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def _check_weight_files(folder: Path) -> None:
-    files = sorted(folder.glob("*.safetensors"))
-    if not files:
-        raise StartupError(f"the weights are missing: {folder} holds no .safetensors file (no other kind is loaded)")
-    for path in files:
-        try:
-            with safetensors.safe_open(path, "pt"):
-                pass
-        except (OSError, safetensors.SafetensorError) as error:
-            raise StartupError(f"{path} is truncated or corrupt ({error}); delete it and download it again") from None

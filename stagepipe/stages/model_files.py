@@ -1,13 +1,13 @@
 """The files of a Diffusers-format checkpoint, in a folder or on the hub. Nothing is touched until it is asked for."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stagepipe import schema
+from stagepipe.config import models
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import Settings
 
@@ -24,6 +24,7 @@ class ModelFiles:
         self._model = model
         self._revision = revision
         self._hub: HubRepository | None = None
+        self._fetched: dict[str, Path] = {}
 
     @cached_property
     def folder(self) -> Path:
@@ -32,10 +33,8 @@ class ModelFiles:
             raise StartupError("this stage needs a model: set `model` in the config, or pass --model")
         if Path(self._model).is_absolute():
             return Path(self._model)
-        from stagepipe.config.hub import HubRepository  # Slow to import, and a folder has no use for it.
-
-        self._hub = HubRepository(self._model, self._revision)
-        return self._hub.download(_CONFIG_FILES)
+        self._hub, folder = models.open_on_hub(self._model, self._revision, list(_CONFIG_FILES))
+        return folder
 
     @property
     def name(self) -> str | None:
@@ -47,16 +46,9 @@ class ModelFiles:
         return self.folder.name if self._hub else None
 
     def read_json(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        try:
-            data = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            raise StartupError(f"{path} is missing: {self._model} is not a whole Diffusers-format checkpoint") from None
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from None
-        if not isinstance(data, dict):
-            raise StartupError(f"{path} must hold a JSON object")
-        return data
+        if not (self.folder / name).exists():
+            models.require_index(str(self._model), self.folder)
+        return models.read_json(self.folder / name)
 
     def own_defaults(self) -> Settings:
         path = self.folder / "stagepipe.json"
@@ -65,20 +57,50 @@ class ModelFiles:
         except schema.FieldError as error:
             raise StartupError(f"{path}: {error}") from None
 
+    def weights_file(self, component: str) -> Path | None:
+        """The file that stands in for a component's weights, downloaded if need be."""
+        name = self.weights.get(component)
+        if name is None or Path(name).is_absolute():
+            return Path(name) if name else None
+        if name not in self._fetched:
+            from stagepipe.config.hub import hub_file
+
+            self._fetched[name] = hub_file(name)
+        return self._fetched[name]
+
     def download(self, components: Sequence[str]) -> None:
-        if components and self.folder and self._hub:
-            self._hub.download([f"{component}/*" for component in components])
+        own = [component for component in components if self.weights_file(component) is None]
+        if own and self.folder and self._hub:
+            self._hub.download([f"{component}/*" for component in own])
 
     def identity(self, component: str) -> str:
-        """Changes when the component does. A folder's large files are sampled: hashing them whole is slow."""
+        """Changes when the component does. Large files on disk are sampled: hashing them whole is slow."""
         folder = self.folder
+        if component in self.weights:
+            return self._identity_of_file(component)
         if self._hub:
-            return f"{self._model}@{self.commit}"
+            return self._hub.identity([f"{component}/*"])
         digest = hashlib.sha256((self._revision or "").encode())
         for path in sorted((folder / component).glob("[!.]*")):
             if path.is_file():
                 digest.update(path.relative_to(folder).as_posix().encode() + _sample(path))
         return digest.hexdigest()
+
+    def _identity_of_file(self, component: str) -> str:
+        """`COMPONENT=DIGEST`, by which the front process also knows that a stage loads the file."""
+        name, config = self.weights[component], self.folder / component / "config.json"
+        if not config.is_file():
+            raise StartupError(f"weights.{component}: the model has no {component}/config.json for the file to fill")
+        if Path(name).is_absolute():
+            try:
+                contents = _sample(Path(name))
+            except OSError as error:
+                raise StartupError(f"weights.{component}: cannot read {name}: {error.strerror}") from None
+        else:
+            from stagepipe.config.hub import hub_file_id
+
+            contents = hub_file_id(name).encode()
+        return f"{component}={hashlib.sha256(config.read_bytes() + contents).hexdigest()}"
 
 
 def _sample(path: Path) -> bytes:

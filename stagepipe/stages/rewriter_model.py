@@ -12,9 +12,11 @@ from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.components import library
+from stagepipe.stages.loading.key_names import refuse_extra_keys
 from stagepipe.stages.model_files import ModelFiles
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_WEIGHTS = "model*.safetensors"
 _SMALL_PARAMETERS = 10**9
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 # Some chat templates tell the model today's date, which would make a result depend on the day.
@@ -38,11 +40,13 @@ class LanguageModel:
     def identity(self) -> str:
         if self._own_folder:
             return ModelFiles(str(self._own_folder), self._revision).identity(".")
-        return f"{self._name}@{self._folder.name}"
+        from stagepipe.config.hub import identity_of
+
+        return identity_of(self._name, self._folder.name, [*_SMALL_FILES, _WEIGHTS])
 
     def download(self) -> None:
         if not self._own_folder and self._folder:
-            self._fetch(["model*.safetensors"])
+            self._fetch([_WEIGHTS])
 
     def weight_bytes(self) -> int:
         return self._parameters * self._dtype.itemsize
@@ -53,6 +57,7 @@ class LanguageModel:
         )
         if missing := sorted(report["missing_keys"]):
             raise StartupError(f"{self._name} is missing {len(missing)} weights, among them {', '.join(missing[:3])}")
+        refuse_extra_keys(report["unexpected_keys"], self._model, self._name)
         self._model.eval().requires_grad_(False).to(self._context.device)
         ends = self._model.generation_config.eos_token_id
         self.end_tokens = frozenset(ends if isinstance(ends, list) else [ends])
@@ -155,11 +160,13 @@ class LanguageModel:
             raise StartupError(f"cannot load the language model '{self._name}': {error}") from None
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
+        from stagepipe.config.hub import FetchError
+
         try:
             return Path(self._hub.download(patterns))
-        except StartupError as error:
-            # The hub's advice is about the pipeline's own model.
-            raise StartupError(f"options.model: {str(error).partition('. To try')[0]}", code=error.code) from None
+        except FetchError as error:
+            # The rest of its message is advice about the pipeline's own model.
+            raise StartupError(f"options.model: {error.reason}", code=error.code) from None
 
     @cached_property
     def _hub(self) -> Any:

@@ -32,7 +32,7 @@ class Resident:
 
     def adapt_to(self, setup: Setup) -> None:
         """Limits, edges and the like may change with no new load."""
-        for name in (*_BUILT_INTO_STAGES, "parallel"):
+        for name in (*_BUILT_INTO_STAGES, "parallel", "weights"):
             if (ours := getattr(self._pool, name)) != (theirs := getattr(setup.pool, name)):
                 raise StartupError(f"it was loaded with {name} {ours!r}, but the pipeline has {theirs!r}; restart it")
         self.chain = Chain([dataclasses.replace(link, pool=setup.pool) for link in self.chain.links])

@@ -32,4 +32,10 @@ def load_tokenizer(context: StageContext, name: str = "tokenizer") -> Any:
     # Transformers would build one with no words, and every prompt would give the same result.
     if not any((folder / file).is_file() for file in _VOCABULARIES):
         raise StartupError(f"the tokenizer's vocabulary is missing from {folder}")
-    return component_class(context, name).from_pretrained(folder, local_files_only=True)
+    cls = component_class(context, name)
+    try:
+        return cls.from_pretrained(folder, local_files_only=True)
+    except (OSError, ValueError, ImportError) as error:
+        # Transformers takes a spiece.model that it cannot parse for a tiktoken file, and asks for that package.
+        cause = "its SentencePiece model is damaged" if "tiktoken" in str(error).lower() else error
+        raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from None
