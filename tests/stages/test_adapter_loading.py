@@ -10,7 +10,10 @@ import torch
 from stagepipe.config import hub as hub_client
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import StartupError
+from stagepipe.protocol.admission import parse_fields
+from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages import components
+from stagepipe.stages.base import Job
 from stagepipe.worker.chain import build_links, describe
 from tests.stages import test_hub
 from tests.stages.test_hub import hub  # noqa: F401
@@ -21,6 +24,7 @@ from tests.support.image_checkpoints import StockImages, tiny_images
 from tests.support.outside import WITH_KEY, Worker
 from tests.support.rounds import Running, count_rows, run_staggered
 from tests.support.server import Server, free_port, run_cli, wait_for
+from tests.support.steering import POOLS
 from tests.support.stock import SMALL, Ours, Stock, levels_apart
 
 PICTURE = SMALL | {"size": "32x32", "num_inference_steps": 2}
@@ -91,10 +95,13 @@ def test_counting_memory_reads_no_adapter(wan21, tmp_path):
     path = build_lora(tmp_path / "a.safetensors")
     settings = listing(path) | listing(path, True, "b") | listing("acme/styles/c.safetensors", True, "c")
     (link,) = denoiser_links(wan21, **settings)
+    admission = load_plan("wan_t2v", str(wan21), settings).admission(dict.fromkeys(POOLS, describe([link])))
     path.unlink()
     stage = type(link.stage)(dataclasses.replace(link.stage.context, device=torch.device("meta")))
     stage.load()
-    assert stage._experts["high_noise"].model.device.type == "meta"
+    request, _ = admission.resolve(parse_fields(GenerationRequest, CASE | ASKED), None)
+    stage.trace(Job("job", request))
+    assert request.loras and stage._experts["high_noise"].model.device.type == "meta"
 
 
 def test_a_merged_adapter_is_in_every_job_and_another_goes_on_top(wan21, everything, tmp_path):

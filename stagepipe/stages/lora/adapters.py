@@ -82,9 +82,9 @@ class Adapters:
 
     def prepare(self, model: Any) -> None:
         """Checks the config's adapters against the model, and merges those that ask for it. It is still on the host."""
-        device = self._context.device
-        if device.type == "meta":
+        if self._context.is_counting:
             return
+        device = self._context.device
         self.download()  # Ranks above the first have had no call of their own.
         for file in self._listed:
             with _stopping_the_launch(file):
@@ -97,6 +97,8 @@ class Adapters:
 
     def select(self, job: Job, model: Any) -> list[ScaledAdapter]:
         """Raises RequestError for an adapter that this model cannot use, even at scale 0."""
+        if self._context.is_counting:
+            return []
         selected, warnings = [], list(self._merge_warnings)
         for file in self._own(job.request.loras):
             try:
