@@ -3,12 +3,18 @@
 import os
 import re
 import subprocess
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
 _NO_CARDS = "none is (`stagepipe check --gpus N` plans for cards that are not here)"
+_PRINT_UUIDS = """
+import torch
+for index in range(torch.cuda.device_count()):
+    print(torch.cuda.get_device_properties(index).uuid)
+"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,9 @@ class Card:
 def visible_cards() -> list[Card]:
     """The cards that CUDA will show a worker. `CUDA_VISIBLE_DEVICES` is taken at its word where no driver answers."""
     installed = _installed_cards()
+    is_reordered = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") != "PCI_BUS_ID"
+    if is_reordered and len({card.name for card in installed}) > 1 and (listed := _as_cuda_lists_them(installed)):
+        return listed
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted is None:
         return installed
@@ -111,6 +120,13 @@ def default_threads() -> int:
     """Half the cores, since stages overlap. It ignores the replica count: thread counts can change rounding."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(max(cores // 2, 1), 16)
+
+
+def _as_cuda_lists_them(installed: Sequence[Card]) -> list[Card]:
+    """Only CUDA knows which of unlike cards it takes for the fastest, so torch is asked in a process of its own."""
+    uuids = subprocess.run([sys.executable, "-P", "-c", _PRINT_UUIDS], capture_output=True, text=True).stdout.split()
+    by_uuid = {card.uuid: card for card in installed}
+    return [by_uuid.get(f"GPU-{uuid}") or Card(uuid, uuid) for uuid in uuids]
 
 
 def _installed_cards() -> list[Card]:

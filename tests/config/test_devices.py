@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from stagepipe import ConfigError
@@ -9,12 +13,15 @@ from stagepipe.config.plan import load_plan
 def machine(tmp_path, monkeypatch):
     """Puts a driver's `nvidia-smi` on the path, and a CUDA build of torch in the package list."""
 
-    def install(cards, visible=None):
-        rows = "".join(f"echo '{index}, GPU-{index}{index}aa-bb, NVIDIA H100, 81559'\n" for index in range(cards))
+    def install(cards, visible=None, name="NVIDIA H100"):
+        rows = "".join(
+            f"echo '{index}, GPU-{index}{index}aa-bb, {name.format(index)}, 81559'\n" for index in range(cards)
+        )
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{rows}")
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         monkeypatch.setattr(devices.metadata, "version", lambda name: "2.13.0")
@@ -78,6 +85,30 @@ def test_indices_count_within_the_visible_cards(machine):
 def test_visible_cards_may_be_listed_by_uuid(machine):
     machine(4, "GPU-33aa-bb,GPU-11")
     assert [card.physical for card in load_plan("wan_t2v").cards] == ["3", "1"]
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "PCI_BUS_ID"), ("FASTEST_FIRST", "FASTEST_FIRST")])
+@pytest.mark.parametrize("entry", ["__main__", "ranks.__main__", "outside", "inline"])
+def test_whatever_computes_has_its_cards_ordered_before_it_imports_torch(tmp_path, entry, own, expected):
+    (tmp_path / "torch.py").write_text("import os\nprint(os.environ.get('CUDA_DEVICE_ORDER'), flush=True)\nos._exit(0)")
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_DEVICE_ORDER"}
+    command = [sys.executable, "-c", f"import stagepipe.worker.{entry}, torch"]
+    said = subprocess.check_output(command, cwd=tmp_path, env=env | ({"CUDA_DEVICE_ORDER": own} if own else {}))
+    assert said.decode().strip() == expected
+
+
+def test_unlike_cards_follow_the_users_own_order(machine, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        "class cuda:\n"
+        "    def device_count(): return 2\n"
+        "    def get_device_properties(index): return type('', (), {'uuid': ['11aa-bb', '00aa-bb'][index]})\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    machine(2, name="Model {}")
+    assert placement(denoiser_devices="GPU-11")[1] == "1"
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
+    assert [card.name for card in devices.visible_cards()] == ["Model 1", "Model 0"]
+    assert placement(denoiser_devices="GPU-11")[1] == "0"
 
 
 def test_default_threads_do_not_follow_the_replica_count():
