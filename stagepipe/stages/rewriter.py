@@ -10,6 +10,7 @@ from stagepipe.errors import PayloadError, RequestError
 from stagepipe.payload.types import OmniPayload, Tokens
 from stagepipe.protocol.caching import CacheEntry, CacheRules
 from stagepipe.protocol.rules import SizeRule
+from stagepipe.stages.attention_plans import varying_lengths
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.rewriter_model import LanguageModel
 
@@ -91,6 +92,7 @@ class Rewriter(Stage):
             raise RequestError(f"prompt: {problem}", param="prompt")
         return RewriterState(prompt)
 
+    @varying_lengths()
     def step(self, job: Job, state: RewriterState, index: int) -> OmniPayload | None:
         model = self._model
         shared = len(model.prefix) if state.prompt[: len(model.prefix)] == model.prefix else 0

@@ -1,5 +1,6 @@
 """A prompt and a negative prompt to what the denoiser is conditioned on, through the prompt cache."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheEntry, CacheRules
 from stagepipe.protocol.rules import SizeRule
+from stagepipe.stages.attention_plans import varying_lengths
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.components import Component, Parts
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
@@ -47,7 +49,9 @@ class PromptEncoder(Stage):
         for name, entry in self._entries().items():
             if entry.only_if is None or getattr(job.request, entry.only_if):
                 (field,) = entry.depends_on
-                embedding = job.cached(name, partial(self.encode, job, field, getattr(job.request, field)))
+                # `reference` must use the kernel that stock Diffusers gets, whatever that costs.
+                with varying_lengths() if self.context.numerics == "fast" else nullcontext():
+                    embedding = job.cached(name, partial(self.encode, job, field, getattr(job.request, field)))
                 if self.parts == 1:
                     setattr(output.embed, field, embedding)
                 else:
