@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from stagepipe.transport.tcp import TcpConnector
 logger = logging.getLogger(__name__)
 
 _TRIAL_ERRORS = (OSError, RuntimeError, MemoryError)
+_driver_for = cache(CudaDriver)
+"""A driver holds the blocks of the worker's earlier memberships."""
 
 
 class Connectors:
@@ -35,7 +38,7 @@ class Connectors:
         self._all: dict[ConnectorName, Connector] = {"shm": self._shm, **({"tcp": tcp} if tcp else {})}
         if device.type == "cuda":
             try:
-                self._all["cuda_ipc"] = CudaIpcConnector(owner, slot_bytes, CudaDriver(device))
+                self._all["cuda_ipc"] = CudaIpcConnector(owner, slot_bytes, _driver_for(device))
             except _TRIAL_ERRORS as error:
                 logger.warning("cuda_ipc is not available: %s", error)
         self.output: Connector = self._shm

@@ -81,7 +81,12 @@ def _download(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Wait:
         for target, source in pairs:
             target.copy_(source, non_blocking=True)
             source.record_stream(stream)  # Or its memory could be reused while the copy still reads it.
-    wait: Wait = stream.record_event().synchronize
+    copied = stream.record_event()
+
+    def wait() -> None:
+        select(device)  # The waiting thread's device is 0 until it is set, and it would get a context there.
+        copied.synchronize()
+
     return wait
 
 

@@ -18,7 +18,7 @@ from stagepipe.worker.board import Task
 from stagepipe.worker.cache import KeyedConnector
 from stagepipe.worker.chain import Position
 from stagepipe.worker.checkpoints import Checkpoints
-from stagepipe.worker.failures import InputLostError
+from stagepipe.worker.failures import InputLostError, breaks_the_device
 
 _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
 
@@ -60,6 +60,8 @@ class Inputs:
             try:
                 self._connectors[parcel.connector].check_trial(parcel)
             except (*_READ_ERRORS, RuntimeError, MemoryError) as error:
+                if breaks_the_device(error):
+                    raise
                 failures[parcel.connector] = str(error)
         return TrialResult(trial.producer, failures)
 

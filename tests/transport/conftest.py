@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from stagepipe.protocol.to_worker import Network
+from stagepipe.transport.cuda_driver import Allocation
 from stagepipe.transport.descriptors import DescriptorStore
 from stagepipe.transport.tcp import TcpConnector
 
@@ -33,10 +34,11 @@ class HostDriver:
 
     def allocate(self, nbytes):
         block = ctypes.create_string_buffer(nbytes)
-        return ctypes.addressof(block), self._export(block)
+        return Allocation(ctypes.addressof(block), nbytes, self._export(block))
 
-    def free(self, address):
-        del self._machine[next(key for key, block in self._machine.items() if ctypes.addressof(block) == address)]
+    def read(self, source, nbytes, trailer, trailer_bytes):
+        body = torch.frombuffer(bytearray(ctypes.string_at(source, nbytes)), dtype=torch.uint8)
+        return body, ctypes.string_at(trailer, trailer_bytes)
 
     def open(self, handle):
         self.opened.append(ctypes.addressof(self._machine[handle]))

@@ -173,8 +173,6 @@ def test_cuda_blocks_are_opened_once_and_closed_when_forgotten():
     assert (len(machine), len(driver.opened)) == (1, 1)
     consumer.forget("producer")
     assert driver.opened == []
-    producer.close()
-    assert machine == {}
 
 
 def test_a_card_that_the_consumer_cannot_see_fails_the_trial():
