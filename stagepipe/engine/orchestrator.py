@@ -16,6 +16,7 @@ from stagepipe.engine.fleet import Fleet, Replica
 from stagepipe.engine.folders import Folders
 from stagepipe.engine.launcher import Launch, LocalProcess, LogSettings
 from stagepipe.engine.metrics import Metrics
+from stagepipe.engine.neighbours import Neighbours
 from stagepipe.engine.outsiders import Outsiders
 from stagepipe.engine.ray_launcher import RayLauncher
 from stagepipe.engine.served_model import ServedModel
@@ -70,7 +71,7 @@ class Orchestrator:
         )
         self._control.bind(folders.control_address)
         self._outsiders: Outsiders | None = None
-        self._ray = RayLauncher(config.cluster.ray_address, logs) if config.launcher == "ray" else None
+        self._ray = RayLauncher(config, logs) if config.launcher == "ray" else None
         launch: Launch = self._ray.launch if self._ray else partial(LocalProcess, folders, logs)
         self.fleet = Fleet(plan, launch, vitals, self._on_exit)
         retry_s = _TRIAL_RETRY_LIMITS * config.timeouts.heartbeat_s
@@ -87,6 +88,7 @@ class Orchestrator:
         self._on_worker_exit = on_worker_exit
         self._setups = Setups(plan, folders)
         self._descriptors = DescriptorStore(folders.descriptor_socket)
+        self._neighbours = Neighbours(self.fleet.replicas, self._send)
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
@@ -115,6 +117,8 @@ class Orchestrator:
             self._setups.control_port = bound = self._outsiders.listen(address, key)
             if self._ray and key:
                 self._ray.send_workers_to(bound, key)
+                if self._ray.pools_without_gpus:
+                    self._vitals.spawn(self._move_to_gpus(self._ray))
         self.fleet.reconcile()
 
     def handle(self, event: events.Event) -> None:
@@ -143,6 +147,15 @@ class Orchestrator:
     @property
     def _servers(self) -> list[ControlServer[Any]]:
         return [self._control, self._outsiders.control] if self._outsiders else [self._control]
+
+    async def _move_to_gpus(self, ray: RayLauncher) -> None:
+        pools = ray.pools_without_gpus
+        logger.warning("the Ray cluster has no GPU, so stages with 'devices: auto' run on CPUs until it gets one")
+        await ray.wait_for_gpus()
+        logger.warning("the Ray cluster now has a GPU, so the workers of %s are replaced", ", ".join(pools))
+        for replica in list(self.fleet.replicas.values()):
+            if replica.pool.name in pools and not replica.is_guest:
+                self.drain(replica)
 
     def _send(self, worker: str, message: to_worker.ToWorker) -> None:
         outsiders = self._outsiders
@@ -250,6 +263,8 @@ class Orchestrator:
                 self.agreement.on_described(replica, facts)
             case from_worker.Phase(name):
                 self.fleet.enter(replica, name)
+                if name == "loading":
+                    self._neighbours.on_loading(replica)
             case from_worker.Loaded(trials, published) if replica.facts and replica.phase == "warming up":
                 self.fleet.enter(replica, "ready")
                 self._published |= published
@@ -259,19 +274,25 @@ class Orchestrator:
                 self.handle(events.WorkerReady(replica.id, replica.pool.name, facts.streams, facts.can_pause))
             case from_worker.TrialResult():
                 self.trials.record(replica.id, message)
+            case from_worker.OutOfMemory():
+                self._neighbours.on_out_of_memory(replica)
+            case from_worker.MemoryReleased(asker):
+                self._neighbours.on_released(replica.id, asker)
             case from_worker.Fatal():
                 self.fleet.kill(replica, message)
 
     def _on_exit(self, replica: Replica, reason: str) -> None:
         self.trials.remove(replica.id)
+        self._neighbours.on_exit(replica.id)
         if self._outsiders:
             self._outsiders.on_exit(replica)
         with contextlib.suppress(OSError):
             files.partial_checkpoint(self._folders.work, replica.id).unlink()
         if not self._closing:
-            if not (self.has_started or replica.is_guest):
+            has_failed = replica.fatal or not replica.is_retiring
+            if has_failed and not (self.has_started or replica.is_guest):
                 self.agreement.on_failed_start(replica, reason)
-            elif replica.fatal or not replica.is_retiring:
+            elif has_failed:
                 self.metrics.restarts.labels(replica.pool.name).inc()
             if worker := self.scheduler.workers.get(replica.id):
                 replica.had_work = bool(worker.tasks)

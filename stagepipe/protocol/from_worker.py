@@ -64,6 +64,16 @@ class TrialResult(Message, frozen=True):
     failures: dict[ConnectorName, str]
 
 
+class OutOfMemory(Message, frozen=True):
+    """The worker's card is full. It holds back the job's failure until its neighbours have released what they can."""
+
+
+class MemoryReleased(Message, frozen=True):
+    """The answer to ReleaseMemory."""
+
+    asker: str
+
+
 class Fatal(Message, frozen=True):
     """The worker is about to exit. `key` is the part of its stage's config that is to blame, if any."""
 
@@ -167,4 +177,5 @@ class Reports(Message, frozen=True):
     items: list[WorkReport]
 
 
-FromWorker = Reports | Hello | Join | Ping | Leaving | Phase | Described | Loaded | TrialResult | Fatal | WorkReport
+Membership = Hello | Join | Ping | Leaving | Phase | Described | Loaded | TrialResult | Fatal
+FromWorker = Reports | Membership | OutOfMemory | MemoryReleased | WorkReport

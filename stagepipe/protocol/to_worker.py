@@ -123,6 +123,16 @@ class Forget(Message, frozen=True):
     producer: str
 
 
+class ReleaseMemory(Message, frozen=True):
+    """A worker that may be on the same card needs memory: give back the blocks that are only cached."""
+
+    asker: str
+
+
+class NeighboursReleased(Message, frozen=True):
+    """The answer to OutOfMemory."""
+
+
 class Assign(Message, frozen=True, kw_only=True):
     attempt: int
     job: str
@@ -193,6 +203,6 @@ class Dismissed(Message, frozen=True):
     after_s: float = 0.0
 
 
-ToWorker = (
-    Setup | Load | Trial | UseConnector | Published | Forget | Assign | Feed | Room | Watch | Stop | Pong | Dismissed
-)
+TaskOrder = Assign | Feed | Room | Watch | Stop
+MemoryOrder = ReleaseMemory | NeighboursReleased
+ToWorker = Setup | Load | Trial | UseConnector | Published | Forget | TaskOrder | MemoryOrder | Pong | Dismissed

@@ -78,6 +78,12 @@ class Board:
                 task.stop = "abort"
             self._changed.notify()
 
+    def stays_idle(self, seconds: float) -> bool:
+        """Waits that long at most for a task to begin. A board that is closed stays idle."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closed, seconds)
+            return not self._waiting
+
     def next_task(self) -> Task | None:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)

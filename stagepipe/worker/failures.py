@@ -42,8 +42,7 @@ def explain(error: BaseException) -> str:
 
 def free_memory() -> None:
     gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
 
 
 def _says(error: BaseException, signs: tuple[str, ...]) -> bool:

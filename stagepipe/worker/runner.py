@@ -11,6 +11,9 @@ from stagepipe.worker.task_run import TaskRun, Tools
 
 logger = logging.getLogger(__name__)
 
+_IDLE_AFTER_S = 0.1
+"""A job that follows sooner finds the blocks of the one before it still cached."""
+
 
 class Runner:
     def __init__(self, tools: Tools, board: Board) -> None:
@@ -24,7 +27,7 @@ class Runner:
 
     def run(self) -> None:
         """Until the board is closed."""
-        while first := self._board.next_task():
+        while first := self._next_task():
             self._passes = 0
             self._tools.memory.reset()
             self._begin(first)
@@ -32,6 +35,12 @@ class Runner:
                 while len(self._batch) < self._max_batch and (task := self._next_to_join(first)):
                     self._begin(task)
                 self._take_steps()
+
+    def _next_task(self) -> Task | None:
+        """An idle worker keeps only its weights, since it cannot know who else is on its card."""
+        if self._tools.device.type == "cuda" and self._board.stays_idle(_IDLE_AFTER_S):
+            self._tools.card.release()
+        return self._board.next_task()
 
     def _next_to_join(self, first: Task) -> Task | None:
         """One that does not fit may be passed by a batch's worth of tasks. Then the batch runs out, and it is next."""

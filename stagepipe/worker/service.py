@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from stagepipe.protocol import to_worker
-from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, Released
+from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, MemoryReleased, Released
 from stagepipe.transport.connectors import Connectors
 from stagepipe.transport.control import Control, ControlClient, DisconnectedError
 from stagepipe.transport.tcp import TcpConnector
 from stagepipe.worker.board import Board, Task
 from stagepipe.worker.cache import KeyedConnector
+from stagepipe.worker.card_memory import CardMemory
 from stagepipe.worker.chain import Chain
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.folders import SharedFolders
@@ -59,13 +60,16 @@ def serve(
     checkpoints = Checkpoints(worker, setup, folders, load.fingerprint, outbox.send)
     cache = KeyedConnector(folders)
     inputs = Inputs(pool, connectors, cache, checkpoints)
-    listener = _Listener(control, outbox, chain, board, connectors, inputs)
+    card = CardMemory(chain.links[0].stage.context.ranks, control.send)
+    listener = _Listener(control, outbox, chain, board, connectors, inputs, card)
     control.send(Loaded(connectors.send_trials(pool.output_connectors), published))
     listen = (control.send, listener.listen, setup.heartbeat_s)
     threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
     on_ready()
     memory = PeakMemory(device)
-    tools = Tools(setup, folders, device, chain, connectors, cache, checkpoints, memory, outbox.send, control.send)
+    tools = Tools(
+        setup, folders, device, chain, connectors, cache, checkpoints, memory, card, outbox.send, control.send
+    )
     Runner(tools, board).run()
 
     tools.file_thread.shutdown()
@@ -82,7 +86,14 @@ def await_message(control: Control, kind: type[M]) -> M:
 
 class _Listener:
     def __init__(
-        self, control: Control, outbox: Outbox, chain: Chain, board: Board, connectors: Connectors, inputs: Inputs
+        self,
+        control: Control,
+        outbox: Outbox,
+        chain: Chain,
+        board: Board,
+        connectors: Connectors,
+        inputs: Inputs,
+        card: CardMemory,
     ) -> None:
         self._control = control
         self._outbox = outbox
@@ -90,6 +101,7 @@ class _Listener:
         self._board = board
         self._connectors = connectors
         self._inputs = inputs
+        self._card = card
         self._newest_attempt = 0
 
     def listen(self, heartbeat_s: float) -> None:
@@ -97,6 +109,7 @@ class _Listener:
             self._listen(heartbeat_s)
         except DisconnectedError:
             self._board.close()
+            self._card.stop_waiting()
 
     def _listen(self, heartbeat_s: float) -> NoReturn:
         beat_at = 0.0
@@ -129,6 +142,15 @@ class _Listener:
                 self._after_prefetches(lambda: self._connectors.forget(message.producer))
             case to_worker.UseConnector():
                 self._connectors.output = self._connectors[message.connector]
+            case to_worker.ReleaseMemory():
+                self._after_prefetches(lambda: self._release_memory(message.asker))
+            case to_worker.NeighboursReleased():
+                self._card.stop_waiting()
+
+    def _release_memory(self, asker: str) -> None:
+        """This waits for the card, so on the listener's thread it would hold up the heartbeats."""
+        self._card.release()
+        self._control.send(MemoryReleased(asker))
 
     def _update(self, task: Task, message: to_worker.Feed | to_worker.Room | to_worker.Stop) -> None:
         if isinstance(message, to_worker.Feed):

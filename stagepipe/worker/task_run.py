@@ -21,6 +21,7 @@ from stagepipe.transport.connectors import Connectors
 from stagepipe.worker import failures
 from stagepipe.worker.board import Board, StoppedError, Task
 from stagepipe.worker.cache import JobCache, KeyedConnector
+from stagepipe.worker.card_memory import CardMemory
 from stagepipe.worker.chain import Chain, Position, Stepped, Upcoming
 from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.device import Stopwatch
@@ -48,6 +49,7 @@ class Tools:
     cache: KeyedConnector
     checkpoints: Checkpoints
     memory: PeakMemory
+    card: CardMemory
     send: Callable[[from_worker.WorkReport], None]
     send_fatal: Callable[[from_worker.Fatal], None]
     file_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "output"))
@@ -86,6 +88,9 @@ class TaskRun:
                 raise
             outcome = self._failed(error)
             self.ran_out_of_memory = outcome.kind == "out_of_memory"
+        if self.ran_out_of_memory and self._tools.device.type == "cuda" and not self.task.stop:
+            # The job is tried again as soon as it is reported, and the try after that may change its result.
+            self._tools.card.ask_neighbours(self.task.assign.step_limit_s)
         if self.task.stop == "pause":
             self._tools.checkpoints.flush()
         if self.task.inputs:

@@ -17,7 +17,7 @@ from stagepipe.protocol.manifest import Manifest
 from stagepipe.worker import failures
 from stagepipe.worker.chain import Chain, build_links
 from stagepipe.worker.ranks import group
-from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, Report, Reserve
+from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, ReleaseMemory, Report, Reserve
 
 
 class Follower:
@@ -58,6 +58,8 @@ class Follower:
                 self._buffer, self._values, self._result = None, {}, None
             case Forget():
                 self._ranks.shared.pop(order.key, None)
+            case ReleaseMemory():
+                torch.cuda.empty_cache()
 
     def _reserve(self, manifest: Manifest) -> None:
         self._buffer = group.empty_buffer(manifest.nbytes, self._ranks.device)

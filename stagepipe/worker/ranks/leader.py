@@ -29,7 +29,7 @@ from stagepipe.stages.base import Stage
 from stagepipe.stages.ranks import Ranks
 from stagepipe.worker import failures
 from stagepipe.worker.ranks import group
-from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, Report, Reserve
+from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, ReleaseMemory, Report, Reserve
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +97,10 @@ class Leader(Ranks):
 
     def run(self, function: str, values: Flat, own_part: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
         return self._call(Call(function), values, own_part)
+
+    def release_memory(self) -> None:
+        """Any thread may call it. Each follower does so after the order in hand."""
+        self._orders.put(ReleaseMemory())
 
     def _forget(self, key: int) -> None:
         self._keys.remove(key)

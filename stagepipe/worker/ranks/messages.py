@@ -40,7 +40,11 @@ class Forget(Message, frozen=True):
     key: int
 
 
-Order = Load | Reserve | Call | Conclude | Forget
+class ReleaseMemory(Message, frozen=True):
+    """Give the card back the blocks that are only cached."""
+
+
+Order = Load | Reserve | Call | Conclude | Forget | ReleaseMemory
 
 
 class Report(Struct, frozen=True, kw_only=True):
