@@ -14,8 +14,9 @@ import pytest
 
 import stagepipe
 from tests.support.hosts import Network
+from tests.support.pretend_gpu import pretend_environment
 from tests.support.server import ROOT, STAGEPIPE, Server, is_gone, wait_for
-from tests.support.steering import Steering, steered
+from tests.support.steering import POOLS, Steering, steered
 
 pytestmark = [
     pytest.mark.cluster,
@@ -95,3 +96,45 @@ def test_the_demo_runs_on_two_nodes_scales_and_survives_the_loss_of_one(tmp_path
         server.process.terminate()
         assert server.process.wait(120) == 0
         wait_for(lambda: all(map(is_gone, workers)))
+
+
+def test_a_preset_moves_to_the_first_gpu_that_comes_and_two_cards_keep_the_denoiser_apart(tmp_path):
+    """Ray takes a node's word for its GPUs, and the workers have pretend ones."""
+    with Network() as network:
+        private, steering = Path(tempfile.mkdtemp()), Steering(tmp_path)
+        network.callback(shutil.rmtree, private)
+        env = {"TMPDIR": str(private), "STAGEPIPE_TEST_FOLDER": str(tmp_path), "PYTHONUNBUFFERED": "1"}
+        env |= {"RAY_worker_niceness": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)} | pretend_environment()
+        head, address = network.front, f"{network.front.address}:6379"
+        network.enter_context(node(head, env, "--head", "--include-dashboard=false", "--num-gpus=0"))
+        settings = [*steered("synthetic"), "launcher=ray", f"cluster.ray_address={address}"]
+        settings += [f"stages.{pool}.devices=auto" for pool in POOLS]
+        server = Server(private, "synthetic", *settings, env=env, command=[*head.prefix, *STAGEPIPE])
+
+        def add_a_card(name):
+            host = network.add(name, hidden=[private])
+            network.enter_context(node(host, env, f"--address={address}", "--num-gpus=1"))
+
+        def devices():
+            return [worker["device"] for pool in POOLS for worker in server.workers(pool) if worker["state"] == "ready"]
+
+        with server:
+            expected = server.generate()
+            assert devices() == ["cpu"] * 3 and "run on CPUs until it gets one" in server.log
+            steering.hold("denoiser", seed=1, step=2)
+            steering.wait_until_at("denoiser", job := server.submit(), 2)
+            add_a_card("one")
+            wait_for(lambda: "now has a GPU" in server.log, 300)
+            steering.clear()
+            wait_for(lambda: devices() == ["cuda:0"] * 3, 300)
+            assert server.content(job) == server.generate() == expected
+            assert steering.steps("denoiser", job) == [0, 1, 2, 3]
+            assert "ERROR" not in server.log, server.log
+            server.process.terminate()
+            assert server.process.wait(120) == 0
+
+        add_a_card("two")
+        with server:
+            encoder, denoiser, decoder = (hosts_of(server, pool) for pool in POOLS)
+            assert encoder == decoder != denoiser and devices() == ["cuda:0"] * 3
+            assert server.generate() == expected

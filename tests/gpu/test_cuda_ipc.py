@@ -1,5 +1,6 @@
-"""The cuda_ipc connector between two processes, through the real driver."""
+"""The cuda_ipc connector between two processes through the real driver, and in one through a pretend driver."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -10,10 +11,11 @@ import torch
 from stagepipe import PayloadError
 from stagepipe.payload import packing
 from stagepipe.protocol.manifest import Parcel
+from stagepipe.transport import connectors
 from stagepipe.transport.cuda_driver import CudaDriver
 from stagepipe.transport.cuda_ipc import CudaIpcConnector
-
-pytestmark = pytest.mark.gpu
+from stagepipe.worker import failures
+from tests.support.pretend_driver import PretendDriver
 
 SLOT_BYTES = 2**20
 SENDER = """
@@ -59,13 +61,34 @@ class SenderProcess:
         return self.send(0, {})
 
 
+@pytest.fixture
+def library(pretend, monkeypatch):
+    library = PretendDriver()
+    monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": library}.get)
+    connectors._driver_for.cache_clear()
+    yield library
+    connectors._driver_for.cache_clear()
+
+
+def connector_of(owner, card):
+    return CudaIpcConnector(owner, SLOT_BYTES, CudaDriver(torch.device("cuda", card)))
+
+
 @pytest.fixture(scope="module")
-def pair():
-    sender, last_card = SenderProcess("producer"), torch.device("cuda", torch.cuda.device_count() - 1)
+def sender():
+    sender = SenderProcess("producer")
     with sender.process:
-        consumer = CudaIpcConnector("consumer", 0, CudaDriver(last_card))
-        yield sender, consumer
-        consumer.close()
+        yield sender
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def pair(request):
+    if request.param == "pretend":
+        request.getfixturevalue("library")
+    producer = request.getfixturevalue("sender") if request.param == "real" else connector_of("producer", 0)
+    consumer = connector_of("consumer", torch.cuda.device_count() - 1)
+    yield producer, consumer
+    consumer.close()
 
 
 def test_tensors_of_every_width_arrive_on_the_card_unchanged(pair):
@@ -101,3 +124,60 @@ def test_what_does_not_fit_in_a_slot_is_refused_at_both_ends(pair):
     huge = msgspec.structs.replace(parcel, manifest=msgspec.structs.replace(parcel.manifest, nbytes=2**50))
     with pytest.raises(PayloadError, match="outside"):
         consumer.receive(huge)
+
+
+@pytest.mark.gpu
+def test_a_read_ends_while_the_step_is_still_running(sender):
+    consumer, parcel = connector_of("consumer", 0), sender.send(1, {"latent": torch.ones(4)})
+    consumer.receive(parcel)  # Opening a block and allocating may wait for the whole card, but happen once.
+    torch.cuda.synchronize(0)
+    with torch.cuda.device(0):
+        torch.cuda._sleep(5 * 10**9)  # These are cycles, and make some seconds.
+    received = consumer.receive(parcel)
+    assert not torch.cuda.default_stream(0).query()
+    assert received["latent"].tolist() == [1] * 4
+    consumer.close()
+
+
+def test_a_consumer_neither_uses_nor_waits_for_the_stream_that_computes(pretend, library):
+    parcel, consumer = connector_of("producer", 0).send(1, {"latent": torch.ones(4)}), connector_of("consumer", 1)
+    library.streams_used.clear()
+    pretend.streams_waited_for.clear()
+    consumer.receive(parcel)
+    consumer.forget("producer")
+    (stream,) = pretend.streams_waited_for
+    assert stream not in pretend.default_streams and library.streams_used == {stream.cuda_stream}
+
+
+def test_a_worker_that_joins_again_frees_no_open_block_and_serves_no_stale_reader(library):
+    def membership(owner):
+        return connectors.Connectors(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused")
+
+    consumer, parcels = connector_of("consumer", 1), []
+    for number in range(3):
+        producer = membership(f"producer-{number}")
+        parcels.append(producer["cuda_ipc"].send(1, {"latent": torch.full([4], number)}))
+        assert consumer.receive(parcels[-1])["latent"].tolist() == [number] * 4
+        producer.close()
+    assert len(library.blocks) == 1
+    with pytest.raises(OSError, match="producer-0 has left"):
+        consumer.receive(parcels[0])
+
+
+def test_a_block_that_cannot_be_exported_is_freed(library):
+    library.failing["cuIpcGetMemHandle"] = 801
+    with pytest.raises(OSError, match=r"cuIpcGetMemHandle failed.*801"):
+        connector_of("producer", 0).send_trial()
+    assert library.blocks == {}
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "ends_the_worker"),
+    [(2, "out_of_memory", False), (1, "stage_error", False), (801, "stage_error", False)]
+    + [(status, "stage_error", True) for status in (214, 226, 700, 719, 721, 810, 911)],
+)
+def test_only_an_error_that_stays_ends_the_worker(library, status, kind, ends_the_worker):
+    library.failing["cuMemcpyAsync"] = status
+    with pytest.raises((OSError, MemoryError, RuntimeError), match=rf"\({status}\)") as raised:
+        connector_of("producer", 0).send_trial()
+    assert (failures.kind_of(raised.value), failures.breaks_the_device(raised.value)) == (kind, ends_the_worker)

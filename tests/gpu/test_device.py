@@ -1,17 +1,24 @@
 """The same checks for a CPU and, where there is one, for a GPU's side streams."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from stagepipe.payload import packing
 from stagepipe.worker import device
 
-pytestmark = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=["cpu", "pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "pretend":
+        request.getfixturevalue("pretend")
+    return "cpu" if request.param == "cpu" else "cuda:0"
 
 
 def keep_busy(place):
     """Work that a GPU is still doing when the host has moved on."""
-    square = torch.ones((4096, 4096) if place != "cpu" else (8, 8), device=place)
+    square = torch.ones((4096, 4096) if place != "cpu" and torch.cuda.is_available() else (8, 8), device=place)
     for _ in range(10):
         square = square @ square / len(square)
     return square
@@ -42,3 +49,16 @@ def test_a_lap_ends_only_when_the_device_has_done_its_work(place):
     keep_busy(place)
     assert stopwatch.lap_s() > 0
     assert place == "cpu" or torch.cuda.current_stream(place).query()
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "frames"])
+def test_a_thread_that_waits_for_a_copy_leaves_card_0_alone(pretend, kind):
+    device.select(card := torch.device("cuda:1"))
+    tensor = torch.ones(4, device=card)
+    if kind == "frames":
+        _, copied = device.start_download(tensor)
+    else:
+        copied = device.start_copy(packing.lay_out({"latents": tensor})[1], device.host_buffer(16, pinned=True))
+    with ThreadPoolExecutor(1) as writer:
+        writer.submit(copied).result()
+    assert pretend.streams_waited_for and pretend.contexts == {1}

@@ -1,4 +1,4 @@
-"""Worker processes on real cards."""
+"""Worker processes on cards."""
 
 import pytest
 import torch
@@ -6,11 +6,10 @@ import torch
 import stagepipe
 from stagepipe.config.presets import DEMO_MODEL
 from tests.support.checkpoints import build_lora, tiny
-from tests.support.layouts import POOLS, assert_layouts_match_stock, overrides
+from tests.support.layouts import BASE, POOLS, assert_layouts_match_stock, overrides
+from tests.support.pretend_gpu import pretend_environment
 from tests.support.rank_cases import EVEN, TOKENS, generate, one_pool
 from tests.support.stock import Ours, Stock, levels_apart
-
-pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=["demo", "wan21"])
@@ -18,6 +17,7 @@ def model(request):
     return DEMO_MODEL if request.param == "demo" else request.getfixturevalue("wan21")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("connector", ["cuda_ipc", "shm"])
 @pytest.mark.parametrize(
     ("numerics", "dtype"), [("reference", "float32"), ("reference", "bfloat16"), ("fast", "float32")]
@@ -31,6 +31,20 @@ def test_every_layout_matches_stock_on_a_gpu(model, numerics, dtype, connector, 
     assert_layouts_match_stock(model, Stock(model, getattr(torch, dtype), "cuda:0"), [layout])
 
 
+@pytest.mark.slow
+def test_pools_with_the_defaults_equal_one_process(gpu, monkeypatch):
+    """The defaults are `fast`, each stage's own dtype, and TF32."""
+    if not torch.cuda.is_available():
+        for name, value in pretend_environment().items():
+            monkeypatch.setenv(name, value)
+    case, alone = BASE | {"size": "32x32"}, Ours(DEMO_MODEL, numerics="fast", dtype="auto", device=gpu)
+    settings = overrides("fast", "auto", gpu) | {"recovery.checkpoint_interval_s": 0}
+    settings |= {f"defaults.{key}": case[key] for key in ("size", "num_frames")}
+    with stagepipe.Pipeline("demo", overrides=settings) as pipe:
+        assert levels_apart(generate(pipe, case), alone.frames(**case)) == 0
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("numerics", ["reference", "fast"])
 @pytest.mark.parametrize("parallel", [{"guidance": 2}, {"ulysses": 2}, {"guidance": 2, "ulysses": 2}])
 def test_ranks_over_nccl(tmp_path_factory, tmp_path, numerics, parallel, monkeypatch):
