@@ -2,6 +2,9 @@
 #   docker build -f examples/deploy/Dockerfile -t stagepipe .
 FROM python:3.11-slim
 
+# Triton builds its launchers with a C compiler, and `compile` on a CPU needs one for C++.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
 # For a small image with no CUDA: --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG TORCH_INDEX=https://pypi.org/simple
 WORKDIR /source

@@ -13,6 +13,7 @@ x-worker: &worker
   depends_on: [front]
   environment:
     STAGEPIPE_CLUSTER_KEY: ${STAGEPIPE_CLUSTER_KEY:?}
+    HF_TOKEN: # Passed on if it is set. A gated or private model needs it.
   volumes: [models:/models]
   stop_grace_period: 10m # Draining waits for the step in hand.
   healthcheck:
@@ -35,6 +36,7 @@ services:
     environment:
       STAGEPIPE_CLUSTER_KEY: ${STAGEPIPE_CLUSTER_KEY:?}
       STAGEPIPE_API_KEY: ${STAGEPIPE_API_KEY:?}
+      HF_TOKEN:
     ports: ["127.0.0.1:8000:8000"]
     volumes: [state:/state]
     stop_grace_period: 40s

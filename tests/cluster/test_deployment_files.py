@@ -1,5 +1,7 @@
 """What examples/deploy asks of stagepipe is what stagepipe has."""
 
+import re
+
 import click
 import pytest
 import yaml
@@ -11,11 +13,12 @@ from tests.support.server import ROOT
 
 DEPLOY = ROOT / "examples/deploy"
 SERVICES = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
-OBJECTS = {
-    (document["kind"], document["metadata"]["name"]): document["spec"]
+DOCUMENTS = [
+    document
     for name in ("front", "workers", "scaling")
     for document in yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text())
-}
+]
+OBJECTS = {(document["kind"], document["metadata"]["name"]): document["spec"] for document in DOCUMENTS}
 CONTAINERS = [spec["template"]["spec"]["containers"][0] for (kind, _), spec in OBJECTS.items() if kind == "Deployment"]
 
 
@@ -37,10 +40,25 @@ def test_every_pool_has_workers_that_connect_to_the_control_port(commands):
     assert {worker["connect"].rpartition(":")[2] for worker in workers} == {str(plan.listen.port)}
 
 
-def test_every_container_gets_the_cluster_key():
+@pytest.mark.parametrize("name", [KEY_VARIABLES["cluster"], "HF_TOKEN"])
+def test_every_container_gets_the_cluster_key_and_the_hubs_token(name):
     compose = [service["environment"] for service in SERVICES.values()]
     kubernetes = [[variable["name"] for variable in container["env"]] for container in CONTAINERS]
-    assert [KEY_VARIABLES["cluster"] in names for names in [*compose, *kubernetes]] == [True] * 8
+    assert [name in names for names in [*compose, *kubernetes]] == [True] * 8
+
+
+def test_an_update_needs_no_spare_gpu():
+    on_gpus = [spec for spec in OBJECTS.values() if "nvidia.com/gpu" in str(spec)]
+    assert [spec["strategy"]["rollingUpdate"] for spec in on_gpus] == [{"maxSurge": 0, "maxUnavailable": 1}] * 3
+
+
+def test_labels_tell_the_services_apart():
+    api, control = (document["metadata"]["labels"] for document in DOCUMENTS if document["kind"] == "Service")
+    assert api["app"] == control["app"] and api != control
+
+
+def test_the_image_has_the_compiler_that_compile_needs():
+    assert re.search(r"^RUN .*apt-get install .* g\+\+ ", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
 
 
 def test_the_control_service_reaches_a_front_process_that_is_not_ready():

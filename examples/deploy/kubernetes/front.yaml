@@ -29,6 +29,7 @@ spec:
             - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
             - {name: STAGEPIPE_API_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: api-key}}}
             - {name: STAGEPIPE_ADMIN_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: admin-key}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: stagepipe, key: hf-token, optional: true}}}
           ports:
             - {name: http, containerPort: 8000}
             - {name: control, containerPort: 7000}
@@ -49,7 +50,9 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: stagepipe}
+metadata:
+  name: stagepipe
+  labels: {app: stagepipe, role: api} # A ServiceMonitor finds a Service by its labels.
 spec:
   selector: {app: stagepipe, role: front}
   ports:
@@ -57,7 +60,9 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: stagepipe-control}
+metadata:
+  name: stagepipe-control
+  labels: {app: stagepipe, role: control}
 spec:
   # The front process is ready only once workers have joined, so they must reach it before then.
   publishNotReadyAddresses: true

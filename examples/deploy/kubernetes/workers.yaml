@@ -1,9 +1,12 @@
 # One Deployment for each stage. The grace period is timeouts.step_s, since draining waits for the step in hand.
+# An update ends a pod before it starts the next, since the new one may need the old one's GPU.
 # Each new pod downloads its stage's weights; give `models` a shared volume to avoid that.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: stagepipe-encoder}
 spec:
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: stagepipe, role: encoder}
   template:
@@ -19,6 +22,7 @@ spec:
           args: [worker, "--connect=stagepipe-control:7000", --stage=encoder, --device=cuda, "--probe=0.0.0.0:8001"]
           env:
             - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: stagepipe, key: hf-token, optional: true}}}
           livenessProbe:
             httpGet: {path: /liveness, port: 8001}
             timeoutSeconds: 10
@@ -38,6 +42,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: stagepipe-denoiser}
 spec:
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: stagepipe, role: denoiser}
   template:
@@ -53,6 +59,7 @@ spec:
           args: [worker, "--connect=stagepipe-control:7000", --stage=denoiser, --device=cuda, "--probe=0.0.0.0:8001"]
           env:
             - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: stagepipe, key: hf-token, optional: true}}}
           livenessProbe:
             httpGet: {path: /liveness, port: 8001}
             timeoutSeconds: 10
@@ -72,6 +79,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: stagepipe-decoder}
 spec:
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: stagepipe, role: decoder}
   template:
@@ -87,6 +96,7 @@ spec:
           args: [worker, "--connect=stagepipe-control:7000", --stage=decoder, --device=cuda, "--probe=0.0.0.0:8001"]
           env:
             - {name: STAGEPIPE_CLUSTER_KEY, valueFrom: {secretKeyRef: {name: stagepipe, key: cluster-key}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: stagepipe, key: hf-token, optional: true}}}
           livenessProbe:
             httpGet: {path: /liveness, port: 8001}
             timeoutSeconds: 10
