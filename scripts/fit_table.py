@@ -23,7 +23,7 @@ PRESETS = {
     "qwen_image": "qwen_image",
     "z_image": "z_image_turbo",
 }
-LETTERS = {"text encoder": "E", "one expert": "X", "blocks": "B"}
+LETTERS = {"text encoder": "E", "one expert": "X", "blocks": "B", "hand off": "H"}
 
 
 def cell(fit: Fit) -> str:

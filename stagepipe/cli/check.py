@@ -84,7 +84,7 @@ def _report(plan: Plan) -> None:
     fit = None
     if len(links) == len(plan.pools):
         fit = fit_of(plan) if uses_known_cards(plan) or any(card.is_planned for card in plan.cards) else None
-        notices += _report_sizes(plan, links, fit).notices
+        notices += _report_sizes(fit.fitted_plan() if fit else plan, links, fit).notices
     if fit and fit.untraced:
         notices.append(f"only the weights of {', '.join(fit.untraced)} are counted, as their steps cannot be traced")
     if any(not (card.present or card.is_planned) for card in plan.cards):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from stagepipe.config.plan import Plan, Pool
+from stagepipe.protocol.manifest import ConnectorName
 from stagepipe.protocol.memory import (
     CardBudget,
     Footprint,
@@ -51,6 +52,7 @@ class Fit:
         self.counts = counts
         admission = plan.admission({name: count.facts for name, count in counts.items()})
         self._rules, self.job = admission.rules, admission.usual_job
+        self._without_cuda_ipc: list[Pool] = []
         self._stages = [_PlacedStage(pool, count) for pool in plan.pools for count in counts[pool.name].stages]
 
     @property
@@ -60,7 +62,9 @@ class Fit:
     @property
     def measures(self) -> list[str]:
         """Those taken, in the order of the stages."""
-        return [f"{s.measure.description} ({s.setting(s.measure)})" for s in self._stages if s.measure]
+        by_stages = [f"{s.measure.description} ({s.setting(s.measure)})" for s in self._stages if s.measure]
+        edges = " ".join(f"stages.{pool.settings.next}.input.connector=shm" for pool in self._without_cuda_ipc)
+        return [*by_stages, f"hand off through host memory ({edges})"] if edges else by_stages
 
     @property
     def untraced(self) -> list[str]:
@@ -88,10 +92,16 @@ class Fit:
     def take(self, order: int, everywhere: bool = False) -> None:
         """Takes that measure in each stage that is on a card that is too full. It replaces the stage's last one."""
         for stage in self._stages if self.plan.config.memory == "auto" else ():
-            is_on_a_full_card = any(budget.name in _cards_of(stage.pool) for budget in self._overfull())
-            for measure, after in stage.count.measures if is_on_a_full_card or everywhere else ():
+            for measure, after in stage.count.measures if everywhere or self._is_on_a_full_card(stage.pool) else ():
                 if measure.order == order and after.weight_bytes < stage.footprint.weight_bytes:
                     stage.measure = measure
+
+    def give_up_cuda_ipc(self) -> None:
+        """The last measure: its slots lie on the card, and a hand-off through host memory takes only milliseconds."""
+        for pool in self.plan.pools if self.plan.config.memory == "auto" else ():
+            best, *others = pool.settings.output_connectors or ("",)
+            if best == "cuda_ipc" and others and self._is_on_a_full_card(pool):
+                self._without_cuda_ipc.append(pool)
 
     @property
     def orders(self) -> list[int]:
@@ -100,7 +110,8 @@ class Fit:
     def fitted_plan(self) -> Plan:
         def fitted(pool: Pool) -> Pool:
             options = {s.count.uses: s.measure.options for s in self._stages if s.pool is pool and s.measure}
-            return dataclasses.replace(pool, settings=replace(pool.settings, fitted_options=options))
+            settings = replace(pool.settings, fitted_options=options, output_connectors=self._connectors(pool))
+            return dataclasses.replace(pool, settings=settings)
 
         notices = tuple(f"to fit the GPU, `memory: auto` will {measure}" for measure in self.measures)
         return dataclasses.replace(
@@ -121,6 +132,13 @@ class Fit:
         if self.measures:
             lines.append(f"That is after these measures: {'; '.join(self.measures)}.")
         return "\n".join([*lines, "It would fit with any one of these:", *(f"  - {way}" for way in self._remedies())])
+
+    def _connectors(self, pool: Pool) -> tuple[ConnectorName, ...]:
+        connectors = pool.settings.output_connectors
+        return connectors[1:] if pool in self._without_cuda_ipc else connectors
+
+    def _is_on_a_full_card(self, pool: Pool) -> bool:
+        return any(budget.name in _cards_of(pool) for budget in self._overfull())
 
     def _overfull(self, without: Sequence[Pool] = ()) -> list[CardBudget]:
         return [budget for budget in self.budgets(without) if not budget.holds(self.job)]
@@ -182,7 +200,7 @@ class Fit:
         resident, working = 0, []
         for pool, stages in workers:
             resident += CONTEXT_BYTES + sum(stage.footprint.weight_bytes for stage in stages)
-            if "cuda_ipc" in pool.settings.output_connectors:
+            if "cuda_ipc" in self._connectors(pool):
                 resident += pool.settings.output_slots * self.counts[pool.name].facts.slot_bytes
             factor = ALLOCATOR_MARGIN * pool.settings.max_batch
             working.append(tuple(_times(rule, factor) for stage in stages if (rule := stage.footprint.working)))
@@ -197,6 +215,8 @@ def fit_together(pipelines: Sequence[tuple[Plan, Counts]]) -> list[Fit]:
     for order in sorted({order for fit in fits for order in fit.orders}):
         for fit in fits:
             fit.take(order)
+    for fit in fits:
+        fit.give_up_cuda_ipc()
     return fits
 
 

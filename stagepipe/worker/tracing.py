@@ -18,7 +18,7 @@ class LiveBytes(TorchDispatchMode):
     """Counts each storage from the operation that makes it until nothing refers to it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = 0
         self.peak = 0
 

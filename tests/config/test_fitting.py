@@ -5,7 +5,6 @@ import json
 import re
 
 import pytest
-from msgspec.structs import replace
 
 from stagepipe import ConfigError, RequestError
 from stagepipe.cli.check import counts_of
@@ -24,6 +23,7 @@ from tests.support.real_shapes import MODELS, write_configs
 
 GIB = 2**30
 ENCODER, EXPERT, BLOCKS = "offload the text encoder", "hold one expert at a time", "offload the transformer's blocks"
+HOST = "hand off through host memory"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,10 @@ def test_check_says_that_the_default_preset_fits_16_gb_and_how(folder):
     assert report["measures"] == [f"{ENCODER} (stages.encoder.options.offload=true)"]
 
 
-@pytest.mark.parametrize(("gigabytes", "measures"), [(80, []), (24, []), (16, [ENCODER]), (10, [ENCODER, BLOCKS])])
+@pytest.mark.parametrize(
+    ("gigabytes", "measures"),
+    [(80, []), (24, []), (16, [ENCODER]), (10, [ENCODER, BLOCKS]), (9.5, [ENCODER, BLOCKS, HOST])],
+)
 def test_measures_are_taken_in_order_and_only_as_far_as_needed(fit, gigabytes, measures):
     assert fit(gigabytes).fits and taken(fit(gigabytes)) == measures
 
@@ -104,8 +107,9 @@ def test_a_request_that_cannot_fit_is_told_the_largest_that_would(fit, counts):
 
 
 def test_measures_reach_the_stages_and_keep_checkpoints_valid(fit, counts):
-    plain, tight = (fit(gigabytes).fitted_plan() for gigabytes in (80, 10))
+    plain, tight = (fit(gigabytes).fitted_plan() for gigabytes in (80, 9.5))
     assert [build_links(pool.settings)[0].stage.context.options.offload for pool in tight.pools[:2]] == [True, True]
+    assert [plan.pools[1].settings.output_connectors for plan in (plain, tight)] == [("cuda_ipc", "shm"), ("shm",)]
     assert ServedModel(plain, facts_of(counts)).fingerprint == ServedModel(tight, facts_of(counts)).fingerprint
 
 
@@ -131,7 +135,7 @@ def test_one_expert_is_held_before_blocks_are_offloaded_and_the_users_setting_wi
             card = dataclasses.replace(plan.cards[0], memory_mib=(budget.peak_bytes(fit.job) - 1) / 2**20)
             (budget,) = (fit := fit_together([(dataclasses.replace(plan, cards=(card,)), counts)])[0]).budgets()
             seen.append(taken(fit))
-        return seen[:-1]
+        return [measures for measures in seen if HOST not in measures]
 
     # Offloading keeps two of each expert's three blocks here, so it saves less than holding one expert does.
     assert measures_as_the_card_shrinks() == [[ENCODER], [ENCODER, EXPERT]]
@@ -180,8 +184,7 @@ async def test_a_launch_counts_in_another_process(folder, caplog):
 
 
 @pytest.mark.slow
-def test_ti2v_needs_a_little_over_24_gb(tmp_path):
+def test_ti2v_fits_24_gb(tmp_path):
     plan = load_plan("wan_ti2v", str(write_configs(tmp_path, MODELS["wan22_ti2v_5b"])), cards=planned_cards(1, 24))
     (fit,) = fit_together([(plan, counts_of(plan))])
-    (card,) = fit.budgets()
-    assert card.peak_bytes(fit.job) < 24.5 * GIB and card.holds(replace(fit.job, num_frames=113))
+    assert (fit.job.width, fit.job.num_frames) == (1280, 121) and fit.fits and taken(fit) == [ENCODER, BLOCKS, HOST]
