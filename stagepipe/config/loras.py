@@ -94,20 +94,20 @@ class LoraCatalogue:
             return self._adapters[asked]
         # A remix gives both name and path, and two adapters may share a file.
         adapters = sorted(self._adapters.values(), key=lambda adapter: adapter.name != lora.name)
-        for path in self._meanings_of(asked):
-            for adapter in adapters:
-                if path in adapter.files.values():
-                    return replace(adapter, files={None: path})
-            if path.startswith("/") and self._is_in_a_folder(path):
-                return _Adapter(path, {None: path})
+        parts = [(own, replace(each, files={None: own})) for each in adapters for own in each.files.values()]
+        if part := next((part for own, part in parts if own == asked), None):
+            return part
+        for path in self._files_named(asked):
+            if self._is_in_a_folder(path) or any(own == path for own, _ in parts):
+                # A listed file keeps its defaults, and stays merged, under any name that a folder gives it.
+                same = (part for own, part in parts if Path(own).resolve() == Path(path).resolve())
+                return next(same, _Adapter(path, {None: path}))
         # The same answer whether or not such a file exists, so that it tells nothing about the server's disk.
         hint = schema.suggest(asked, self._adapters)
         message = f"lora: {schema.show(asked)} is not an adapter that the server's config allows; {hint}"
         raise RequestError(message, param="lora", code="lora_not_found")
 
-    def _meanings_of(self, asked: str) -> Iterator[str]:
-        if _HUB_FILE.fullmatch(asked):
-            yield asked
+    def _files_named(self, asked: str) -> Iterator[str]:
         for base, name in itertools.product([*self._folders, Path("/")], (asked, asked + _SUFFIX)):
             try:
                 file = _weights_in(Path(os.path.normpath(base / name)))

@@ -134,6 +134,14 @@ def test_a_merged_adapter_sets_every_jobs_defaults_and_is_never_applied_again():
         assert "merged" in str(refusal(admission, lora=impossible))
 
 
+def test_a_merged_file_is_not_applied_again_under_its_name_in_a_folder(tmp_path):
+    touch(tmp_path, "loras/x.safetensors", "loras/y.safetensors")
+    (tmp_path / "link").symlink_to(tmp_path / "loras")
+    merged = {"fast": {"path": str(tmp_path / "link/x.safetensors"), "merge": True}}
+    catalogue = plan_with(merged, **{"lora.folders": [str(tmp_path / "loras")]}).loras
+    assert [file.name for file in catalogue.find([Lora(name="x"), Lora(name="y")])] == ["y"]
+
+
 def test_the_adapters_in_folders_are_listed_by_names_that_work(tmp_path, monkeypatch):
     folder = tmp_path / "loras"
     touch(folder, "b.safetensors", "a.v2.safetensors", "wan/c.safetensors", "peft/adapter_model.safetensors")
