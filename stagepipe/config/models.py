@@ -98,7 +98,10 @@ def checkpoint_folder(model: str, revision: str | None) -> Path:
     """A folder that holds the checkpoint's index, which for a hub model is all that is fetched."""
     if Path(model).is_absolute():
         return require_index(model, Path(model))
-    return open_on_hub(model, revision, [INDEX])[1]
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with disable_progress_bars():  # The file is tiny, and a bar would break a log of JSON lines.
+        return open_on_hub(model, revision, [INDEX])[1]
 
 
 def open_on_hub(model: str, revision: str | None, patterns: list[str]) -> tuple["HubRepository", Path]:

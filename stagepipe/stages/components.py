@@ -72,6 +72,7 @@ class Component:
         self._dtype_name = dtype or context.dtype
         self._fp8 = fp8
         self._offload = offload
+        self._sizes: dict[Parts, dict[str, int]] = {}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -90,7 +91,9 @@ class Component:
     def weight_bytes(self, without: Parts = ()) -> int:
         """The most that is on the device at once."""
         by_block: Counter[str] = Counter()
-        for name, size in self._resident_bytes(without).items():
+        if without not in self._sizes:
+            self._sizes[without] = self._resident_bytes(without)
+        for name, size in self._sizes[without].items():
             block = _BLOCK.match(name) if self._offload else None
             by_block[block[0] if block else ""] += size
         outside_blocks = by_block.pop("", 0)

@@ -233,6 +233,7 @@ def test_a_hub_id_in_place_of_a_config_needs_only_its_index_and_no_torch(hub):
     )
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | hub.env, capture_output=True, text=True)
     assert done.stdout == "acme--wan acme/wan wan.denoiser v2 False\n", done.stderr
+    assert not done.stderr
     assert hub.fetched == {"model_index.json"}
 
 

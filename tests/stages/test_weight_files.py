@@ -20,13 +20,14 @@ from stagepipe.stages.base import StageContext
 from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
 from stagepipe.stages.loading.matching import MatchedWeights
-from stagepipe.stages.loading.quantized import QuantizedLayer
+from stagepipe.stages.loading.quantized import Gguf, QuantizedLayer
 from stagepipe.stages.loading.weight_files import StoredTensor
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.worker.inline import InlinePipeline
 from tests.support.checkpoints import build_lora, edit_json, tiny
 from tests.support.image_checkpoints import tiny_images
 from tests.support.weight_files import (
+    LDM_VAE,
     LLAMA_CPP_T5,
     WAN_T5,
     WAN_TRANSFORMER,
@@ -171,6 +172,19 @@ def test_gguf_stays_small_and_equals_its_values(wan21, tmp_path, name, rules, ki
             assert (found.out_features, found.in_features) == layer.weight.shape
 
 
+def test_every_kind_of_gguf_block_expands_as_the_gguf_package_has_it():
+    gguf = pytest.importorskip("gguf")
+    from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
+
+    for kind in SUPPORTED_GGUF_QUANT_TYPES:
+        # Bytes below 40 make small, finite scales wherever a block keeps them.
+        blocks = np.random.default_rng(0).integers(8, 40, (3, 2 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        packed, expected = torch.from_numpy(blocks).view(torch.int8), gguf.quants.dequantize(blocks, kind)
+        ours = Gguf(kind).expand(packed, None, torch.float32).numpy()
+        np.testing.assert_allclose(ours, expected, atol=2e-3 * np.abs(expected).max(), err_msg=kind.name)
+        assert Gguf(kind).expand(packed.to("meta"), None, torch.bfloat16).shape == expected.shape
+
+
 def test_gguf_equals_diffusers_own_loading_of_it(wan21, tmp_path):
     tensors = tensors_of(wan21, "transformer")
     save_gguf(tensors, file := tmp_path / "one.gguf", "Q5_1", WAN_TRANSFORMER)
@@ -266,6 +280,7 @@ def test_flux_in_its_original_names_is_matched_from_the_header():
     [
         ("flux_dev", "text_encoder", [(r"^(text_model\.)?", "text_model.")], ()),
         ("flux_dev", "text_encoder_2", [], ()),
+        ("flux_dev", "vae", LDM_VAE, ()),
         ("qwen_image", "transformer", [("^", "model.diffusion_model.")], ()),
         ("qwen_image", "text_encoder", [(r"^model\.language_model", "model")], ("model.visual", "lm_head")),
         ("qwen_image", "vae", wan_vae(1, is_grouped=False), ()),
@@ -314,7 +329,7 @@ def test_a_file_that_is_something_else_is_refused(wan21, tmp_path):
     save_gguf(tensors_of(wan21, "transformer"), tmp_path / "whole", "Q8_0")
     vae = (wan21 / "vae/diffusion_pytorch_model.safetensors").read_bytes()
     for data, expected in [
-        (vae, "does not hold the weights of a WanTransformer3DModel"),
+        (vae, "does not hold the weights of this WanTransformer3DModel"),
         (vae[:-9], "truncated or corrupt"),
         (b"", "truncated or corrupt"),
         ((tmp_path / "whole").read_bytes()[:-999], "truncated or corrupt"),

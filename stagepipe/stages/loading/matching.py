@@ -144,7 +144,9 @@ def _best_match(
     prefix, places = max(candidates, key=lambda candidate: len(candidate[1]), default=("", {}))
     if not places:
         keys = ", ".join(itertools.islice(weights, 3)) or "none"
-        raise StartupError(f"{origin} does not hold the weights of a {type(skeleton).__name__}; its keys are {keys}")
+        raise StartupError(
+            f"{origin} does not hold the weights of this {type(skeleton).__name__}; its keys start {keys}"
+        )
 
     used: Counter[str] = Counter()
     for key, rows in places.values():
