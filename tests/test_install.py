@@ -1,5 +1,6 @@
 """The package works away from the checkout. The git URL installs what is committed, not the working tree."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -34,3 +35,9 @@ def test_an_installed_copy_generates_and_serves(tmp_path, source):
     with Server(tmp_path, "wan_t2v", flags=["--model", "demo"], command=[stagepipe], cwd=tmp_path) as server:
         frames, _ = clips.decode_mp4(server.generate("a blue square moving up", output_format="mp4"))
     assert (clips.colour_of(frames), clips.direction_of(frames)) == ("blue", "up")
+
+    if source == "wheel":
+        report = json.loads(run(stagepipe, "selftest", "--json"))
+        passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
+        assert passed >= {"connector.shm", "connector.tcp", "generate", "recovery", "fast", "reference"}
+        assert report["passed"] and "attention" in report["attention"] and report["host"]["versions"]["stagepipe"]

@@ -184,6 +184,22 @@ def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
 
 
 @main.command()
+@click.argument("config", required=False)
+@click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key. Repeatable.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for a bug report.")
+@log_flags("warning")
+def selftest(**flags: Any) -> None:
+    """Check this host: each connector, a small job against stock Diffusers, and recovery from a killed worker.
+
+    Without CONFIG it runs the demo model, on a GPU if there is one. It exits with 1 if a check fails.
+    """
+    from stagepipe.cli import selftest
+
+    selftest.run(**flags)
+
+
+@main.command()
 @click.argument("preset")
 @click.argument("file", required=False, type=FILE)
 def init(preset: str, file: Path | None) -> None:

@@ -1,16 +1,13 @@
 """The two sides of a comparison, each called with a request's fields: stock Diffusers, and our stages in-process."""
 
-import functools
-
-import diffusers
 import numpy as np
-import torch
 from PIL import Image
 
 from stagepipe.config.plan import load_plan
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol.admission import minimal_request, parse_fields
 from stagepipe.protocol.request import GenerationRequest
+from stagepipe.selftest.stock import StockPipeline
 from stagepipe.stages.base import Job
 from stagepipe.worker.chain import Chain, Position, build_links, describe
 
@@ -18,38 +15,10 @@ SMALL = {"prompt": "a red fox", "seed": 1, "size": "64x32", "num_frames": 5, "nu
 START = Position(0, 0, {})
 
 
-class Stock:
-    def __init__(self, folder, dtype=torch.float32, device="cpu", kind=diffusers.DiffusionPipeline):
-        self.pipeline = kind.from_pretrained(folder, dtype=dtype).to(device)
-        self.pipeline.set_progress_bar_config(disable=True)
-        self._scheduler = self.pipeline.scheduler
-        self._boundary_ratio = self.pipeline.config.boundary_ratio
-
-    def frames(self, prompt, seed, size, flow_shift=None, sampler=None, boundary_ratio=None, image=None, **fields):
-        torch.set_num_threads(1)
-        generator = torch.Generator("cpu").manual_seed(seed)
-        self.pipeline.scheduler = self._scheduler_for(sampler, flow_shift, generator)
-        self.pipeline.register_to_config(
-            boundary_ratio=self._boundary_ratio if boundary_ratio is None else boundary_ratio
-        )
-        if image:
-            fields["image"] = _read_picture(image)
-        width, height = map(int, size.split("x"))
-        video = self.pipeline(prompt=prompt, width=width, height=height, generator=generator, **fields).frames[0]
-        return np.round(255 * video).astype(np.uint8)
-
-    def _scheduler_for(self, sampler, flow_shift, generator):
-        own = self._scheduler
-        key = "flow_shift" if "flow_shift" in own.config else "shift"
-        shift = flow_shift or own.config[key]
-        if sampler is None:
-            return type(own).from_config(own.config, **{key: shift}) if flow_shift else own
-        if sampler == "unipc":
-            flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
-            return diffusers.UniPCMultistepScheduler(**flow, flow_shift=shift)
-        euler = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift, stochastic_sampling=sampler != "euler")
-        euler.step = functools.partial(euler.step, generator=generator)  # The Wan pipelines pass it none.
-        return euler
+class Stock(StockPipeline):
+    def frames(self, prompt, seed, size, image=None, **fields):
+        """`image` is a file."""
+        return super().frames(prompt, seed, size, **fields, **({"image": _read_picture(image)} if image else {}))
 
 
 class Ours:

@@ -1,0 +1,1 @@
+"""`stagepipe selftest`: checks that this host runs a pipeline correctly."""

@@ -1,0 +1,164 @@
+"""Runs the self-test's checks in turn. The pools and stock Diffusers never hold a card at the same time."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from stagepipe.config import devices
+from stagepipe.config.plan import Plan, Pool, load_plan
+from stagepipe.engine.launcher import LogSettings, thread_variables
+from stagepipe.errors import StagepipeError
+from stagepipe.protocol.events import Result
+from stagepipe.selftest import comparison, pools
+from stagepipe.selftest.comparison import StockAnswer, StockQuestion
+from stagepipe.selftest.host import ask_torch, describe_host
+from stagepipe.selftest.report import Check, PoolSummary, Report, TorchFacts, redact
+
+
+@dataclass
+class _Run:
+    """The small job, as one of the two numerics ran it."""
+
+    plan: Plan
+    denoiser: Pool
+    fields: pools.Fields
+    result: Result
+
+
+class SelfTest:
+    """Construction raises ConfigError for a bad config. Whatever goes wrong after that is a failed check."""
+
+    def __init__(
+        self,
+        config: str | None,
+        model: str | None,
+        overrides: Sequence[str],
+        logs: LogSettings,
+        on_check: Callable[[Check], None] = lambda check: None,
+    ) -> None:
+        self._why_no_gpu = devices.why_no_gpu(devices.visible_cards())
+        if config is None:
+            config = "demo"
+            on_gpu = [] if self._why_no_gpu else load_plan(config).pools
+            overrides = [*(f"stages.{pool.name}.devices=cuda:0" for pool in on_gpu), *overrides]
+        settings = [*overrides, *_on_this_host(load_plan(config, model, overrides))]
+        self._fast = load_plan(config, model, [*settings, "numerics=fast"])
+        threads = max(pool.settings.threads for pool in self._fast.pools)  # They change the rounding on a CPU.
+        settings += [f"stages.{pool.name}.threads={threads}" for pool in self._fast.pools]
+        self._reference = load_plan(config, model, [*settings, "numerics=reference"])
+        self._logs, self._on_check = logs, on_check
+        summaries = [
+            PoolSummary(pool.name, pool.settings.uses, pool.settings.device, sorted(pool.settings.options))
+            for pool in self._fast.pools
+        ]
+        self.report = Report(host=describe_host(), model=redact(self._fast.served_name), pools=summaries)
+
+    async def run(self) -> Report:
+        await self.check_host()
+        await self.check_connectors()
+        await self.check_model()
+        return self.report
+
+    async def check_host(self) -> None:
+        host = self.report.host
+        with self._failing("torch"):
+            facts = host.torch = await asyncio.to_thread(ask_torch, "torch_facts", TorchFacts)
+            detail = f"torch {facts.version} can use {len(facts.capabilities)} of {len(host.cards)} visible cards"
+            self._add(Check("torch", "failed" if len(facts.capabilities) < len(host.cards) else "passed", detail))
+
+    async def check_connectors(self) -> None:
+        in_use = (pool.settings.device for pool in self._fast.pools)
+        device = next((one for one in in_use if one != "cpu"), "cpu" if self._why_no_gpu else "cuda:0")
+        for connector in ("shm", "tcp", "cuda_ipc"):
+            name = f"connector.{connector}"
+            if connector == "cuda_ipc" and device == "cpu":
+                self._add(Check(name, "skipped", str(self._why_no_gpu)))
+                continue
+            with self._failing(name):
+                self._add(await pools.try_connector(name, connector, device, self._logs))
+
+    async def check_model(self) -> None:
+        fast = None
+        with self._failing("generate"):
+            async with pools.running(self._fast, self._logs) as engine:
+                fields = pools.small_job(engine)
+                fast = _Run(engine.plan, pools.denoiser_of(engine), fields, await pools.generate(engine, fields))
+                self._note_job(fast)
+                with self._failing("recovery"):
+                    self._add(await pools.try_recovery("recovery", engine, fields, fast.result))
+        if fast:
+            await self._check_against_stock(fast)
+        else:
+            self._skip("the pipeline made no result", "recovery", "fast", "reference")
+
+    async def _check_against_stock(self, fast: _Run) -> None:
+        why_not, stock = comparison.why_stock_differs(fast.plan, fast.result.request), None
+        with self._failing("fast", "stock Diffusers could not be run: "):
+            stock = await asyncio.to_thread(self._ask_stock, fast, should_generate=not why_not)
+        if stock is None:
+            return self._skip("stock Diffusers made no result", "reference")
+        self.report.dtypes, self.report.attention = stock.dtypes, stock.attention
+        if stock.npy is None:
+            return self._skip(str(stock.why_not or why_not), "fast", "reference")
+        on_cpu = all(pool.settings.device == "cpu" for pool in fast.plan.pools)
+        most_levels = comparison.MOST_LEVELS if on_cpu and set(stock.dtypes.values()) == {"float32"} else None
+        self._add(comparison.compare("fast", fast.result.data, stock.npy, most_levels))
+        if why_not := comparison.why_rounding_differs(fast.plan):
+            return self._skip(why_not, "reference")
+        with self._failing("reference"):
+            async with pools.running(self._reference, self._logs) as engine:
+                result = await pools.generate(engine, fast.fields)
+            self._add(comparison.compare("reference", result.data, stock.npy, most_levels=0))
+        return None
+
+    def _ask_stock(self, fast: _Run, should_generate: bool) -> StockAnswer:
+        denoiser = next(pool for pool in self._reference.pools if pool.name == fast.denoiser.name)
+        image = fast.fields.get("image")
+        question = StockQuestion(
+            [pool.settings for pool in self._reference.pools],
+            denoiser.settings,
+            fast.result.request,
+            image if isinstance(image, bytes) else None,
+            should_generate,
+        )
+        return ask_torch("run_stock", StockAnswer, question, thread_variables(denoiser))
+
+    def _note_job(self, run: _Run) -> None:
+        request = run.result.request
+        shape = ("width", "height", "num_frames", "audio_length")
+        names = (*shape, "num_inference_steps", "guidance_scale", "flow_shift", "sampler", "seed")
+        self.report.job = {name: value for name in names if (value := getattr(request, name))}
+        size = "x".join(f"{value:g}" for name in shape if (value := getattr(request, name)))
+        detail = f"made {request.modality} of {size} in {request.num_inference_steps} steps"
+        seconds = {f"{pool}_s": round(took_s, 3) for pool, took_s in run.result.stage_durations.items()}
+        self._add(Check("generate", "passed", "; ".join([detail, *run.result.warnings]), {**seconds}))
+
+    @contextlib.contextmanager
+    def _failing(self, name: str, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (StagepipeError, OSError) as error:
+            self._add(Check(name, "failed", f"{prefix}{error}"))
+
+    def _skip(self, reason: str, *names: str) -> None:
+        for name in names:
+            self._add(Check(name, "skipped", reason))
+
+    def _add(self, check: Check) -> None:
+        check.detail = redact(check.detail)
+        self.report.checks.append(check)
+        self.report.passed = all(one.status != "failed" for one in self.report.checks)
+        self._on_check(check)
+
+
+def _on_this_host(plan: Plan) -> list[str]:
+    """Settings that make each pool one local worker, which saves every step and opens no port of the config's."""
+    settings: dict[str, object] = {"launcher": "local", "cluster": {}}
+    settings |= {"recovery.checkpoint_interval_s": 0, "recovery.max_crashes": 3}
+    for stage in plan.config.stages:
+        device = stage.devices if isinstance(stage.devices, str) else stage.devices[0]
+        alone: dict[str, object] = {"replicas": 1, "devices": device, "autoscale": None, "resources": {}}
+        settings |= {f"stages.{stage.name}.{key}": value for key, value in alone.items()}
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
