@@ -6,6 +6,7 @@ PEERS := $(VENV)/.peers-installed
 CLUSTER := $(VENV)/.cluster-installed
 
 .PHONY: install demo test test-slow test-cluster test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
+.PHONY: wheels offline-test offline-compare offline-bench offline-rehearsal
 
 install: $(READY)
 
@@ -61,10 +62,58 @@ bench-gpu: $(READY)
 	$(BIN)/python -m scripts.bench --device cuda handoff overhead busy demo decoder_memory full_size
 
 rehearsal: $(READY)
-	$(BIN)/python scripts/rehearsal.py
+	$(BIN)/python scripts/rehearsal.py --device auto --no-compare $(ARGS)
 
 chaos: $(READY)
 	$(BIN)/python scripts/chaos.py
 
 simulate: $(READY)
 	$(BIN)/python -m tests.scheduler.simulator --seeds 10000
+
+# For a GPU host that has torch but no package index: see docs/selftest.md. `wheels` runs where there is an index.
+WHEELS ?= .wheels
+REPORTS ?= reports
+SITE := .offline
+HOST_PYTHON_VERSION ?= 3.12
+HOST_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_27_x86_64 manylinux_2_26_x86_64 manylinux2014_x86_64
+# An interrupt lets a run write its JSON and end its servers before nine minutes are over.
+LIMIT_S ?= 500
+LIMIT := timeout --foreground --signal INT --kill-after 15
+OFFLINE_PIP = $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(SITE)
+# Workers run with -P, so they find the checkout and the wheels only through PYTHONPATH.
+OFFLINE = PYTHONPATH="$(CURDIR):$(abspath $(SITE))" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+
+wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(HOST_PYTHON_VERSION) \
+		$(addprefix --platform ,$(HOST_PLATFORMS)) --constraint constraints.txt \
+		--requirement scripts/offline-wheels.txt --dest $(WHEELS)
+
+$(SITE)/.installed: pyproject.toml $(wildcard $(WHEELS)/*.whl)
+	$(if $(wildcard $(WHEELS)/*.whl),,$(error $(WHEELS) holds no wheels; run `make wheels` where there is a package index))
+	rm -rf $(SITE)
+	$(OFFLINE_PIP) $(WHEELS)/*.whl
+	$(OFFLINE) $(OFFLINE_PIP) --upgrade --no-build-isolation --editable .
+	touch $@
+
+$(REPORTS):
+	mkdir -p $@
+
+# The tests run even if the self-test fails.
+offline-test: $(SITE)/.installed | $(REPORTS)
+	began=$$(date +%s); \
+	$(OFFLINE) $(LIMIT) $$(($(LIMIT_S) / 2)) $(PYTHON) -m stagepipe selftest --json > $(REPORTS)/selftest.json; status=$$?; \
+	$(OFFLINE) $(LIMIT) $$((began + $(LIMIT_S) - $$(date +%s))) \
+		$(PYTHON) -m scripts.gpu_tests --json $(REPORTS)/tests.json $(ARGS) && exit $$status
+
+offline-compare: $(SITE)/.installed | $(REPORTS)
+	$(OFFLINE) $(LIMIT) $(LIMIT_S) $(PYTHON) scripts/rehearsal.py --device auto --no-sdk --stored-as bfloat16 \
+		--json $(REPORTS)/compare.json $(ARGS)
+
+offline-bench: $(SITE)/.installed | $(REPORTS)
+	$(OFFLINE) $(LIMIT) $(LIMIT_S) $(PYTHON) -m scripts.bench --device auto --json $(REPORTS)/bench.json \
+		$(or $(ARGS),handoff demo busy overhead decoder_memory)
+
+offline-rehearsal: $(SITE)/.installed | $(REPORTS)
+	$(OFFLINE) $(LIMIT) $(LIMIT_S) $(PYTHON) scripts/rehearsal.py --device auto --no-compare --output $(REPORTS)/rehearsal.mp4 \
+		--json $(REPORTS)/rehearsal.json $(ARGS)

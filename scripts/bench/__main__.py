@@ -1,6 +1,6 @@
 """Runs stagepipe and its peers in turns, and reports each ratio with its spread and its target.
 
-With no name, it runs the first six. `full_size` is what scripts/rehearsal.py runs.
+With no name, it runs the first six. `full_size` is the comparison in scripts/rehearsal.py.
 """
 
 import importlib

@@ -4,7 +4,7 @@ import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 import click
@@ -52,6 +52,10 @@ class Report:
         self.met: list[str] = []
         self.missed: list[str] = []
         self.skipped: list[str] = []
+        self.checkpoint: str | None = None
+        """Which rehearsal checkpoint was served, if any."""
+        self.entries: list[dict[str, object]] = []
+        """Each figure and note as plain data."""
         self._heading = ""
 
     def heading(self, text: str) -> None:
@@ -59,6 +63,7 @@ class Report:
         click.echo(f"  {text}")
 
     def note(self, text: str) -> None:
+        self.entries.append({"heading": self._heading, "note": text})
         click.echo(f"    {text}")
 
     def skip(self, what: str, reason: str) -> None:
@@ -75,6 +80,8 @@ class Report:
 
     def figure(self, label: str, samples: Samples, unit: str, target: Target | None = None) -> None:
         median = statistics.median(samples)
+        entry = {"heading": self._heading, "label": label, "unit": unit, "median": median, "samples": list(samples)}
+        self.entries.append(entry | ({"target": asdict(target), "met": target.holds(median)} if target else {}))
         unit = unit if unit in ("x", "%") else f" {unit}"
         spread = f" ({_number(min(samples))} to {_number(max(samples))})" if len(samples) > 1 else ""
         text = f"{_number(median)}{unit}{spread}"
@@ -83,7 +90,7 @@ class Report:
             text += f"; target {target.relation} {target.bound:g}{unit}: {'met' if is_met else 'MISSED'}"
             text += f", held in {rounds_met} of {len(samples)} rounds" if 0 < rounds_met < len(samples) else ""
             (self.met if is_met else self.missed).append(f"{self._heading}: {label} {text}")
-        self.note(f"{label:{_LABEL_WIDTH}} {text}")
+        click.echo(f"    {label:{_LABEL_WIDTH}} {text}")
 
     def summary(self) -> None:
         click.echo(f"\n{len(self.met)} of {len(self.met) + len(self.missed)} targets met.")

@@ -3,24 +3,30 @@
 The two are never loaded at once, so each round loads each of them anew.
 """
 
+import contextlib
 import io
 import shutil
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import click
 import numpy as np
 import psutil
+import requests
 import torch
 
-from scripts.bench import full_size_checkpoint
+from scripts.bench import card_memory
 from scripts.bench.comparing import OURS, Target, in_turns, timed
+from scripts.bench.full_size_checkpoint import NEGATIVE_PROMPT, PROMPT, Checkpoint
 from scripts.bench.load import Endpoint, drive
 from scripts.bench.peers.stock import Request, dtypes_of, stock_like, threads_of
 from scripts.bench.session import NO_CACHE, SMALLEST_JOB, STAGES, STOCK, SYNC, Session, peak_mb
 from stagepipe.config.plan import Plan
+from stagepipe.selftest.comparison import LEAST_PSNR_DB, distance
 from stagepipe.stages.components import cpu_has_bfloat16
 from stagepipe.worker.chain import build_links
 from tests.support.server import Server
@@ -29,12 +35,12 @@ CONFIG = "wan_t2v"
 ON_CPU = {"size": "416x240", "num_frames": 17}
 ON_GPU = {"size": "832x480", "num_frames": 81}
 REQUEST = {
-    # The tokenizer takes a byte at a time, so these stand for a detailed prompt and a usual negative one.
-    "prompt": "a red fox trots through deep snow at dawn, seen from a low angle",
-    "negative_prompt": "blurred, static, overexposed, subtitles, low quality, deformed",
+    "prompt": PROMPT,
+    "negative_prompt": NEGATIVE_PROMPT,
     "seed": 1,
     "num_inference_steps": 4,
     "guidance_scale": 5.0,
+    "flow_shift": 3.0,  # Our default for this model may be its authors', and stock's is the scheduler's.
     "output_format": "npy",
 }
 _SPARE_BYTES = 2 * 10**9
@@ -48,6 +54,9 @@ class Rehearsal:
     request: Request
     seconds: dict[str, list[float]] = field(default_factory=lambda: {OURS: [], STOCK: []})
     memory_mb: dict[str, list[float]] = field(default_factory=lambda: {stage: [] for stage in STAGES})
+    stage_seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    card_mb: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    frames: dict[str, np.ndarray] = field(default_factory=dict)
 
     def run(self) -> None:
         session, report = self.session, self.session.report
@@ -60,13 +69,26 @@ class Rehearsal:
             report.note("Try --set stages.denoiser.dtype=float32, which stock follows, or a smaller --size.")
 
         for name in in_turns([OURS, STOCK] if session.with_peers else [OURS], session.rounds_or(1)):
-            self._serve() if name == OURS else self._run_stock(plan)
+            with card_memory.watching(session.device) as card_mb:
+                self._serve() if name == OURS else self._run_stock(plan)
+            if card_mb:
+                self.card_mb[name].append(max(card_mb) - card_mb[0])
 
-        self._report_memory(plan)
         report.heading("One request at {size}, {num_frames} frames, {num_inference_steps} steps".format(**self.request))
         report.figures({name: seconds for name, seconds in self.seconds.items() if seconds}, "s")
+        report.figures(self.stage_seconds, "s")
         if session.with_peers:
             report.ratio("speed against stock", self.seconds[STOCK], self.seconds[OURS], Target("at least", 1.2))
+            apart = distance(self.frames[OURS], self.frames[STOCK])
+            report.figure("most levels off stock's frames", [apart.levels], "of 255")
+            if apart.psnr_db is not None:
+                report.figure("PSNR against them", [apart.psnr_db], "dB", Target("at least", LEAST_PSNR_DB))
+        if self.card_mb:
+            report.heading("The card's peak from loading to the last request, as the driver counts it")
+            report.figures(self.card_mb, "MiB")
+        else:
+            report.skip("the card's memory", "the driver does not report it" if session.on_gpu else "no GPU is in use")
+        self._report_memory(plan)
 
     @property
     def _repeats(self) -> int:
@@ -86,19 +108,35 @@ class Rehearsal:
                 if not self.session.on_gpu:
                     report.note(f"{stage}: {_describe_memory(server.worker(stage))}")
             drive(Endpoint(server.port, SYNC, self._warm_up), 1, requests=1, timeout_s=None)
-            outcome = drive(Endpoint(server.port, SYNC, self.request), 1, requests=self._repeats, timeout_s=None)
-            assert np.load(io.BytesIO(outcome.last_body)).std() > 0, "the clip is blank"
-            self.seconds[OURS] += outcome.latencies_s
-            peaks = ", ".join(f"{stage} {peak_mb(server, stage):,.0f}" for stage in STAGES)
-            report.note(f"{OURS} took {outcome.latencies_s[-1]:.1f} s; peak MiB: {peaks}")
+            for _ in range(self._repeats):
+                self._time_request(server)
+            report.note(f"{OURS} took {self.seconds[OURS][-1]:.1f} s")
+            report.figures({f"{stage}'s peak": [peak_mb(server, stage)] for stage in STAGES}, "MiB")
             restarts = server.metric("worker_restarts_total") + server.metric("retries_total")
             assert not restarts, f"a worker or a job was started again:\n{server.log[-4000:]}"
+
+    def _time_request(self, server: Server) -> None:
+        def spent_s(stage: str) -> float:
+            return server.metric("stage_duration_seconds_sum", stage=stage)
+
+        before, began = {stage: spent_s(stage) for stage in STAGES}, time.perf_counter()
+        reply = requests.post(server.url + SYNC, json=self.request, timeout=None)
+        self.seconds[OURS].append(time.perf_counter() - began)
+        assert reply.status_code == 200, reply.text
+        self.frames[OURS] = np.load(io.BytesIO(reply.content))
+        assert np.ptp(self.frames[OURS]) > 0, "the clip is blank"
+        for stage in STAGES:
+            self.stage_seconds[f"{OURS}, {stage}"].append(spent_s(stage) - before[stage])
 
     def _run_stock(self, plan: Plan) -> None:
         with stock_like(plan) as stock:
             # Padding to 512 tokens would make the warm-up take minutes on a CPU.
             stock.call("seconds", {**self._warm_up, **({} if self.session.on_gpu else {"max_sequence_length": 8})})
-            self.seconds[STOCK] += [stock.call("seconds", self.request) for _ in range(self._repeats)]
+            for _ in range(self._repeats):
+                self.frames[STOCK], by_stage = stock.call("frames_and_stage_seconds", self.request)
+                self.seconds[STOCK].append(sum(by_stage.values()))
+                for stage, seconds in by_stage.items():
+                    self.stage_seconds[f"{STOCK}, {stage}"].append(seconds)
         self.session.report.note(f"{STOCK} took {self.seconds[STOCK][-1]:.1f} s")
 
     def _memory_after_loading(self, server: Server) -> dict[str, float]:
@@ -120,26 +158,32 @@ class Rehearsal:
             report.ratio(label, used_mb, [weights_mb + runtime_mb] * len(used_mb), Target("at most", 1.2))
 
 
-def run(session: Session, keep: Path | None = None, changes: Request | None = None) -> None:
-    """`keep` is a folder in which the checkpoint stays, and `changes` replace fields of the request."""
-    request = {**REQUEST, **(ON_GPU if session.on_gpu else ON_CPU), **(changes or {})}
+def run(session: Session) -> None:
+    with prepared(session, Checkpoint(stored_as="bfloat16")) as folder:
+        compare(session, folder, {})
+
+
+def compare(session: Session, folder: Path, changes: Request) -> None:
+    """`changes` replace fields of the request."""
+    Rehearsal(session, folder, {**REQUEST, **(ON_GPU if session.on_gpu else ON_CPU), **changes}).run()
+
+
+@contextlib.contextmanager
+def prepared(session: Session, checkpoint: Checkpoint, keep: Path | None = None) -> Iterator[Path]:
+    """Yields the checkpoint's folder. It is a temporary one, unless `keep` names a folder to build in or to reuse."""
+    if not session.on_gpu:
+        loaded_bytes = Checkpoint(checkpoint.shrunk, "bfloat16").size_bytes()
+        _require("memory", loaded_bytes + _SPARE_BYTES, psutil.virtual_memory().available)
     with tempfile.TemporaryDirectory() as scratch:
         folder = keep or Path(scratch)
-        _prepare(session, folder)
-        Rehearsal(session, folder, request).run()
-
-
-def _prepare(session: Session, folder: Path) -> None:
-    needed = full_size_checkpoint.size_bytes() + _SPARE_BYTES
-    if not session.on_gpu:
-        _require("memory", needed, psutil.virtual_memory().available)
-    if full_size_checkpoint.is_complete(folder):
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        raise click.ClickException(f"{folder} holds something other than a finished rehearsal checkpoint")
-    _require(f"disk space in {folder}", needed, shutil.disk_usage(folder).free)
-    session.report.heading(f"Built the checkpoint in {timed(lambda: full_size_checkpoint.build(folder)):.0f} s")
+        if not checkpoint.is_in(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if any(folder.iterdir()):
+                raise click.ClickException(f"{folder} holds something other than a finished {checkpoint}")
+            _require(f"disk space in {folder}", checkpoint.size_bytes() + _SPARE_BYTES, shutil.disk_usage(folder).free)
+            click.echo(f"Built the {checkpoint}, in {timed(lambda: checkpoint.build(folder)):.0f} s.")
+        session.report.checkpoint = str(checkpoint)
+        yield folder
 
 
 def _require(what: str, needed: int, free: int) -> None:

@@ -5,7 +5,9 @@ import importlib.util
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from scripts.bench import isolation
 from scripts.bench.comparing import Report
@@ -33,6 +35,7 @@ class Session:
     with_peers: bool = True
     rounds: int | None = None
     settings: Sequence[str] = ()
+    json_file: Path | None = None
     report: Report = field(default_factory=Report)
 
     @property
@@ -58,19 +61,25 @@ class Session:
         """What `server` would run."""
         return load_plan(config, model, self._all_settings(settings))
 
-    @contextlib.contextmanager
-    def server(self, config: str, *settings: str, model: str | None = None) -> Iterator[Server]:
-        with tempfile.TemporaryDirectory() as folder:
-            server = Server(folder, config, *self._all_settings(settings), flags=["--model", model] if model else [])
-            try:
-                server.start()
-                wait_for(lambda: time.sleep(0.2) or server.health()["status"] == "healthy", _START_UP_S, "health")
-                yield server
-            finally:
-                server.kill_all()
+    def server(self, config: str, *settings: str, model: str | None = None) -> AbstractContextManager[Server]:
+        return serving(config, self._all_settings(settings), ["--model", model] if model else [])
 
     def _all_settings(self, settings: Sequence[str]) -> list[str]:
         return [*(f"stages.{stage}.devices={self.device}" for stage in STAGES), *settings, *self.settings]
+
+
+@contextlib.contextmanager
+def serving(
+    config: str, settings: Sequence[str], flags: Sequence[str], env: dict[str, str] | None = None
+) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(folder, config, *settings, flags=flags, env=env)
+        try:
+            server.start()
+            wait_for(lambda: time.sleep(0.2) or server.health()["status"] == "healthy", _START_UP_S, "health")
+            yield server
+        finally:
+            server.kill_all()
 
 
 def peak_mb(server: Server, stage: str) -> float:
