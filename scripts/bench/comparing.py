@@ -93,7 +93,8 @@ class Report:
         click.echo(f"    {label:{_LABEL_WIDTH}} {text}")
 
     def summary(self) -> None:
-        click.echo(f"\n{len(self.met)} of {len(self.met) + len(self.missed)} targets met.")
+        if self.met or self.missed:
+            click.echo(f"\n{len(self.met)} of {len(self.met) + len(self.missed)} targets met.")
         for line in [*self.missed, *(f"Skipped {line}" for line in self.skipped)]:
             click.echo(f"  {line}")
 

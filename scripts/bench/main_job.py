@@ -60,4 +60,4 @@ def check_playable(mp4: bytes, request: Request) -> str:
     assert found == {key: request[key] for key in found}, f"asked for {request}, but the MP4 has {found}"
     assert np.ptp(frames, axis=(1, 2)).max(axis=1).all(), "a frame is blank"
     assert count == 1 or (frames[0] != frames[-1]).any(), "the clip does not move"
-    return f"The MP4 plays: {width}x{height}, {count} frames at {fps} fps, {len(mp4):,} bytes."
+    return f"The MP4 plays: {width}x{height}, {count} frames at {float(fps):g} fps, {len(mp4):,} bytes."

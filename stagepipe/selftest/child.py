@@ -18,6 +18,7 @@ from stagepipe.stages.model_files import ModelFiles
 from stagepipe.worker.device import select
 
 _WAN = ("WanPipeline", "WanImageToVideoPipeline")
+"""For a job without an image, and for one with it."""
 _PICTURES = ("FluxPipeline", "QwenImagePipeline", "ZImagePipeline")
 _SAMPLING = ("negative_prompt", "guidance_scale", "guidance_scale_2", "true_cfg_scale", "flow_shift", "boundary_ratio")
 _SCHNELL_TOKENS = 256
@@ -57,7 +58,7 @@ def run_stock(question: StockQuestion) -> StockAnswer:
     if name in _PICTURES and len(set(dtypes.values())) > 1:
         answer.why_not = f"stock's {name} needs its models in one dtype; give every stage the same `dtype`"
     elif question.should_generate:
-        kind = getattr(library("diffusers"), "WanImageToVideoPipeline" if question.image else name)
+        kind = getattr(library("diffusers"), _WAN[bool(question.image)] if name in _WAN else name)
         stock = StockPipeline(model.folder, dtypes, denoiser.device, kind, denoiser.threads)
         np.save(file := io.BytesIO(), stock.frames(**_fields(question, name, model)))
         answer.npy = file.getvalue()

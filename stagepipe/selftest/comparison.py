@@ -59,7 +59,7 @@ def why_stock_differs(plan: Plan, request: ResolvedRequest) -> str | None:
         return "`weights` replaces a part of the checkpoint, and stock is given only the checkpoint"
     if request.loras or any(pool.settings.merged_adapters for pool in plan.pools):
         return "every job gets an adapter, and stock is given only the checkpoint"
-    if getattr(request, "sigmas", None):
+    if request.sigmas:
         return "the defaults set `sigmas`, which stock's pipeline cannot take as they are"
     return None
 

@@ -77,7 +77,7 @@ def small_job(engine: Engine) -> dict[str, object]:
     rules, usual = admission.rules, admission.usual_job
     fields: dict[str, object] = {"prompt": "a red circle moving left", "seed": 1, "n": 1, "output_format": "npy"}
     fields |= {"enhance_prompt": False, "enable_frame_interpolation": False}
-    if not rules.fixed_steps and not getattr(usual, "sigmas", None):
+    if not rules.fixed_steps and not usual.sigmas:
         fields["num_inference_steps"] = min(_STEPS, admission.limits.max_steps)
     if usual.modality == "audio":
         return fields | {"audio_length": min(usual.duration_s, 1.0)}

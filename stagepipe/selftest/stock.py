@@ -35,12 +35,13 @@ class StockPipeline:
         self._place(torch.device(device))
         self._threads = threads
         self._scheduler = self.pipeline.scheduler
+        self._is_wan = "boundary_ratio" in self.pipeline.config
         self._boundary_ratio = self.pipeline.config.get("boundary_ratio")
 
     def frames(self, prompt: str, seed: int, size: str, **fields: Any) -> np.ndarray:
         """Returns uint8 (frames, height, width, 3). A picture is one frame."""
-        pixels = self.generate(prompt, seed, size, **fields)
-        return np.round(255 * pixels).astype(np.uint8)
+        levels: np.ndarray = np.round(255 * self.generate(prompt, seed, size, **fields)).astype(np.uint8)
+        return levels
 
     def generate(
         self,
@@ -56,12 +57,12 @@ class StockPipeline:
         torch.set_num_threads(self._threads)
         generator = torch.Generator("cpu").manual_seed(seed)
         self.pipeline.scheduler = self._scheduler_for(sampler, flow_shift, generator)
-        if "boundary_ratio" in self.pipeline.config:
+        if self._is_wan:
             ratio = self._boundary_ratio if boundary_ratio is None else boundary_ratio
             self.pipeline.register_to_config(boundary_ratio=ratio)
         width, height = map(int, size.split("x"))
         made = self.pipeline(prompt=prompt, width=width, height=height, generator=generator, output_type="np", **fields)
-        pixels: np.ndarray = made.frames[0] if "frames" in made else made.images
+        pixels: np.ndarray = made.frames[0] if self._is_wan else made.images
         return pixels
 
     def _place(self, device: torch.device) -> None:
@@ -79,8 +80,11 @@ class StockPipeline:
         own = self._scheduler
         key = "flow_shift" if "flow_shift" in own.config else "shift"
         shift = flow_shift or own.config[key]
-        if sampler is None:
-            return type(own).from_config(own.config, **{key: shift}) if flow_shift else own
+        if sampler is None or not self._is_wan:  # The other pipelines take only Euler steps, from linear sigmas.
+            is_dynamic = bool(flow_shift and own.config.get("use_dynamic_shifting"))
+            changes: dict[str, object] = {key: shift, "use_dynamic_shifting": False} if flow_shift else {}
+            changes |= {"shift_terminal": None} if is_dynamic or sampler else {}
+            return type(own).from_config(own.config, **changes) if changes else own
         if sampler == "unipc":
             kind = self._diffusers.UniPCMultistepScheduler
             flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}

@@ -21,6 +21,7 @@ from stagepipe.stages.base import Job, StageContext
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import tiny_images
 from tests.support.server import run_cli
+from tests.support.stock import SMALL, Ours, Stock, levels_apart
 
 JOB = ResolvedRequest(prompt="a", width=32, height=32, num_frames=1, fps=1, num_inference_steps=1, seed=3)
 FAULTS = "tests.support.selftest_faults"
@@ -77,6 +78,15 @@ def test_another_model_passes(tmp_path_factory, preset, name):
     model = (tiny_images if preset == "flux" else tiny)(tmp_path_factory, name)
     checks = model_checks(preset, "stages.denoiser.replicas=2", "cluster.listen=127.0.0.1:1", model=model)
     assert set(statuses(checks).values()) == {"passed"}, checks
+
+
+@pytest.mark.parametrize("sampler", ["unipc", "euler_linear"])
+def test_stock_follows_a_requests_sampler(wan21, sampler):
+    stock, case = Stock(wan21), SMALL | {"sampler": sampler, "flow_shift": 5.0}
+    ours = Ours(wan21).frames(**case)
+    assert (
+        levels_apart(ours, stock.frames(**case)) == 0 < levels_apart(ours, stock.frames(**case | {"sampler": "euler"}))
+    )
 
 
 def test_a_bad_config_is_refused_before_any_check():
