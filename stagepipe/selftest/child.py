@@ -12,7 +12,7 @@ from PIL import Image
 
 from stagepipe.selftest.comparison import StockAnswer, StockQuestion
 from stagepipe.selftest.report import TorchFacts
-from stagepipe.selftest.stock import StockPipeline, dtypes_of
+from stagepipe.selftest.stock import StockPipeline, dtypes_of, room_on
 from stagepipe.stages.components import cpu_has_bfloat16, library
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.worker.device import select
@@ -59,7 +59,7 @@ def run_stock(question: StockQuestion) -> StockAnswer:
         answer.why_not = f"stock's {name} needs its models in one dtype; give every stage the same `dtype`"
     elif question.should_generate:
         kind = getattr(library("diffusers"), _WAN[bool(question.image)] if name in _WAN else name)
-        stock = StockPipeline(model.folder, dtypes, denoiser.device, kind, denoiser.threads)
+        stock = StockPipeline(model.folder, dtypes, denoiser.device, kind, denoiser.threads, room_on(denoiser.device))
         np.save(file := io.BytesIO(), stock.frames(**_fields(question, name, model)))
         answer.npy = file.getvalue()
     return answer

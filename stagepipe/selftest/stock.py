@@ -1,6 +1,7 @@
 """Stock Diffusers behind a request's fields. The self-test, the tests and the benchmarks all compare with it."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _WEIGHTS_SHARE = 0.7
 
 
 class StockPipeline:
-    """A Wan, FLUX.1, Qwen-Image or Z-Image pipeline. On a card that is too small, Diffusers offloads it."""
+    """A Wan, FLUX.1, Qwen-Image or Z-Image pipeline. Diffusers offloads it if its weights exceed `room_bytes`."""
 
     def __init__(
         self,
@@ -26,13 +27,14 @@ class StockPipeline:
         device: str = "cpu",
         kind: Any = None,
         threads: int = 1,
+        room_bytes: float = math.inf,
     ) -> None:
         self._diffusers = library("diffusers")
         self.pipeline = (kind or self._diffusers.DiffusionPipeline).from_pretrained(
             folder, dtype=dtype, use_safetensors=True, local_files_only=True
         )
         self.pipeline.set_progress_bar_config(disable=True)
-        self._place(torch.device(device))
+        self._place(torch.device(device), room_bytes)
         self._threads = threads
         self._scheduler = self.pipeline.scheduler
         self._is_wan = "boundary_ratio" in self.pipeline.config
@@ -65,13 +67,12 @@ class StockPipeline:
         pixels: np.ndarray = made.frames[0] if self._is_wan else made.images
         return pixels
 
-    def _place(self, device: torch.device) -> None:
+    def _place(self, device: torch.device, room_bytes: float) -> None:
         models = [model for model in self.pipeline.components.values() if isinstance(model, torch.nn.Module)]
         sizes = [sum(weight.nbytes for weight in model.parameters()) for model in models]
-        room = _WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sum(sizes)
-        if sum(sizes) <= room:
+        if sum(sizes) <= room_bytes:
             self.pipeline.to(device)
-        elif max(sizes) <= room:
+        elif max(sizes) <= room_bytes:
             self.pipeline.enable_model_cpu_offload(device=device)
         else:
             self.pipeline.enable_sequential_cpu_offload(device=device)
@@ -97,6 +98,11 @@ class StockPipeline:
         if is_linear:
             euler.set_timesteps = functools.partial(_set_linear_timesteps, euler.set_timesteps)
         return euler
+
+
+def room_on(device: str) -> float:
+    """The bytes of weights that stock may keep on the device."""
+    return math.inf if device == "cpu" else _WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
 def dtypes_of(pools: Sequence[PoolSettings]) -> dict[str, torch.dtype]:

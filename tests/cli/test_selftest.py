@@ -89,6 +89,16 @@ def test_stock_follows_a_requests_sampler(wan21, sampler):
     )
 
 
+def test_offloading_leaves_stocks_frames_alone(wan21):
+    whole, case = Stock(wan21), SMALL | {"num_inference_steps": 1, "num_frames": 1}
+    models = whole.pipeline.text_encoder, whole.pipeline.transformer, whole.pipeline.vae
+    largest = max(sum(weight.nbytes for weight in model.parameters()) for model in models)
+    for room_bytes, hook in (largest, "CpuOffload"), (largest - 1, "AlignDevicesHook"):
+        offloaded = Stock(wan21, room_bytes=room_bytes)
+        assert type(offloaded.pipeline.text_encoder._hf_hook).__name__ == hook
+        assert levels_apart(offloaded.frames(**case), whole.frames(**case)) == 0
+
+
 def test_a_bad_config_is_refused_before_any_check():
     done = run_cli("selftest", "demo", "--set", "stages.denoser.threads=1")
     assert (done.returncode, done.stdout) == (2, "") and "there is no stage 'denoser'" in done.stderr

@@ -36,7 +36,7 @@ class TimedStock:
     def __init__(self, folder: str, device: str, dtypes: dict[str, torch.dtype], threads: int) -> None:
         torch.set_num_threads(threads)
         self._device = torch.device(device)
-        self._stock = stock.StockPipeline(folder, dtypes, device, threads=threads)
+        self._stock = stock.StockPipeline(folder, dtypes, device, threads=threads, room_bytes=stock.room_on(device))
 
     def seconds(self, request: Request, count: int = 1) -> float:
         """The pipeline ends by copying the frames to the host, so a GPU has finished by then."""
