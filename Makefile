@@ -80,8 +80,9 @@ HOST_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_27_x86_64 manylinux_2_26_x86
 LIMIT_S ?= 500
 LIMIT := timeout --foreground --signal INT --kill-after 15
 OFFLINE_PIP = $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(SITE)
-# Workers run with -P, so they find the checkout and the wheels only through PYTHONPATH.
-OFFLINE = PYTHONPATH="$(CURDIR):$(abspath $(SITE))" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+# Workers run with -P, so they find the checkout and the wheels only through PYTHONPATH. Bytecode is written as
+# modules are first imported, or every worker would compile Diffusers again.
+OFFLINE = PYTHONPATH="$(CURDIR):$(abspath $(SITE))" PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1
 
 wheels:
 	rm -f $(WHEELS)/*.whl

@@ -16,6 +16,7 @@ from stagepipe.engine.engine import Engine
 from stagepipe.engine.following import Follower
 from stagepipe.engine.jobs import Submission
 from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.memory import fitted
 from stagepipe.engine.metrics import PREFIX
 from stagepipe.engine.status import status_of
 from stagepipe.protocol.admission import parse_fields
@@ -40,6 +41,7 @@ _KILL_TRIES = 3
 
 @contextlib.asynccontextmanager
 async def running(plan: Plan, logs: LogSettings) -> AsyncIterator[Engine]:
+    (plan,) = await fitted([plan])
     engine = Engine(plan, None, logs)
     try:
         await engine.open()

@@ -43,11 +43,9 @@ class SelfTest:
             config = "demo"
             on_gpu = [] if self._why_no_gpu else load_plan(config).pools
             overrides = [*(f"stages.{pool.name}.devices=cuda:0" for pool in on_gpu), *overrides]
-        settings = [*overrides, *_on_this_host(load_plan(config, model, overrides))]
-        self._fast = load_plan(config, model, [*settings, "numerics=fast"])
-        threads = max(pool.settings.threads for pool in self._fast.pools)  # They change the rounding on a CPU.
-        settings += [f"stages.{pool.name}.threads={threads}" for pool in self._fast.pools]
-        self._reference = load_plan(config, model, [*settings, "numerics=reference"])
+        self._config, self._model = config, model
+        self._settings = [*overrides, *_on_this_host(load_plan(config, model, overrides))]
+        self._fast = load_plan(config, model, [*self._settings, "numerics=fast"])
         self._logs, self._on_check = logs, on_check
         summaries = [
             PoolSummary(pool.name, pool.settings.uses, pool.settings.device, sorted(pool.settings.options))
@@ -95,8 +93,9 @@ class SelfTest:
 
     async def _check_against_stock(self, fast: _Run) -> None:
         why_not, stock = comparison.why_stock_differs(fast.plan, fast.result.request), None
+        reference = self._reference_plan(fast)
         with self._failing("fast", "stock Diffusers could not be run: "):
-            stock = await asyncio.to_thread(self._ask_stock, fast, should_generate=not why_not)
+            stock = await asyncio.to_thread(_ask_stock, reference, fast, should_generate=not why_not)
         if stock is None:
             return self._skip("stock Diffusers made no result", "reference")
         self.report.dtypes, self.report.attention = stock.dtypes, stock.attention
@@ -108,22 +107,17 @@ class SelfTest:
         if why_not := comparison.why_rounding_differs(fast.plan):
             return self._skip(why_not, "reference")
         with self._failing("reference"):
-            async with pools.running(self._reference, self._logs) as engine:
+            async with pools.running(reference, self._logs) as engine:
                 result = await pools.generate(engine, fast.fields)
             self._add(comparison.compare("reference", result.data, stock.npy, most_levels=0))
         return None
 
-    def _ask_stock(self, fast: _Run, should_generate: bool) -> StockAnswer:
-        denoiser = next(pool for pool in self._reference.pools if pool.name == fast.denoiser.name)
-        image = fast.fields.get("image")
-        question = StockQuestion(
-            [pool.settings for pool in self._reference.pools],
-            denoiser.settings,
-            fast.result.request,
-            image if isinstance(image, bytes) else None,
-            should_generate,
-        )
-        return ask_torch("run_stock", StockAnswer, question, thread_variables(denoiser))
+    def _reference_plan(self, fast: _Run) -> Plan:
+        """Its default job is the small one: a card that fits the real one in `fast` may not in `reference`."""
+        threads = max(pool.settings.threads for pool in self._fast.pools)  # They change the rounding on a CPU.
+        settings = [f"stages.{pool.name}.threads={threads}" for pool in self._fast.pools]
+        settings += [f"defaults.{name}={fast.fields[name]}" for name in ("size", "num_frames") if name in fast.fields]
+        return load_plan(self._config, self._model, [*self._settings, *settings, "numerics=reference"])
 
     def _note_job(self, run: _Run) -> None:
         request = run.result.request
@@ -151,6 +145,19 @@ class SelfTest:
         self.report.checks.append(check)
         self.report.passed = all(one.status != "failed" for one in self.report.checks)
         self._on_check(check)
+
+
+def _ask_stock(reference: Plan, fast: _Run, should_generate: bool) -> StockAnswer:
+    denoiser = next(pool for pool in reference.pools if pool.name == fast.denoiser.name)
+    image = fast.fields.get("image")
+    question = StockQuestion(
+        [pool.settings for pool in reference.pools],
+        denoiser.settings,
+        fast.result.request,
+        image if isinstance(image, bytes) else None,
+        should_generate,
+    )
+    return ask_torch("run_stock", StockAnswer, question, thread_variables(denoiser))
 
 
 def _on_this_host(plan: Plan) -> list[str]:

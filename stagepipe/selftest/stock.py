@@ -75,7 +75,7 @@ class StockPipeline:
         elif max(sizes) <= room_bytes:
             self.pipeline.enable_model_cpu_offload(device=device)
         else:
-            self.pipeline.enable_sequential_cpu_offload(device=device)
+            self.pipeline.enable_group_offload(device, offload_type="leaf_level")
 
     def _scheduler_for(self, sampler: str | None, flow_shift: float | None, generator: torch.Generator) -> Any:
         own = self._scheduler

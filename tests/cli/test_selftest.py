@@ -93,9 +93,9 @@ def test_offloading_leaves_stocks_frames_alone(wan21):
     whole, case = Stock(wan21), SMALL | {"num_inference_steps": 1, "num_frames": 1}
     models = whole.pipeline.text_encoder, whole.pipeline.transformer, whole.pipeline.vae
     largest = max(sum(weight.nbytes for weight in model.parameters()) for model in models)
-    for room_bytes, hook in (largest, "CpuOffload"), (largest - 1, "AlignDevicesHook"):
+    for room_bytes, hook in (largest, "_hf_hook"), (largest - 1, "_diffusers_hook"):
         offloaded = Stock(wan21, room_bytes=room_bytes)
-        assert type(offloaded.pipeline.text_encoder._hf_hook).__name__ == hook
+        assert any(hasattr(module, hook) for module in offloaded.pipeline.text_encoder.modules())
         assert levels_apart(offloaded.frames(**case), whole.frames(**case)) == 0
 
 
