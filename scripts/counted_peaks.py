@@ -3,6 +3,7 @@
 Usage: python -m scripts.counted_peaks FOLDER [WIDTHxHEIGHTxFRAMES ...], where FOLDER is a Wan checkpoint.
 """
 
+import gc
 import os
 import re
 import subprocess
@@ -19,7 +20,7 @@ from stagepipe.worker.chain import build_links, describe
 from stagepipe.worker.counting import traced_peak
 from stagepipe.worker.memory import return_free_pages
 
-SHAPES = ("416x240x17", "480x320x33", "640x368x33")
+SHAPES = ("256x144x9", "320x192x9", "384x224x9")
 # Otherwise glibc keeps freed tensors, and resident memory says more about it than about the stage.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -30,7 +31,8 @@ def resident_bytes(field: str) -> int:
 
 def main(folder: str, shapes: list[str]) -> None:
     as_on_a_gpu = {"stages.denoiser.options.fold_padding": False}
-    as_on_a_gpu |= {f"stages.{name}.dtype": "bfloat16" for name in ("denoiser", "decoder")}
+    # A CPU that emulates bf16 would take hours, and makes float32 copies that a GPU does not.
+    as_on_a_gpu |= {f"stages.{name}.dtype": "float32" for name in ("denoiser", "decoder")}
     plan = load_plan("wan_t2v", folder, as_on_a_gpu, cards=[])
     least = minimal_request(describe(build_links(plan.pools[1].settings)).rules)
     print("| Stage | Shape | Counted, MiB | Measured, MiB | Off by |\n|---|---|---|---|---|")
@@ -44,6 +46,7 @@ def main(folder: str, shapes: list[str]) -> None:
             request = replace(
                 least, **dict(zip(("width", "height", "num_frames"), map(int, shape.split("x")), strict=True))
             )
+            gc.collect()
             return_free_pages()
             Path("/proc/self/clear_refs").write_text("5")
             before = resident_bytes("VmRSS")

@@ -85,7 +85,9 @@ def test_the_fast_path_encodes_real_tokens_and_projects_text_once(wan21):
     encoder.load()
     denoiser.load()
     tokens, rows = [], []
-    encoder._model.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
+    encoder._model.register_forward_pre_hook(
+        lambda _, args, kwargs: tokens.append(kwargs["input_ids"].shape[1]), with_kwargs=True
+    )
     attention = denoiser._experts["high_noise"].model.blocks[0].attn2
     attention.to_k.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:2]))
     shape = {"width": 32, "height": 32, "num_frames": 1, "fps": 16}
