@@ -19,7 +19,7 @@ from stagepipe.errors import StagepipeError
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import Chain, build_links, describe
+from stagepipe.worker.stage_runner import Chain, build_links, describe
 
 PROMPTS = [
     "a red circle moving left",

@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import load_plan
-from stagepipe.protocol.admission import minimal_request
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import build_links, describe
 from stagepipe.worker.counting import traced_peak
 from stagepipe.worker.memory import return_free_pages
+from stagepipe.worker.stage_runner import build_links, describe
 
 SHAPES = ("256x144x9", "320x192x9", "384x224x9")
 # Otherwise glibc keeps freed tensors, and resident memory says more about it than about the stage.

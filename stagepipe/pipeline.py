@@ -10,15 +10,15 @@ from typing import Any, Self, TypeVar
 import msgspec
 import uvloop
 
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.following import Follower
-from stagepipe.engine.jobs import Submission
-from stagepipe.engine.launcher import LogSettings
-from stagepipe.engine.memory import fitted
+from stagepipe.engine.fitting import fitted
+from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import UnavailableError
 from stagepipe.media.uploads import image_bytes
-from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.events import CompletedEvent, Event, QueuedEvent, Result
 from stagepipe.protocol.request import GenerationRequest
 

@@ -15,7 +15,7 @@ from stagepipe.errors import ConfigError, PayloadError
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.testing import check_stage
-from stagepipe.worker.chain import Chain, Position, build_links
+from stagepipe.worker.stage_runner import Chain, Position, build_links
 from tests.support import clips
 from tests.support.server import ROOT, Server
 

@@ -24,9 +24,9 @@ from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.manifest import ConnectorName, Parcel
 from stagepipe.protocol.to_worker import Network
 from stagepipe.transport import curve
-from stagepipe.transport.connectors import Connectors
+from stagepipe.transport.connectors.connector_set import Connectors
+from stagepipe.transport.connectors.tcp import TcpConnector
 from stagepipe.transport.descriptors import DescriptorStore
-from stagepipe.transport.tcp import TcpConnector
 
 WARM_UPS, REPEATS = 2, 7
 _KEY = bytes(range(32))

@@ -27,8 +27,8 @@ from scripts.bench.peers.stock import Request, dtypes_of, stock_like, threads_of
 from scripts.bench.session import NO_CACHE, SMALLEST_JOB, STAGES, STOCK, SYNC, Session, peak_mb
 from stagepipe.config.plan import Plan
 from stagepipe.selftest.comparison import LEAST_PSNR_DB, distance
-from stagepipe.stages.components import cpu_has_bfloat16
-from stagepipe.worker.chain import build_links
+from stagepipe.stages.loading.components import cpu_has_bfloat16
+from stagepipe.worker.stage_runner import build_links
 from tests.support.server import Server
 
 CONFIG = "wan_t2v"

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from scripts.bench.comparing import timed
 from scripts.bench.session import Session
-from stagepipe.engine.store import JobStore
+from stagepipe.engine.storage.job_store import JobStore
 from tests.support.server import Server, wait_for
 
 SIZES = (1_000, 100_000)

@@ -8,7 +8,7 @@ from scripts.bench.comparing import OURS, Target, interleave
 from scripts.bench.handoff import MOST_MEMCPYS, median_s
 from scripts.bench.remote import remote
 from scripts.bench.session import Session
-from stagepipe.transport.line import PIECE_BYTES
+from stagepipe.transport.connection import PIECE_BYTES
 
 
 def run(session: Session) -> None:

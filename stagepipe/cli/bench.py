@@ -8,7 +8,7 @@ import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from stagepipe.cli.load import Load
+from stagepipe.cli.load_generator import Load
 from stagepipe.cli.tables import print_table
 from stagepipe.config.secrets import read_key
 from stagepipe.errors import RequestError, StagepipeError

@@ -6,18 +6,18 @@ from itertools import pairwise
 
 import click
 
+from stagepipe.admission.resolver import Admission
 from stagepipe.cli.tables import print_table, show_bytes
 from stagepipe.config.fitting import Counts, Fit, fit_together, uses_known_cards
 from stagepipe.config.hub import ModelUnavailableError
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_keys
 from stagepipe.errors import ConfigError, StartupError
-from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.memory import shape_of
 from stagepipe.scheduler.state import Policy
-from stagepipe.worker.chain import Link, describe
 from stagepipe.worker.counting import count_pools
 from stagepipe.worker.inline import links_of
+from stagepipe.worker.stage_runner import Link, describe
 
 
 def run(plan: Plan, as_json: bool = False) -> None:

@@ -175,8 +175,8 @@ def check(
 def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
     """Download a config's weights ahead of time."""
     plan = _plan(config, model, overrides)
-    from stagepipe.worker.chain import Chain
     from stagepipe.worker.inline import links_of
+    from stagepipe.worker.stage_runner import Chain
 
     for pool in plan.pools:
         Chain(links_of(plan, pool)).download()
@@ -224,12 +224,12 @@ def init(preset: str, file: Path | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print /admin/status as it is.")
 def status(url: str, model: str | None, admin_key_file: Path | None, as_json: bool) -> None:
     """Show a running server's pools, queues and credits."""
-    from stagepipe.cli import remote, status
+    from stagepipe.cli import admin_client, status
 
-    status.show(first := remote.call(url, admin_key_file, "status", model=model), as_json)
+    status.show(first := admin_client.call(url, admin_key_file, "status", model=model), as_json)
     for other in [] if model or as_json else first.get("models", [])[1:]:
         click.echo()
-        status.show(remote.call(url, admin_key_file, "status", model=other))
+        status.show(admin_client.call(url, admin_key_file, "status", model=other))
 
 
 @main.command()
@@ -238,9 +238,11 @@ def status(url: str, model: str | None, admin_key_file: Path | None, as_json: bo
 @click.argument("replicas", type=int)
 def scale(url: str, model: str | None, admin_key_file: Path | None, stage: str, replicas: int) -> None:
     """Set how many workers a running server's STAGE has."""
-    from stagepipe.cli import remote, status
+    from stagepipe.cli import admin_client, status
 
-    status.show(remote.call(url, admin_key_file, "stages", stage, "scale", body={"replicas": replicas}, model=model))
+    status.show(
+        admin_client.call(url, admin_key_file, "stages", stage, "scale", body={"replicas": replicas}, model=model)
+    )
 
 
 @main.command()
@@ -249,9 +251,11 @@ def scale(url: str, model: str | None, admin_key_file: Path | None, stage: str, 
 @click.option("--cordon", is_flag=True, help="Start no new worker on its GPU until `uncordon`.")
 def drain(url: str, model: str | None, admin_key_file: Path | None, worker: str, cordon: bool) -> None:
     """Have WORKER hand its jobs over and exit. Another takes its place."""
-    from stagepipe.cli import remote, status
+    from stagepipe.cli import admin_client, status
 
-    status.show(remote.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}, model=model))
+    status.show(
+        admin_client.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}, model=model)
+    )
 
 
 @main.command()
@@ -259,9 +263,9 @@ def drain(url: str, model: str | None, admin_key_file: Path | None, worker: str,
 @click.argument("device")
 def cordon(url: str, model: str | None, admin_key_file: Path | None, device: str) -> None:
     """Start no new worker on DEVICE (cuda:N or a UUID) until `uncordon`."""
-    from stagepipe.cli import remote, status
+    from stagepipe.cli import admin_client, status
 
-    status.show(remote.call(url, admin_key_file, "devices", device, "cordon", body={}, model=model))
+    status.show(admin_client.call(url, admin_key_file, "devices", device, "cordon", body={}, model=model))
 
 
 @main.command()
@@ -269,9 +273,9 @@ def cordon(url: str, model: str | None, admin_key_file: Path | None, device: str
 @click.argument("device")
 def uncordon(url: str, model: str | None, admin_key_file: Path | None, device: str) -> None:
     """Let new workers use DEVICE (cuda:N or a UUID) again."""
-    from stagepipe.cli import remote, status
+    from stagepipe.cli import admin_client, status
 
-    status.show(remote.call(url, admin_key_file, "devices", device, "uncordon", body={}, model=model))
+    status.show(admin_client.call(url, admin_key_file, "devices", device, "uncordon", body={}, model=model))
 
 
 @main.command()

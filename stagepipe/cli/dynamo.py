@@ -6,7 +6,7 @@ import uvloop
 
 from stagepipe import logs
 from stagepipe.config.plan import Plan
-from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import StartupError
 from stagepipe.gateway.server import serve
 

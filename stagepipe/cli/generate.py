@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from stagepipe import logs
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.following import Follower
-from stagepipe.engine.jobs import Submission
-from stagepipe.engine.launcher import LogSettings
-from stagepipe.engine.memory import fitted
+from stagepipe.engine.fitting import fitted
+from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.media.uploads import image_bytes
-from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.events import ProgressEvent, Result, format_of
 from stagepipe.protocol.request import GenerationRequest, OutputFormat
 

@@ -18,7 +18,7 @@ from stagepipe import logs
 from stagepipe.config.plan import Plan, load_plan
 from stagepipe.config.sharing import placed_together
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import ConfigError
 from stagepipe.gateway.server import serve
 

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import click
 
-from stagepipe.cli import remote
+from stagepipe.cli import admin_client
 from stagepipe.cli.tables import print_table
 from stagepipe.config.devices import planned_cards
 from stagepipe.config.document import Document
 from stagepipe.config.fitting import Fit
 from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import expand, presets
-from stagepipe.engine.profile import counted_profile
+from stagepipe.engine.telemetry.profile import counted_profile
 from stagepipe.errors import ConfigError, RequestError
 from stagepipe.planner import config_file, placements, sizing, sources
 from stagepipe.planner.advice import NO_FIT, Advice, Prediction, advise
 from stagepipe.planner.placements import PlacedPool
 from stagepipe.planner.profile import Profile, StageProfile
 from stagepipe.planner.workload import JobShape, Workload
-from stagepipe.scheduler.autoscaler import TARGET_UTILISATION
+from stagepipe.scheduler.policy.autoscaler import TARGET_UTILISATION
 
 _MOST_GPUS = 64
 
@@ -29,7 +29,7 @@ def read_profile(name: str | None, url: str | None, model: str | None, admin_key
     if name and not url:
         return sources.load_profile(name)
     if url and not name:
-        measured = remote.call(url, admin_key_file, "profile", model=model, expected={"version", "stages"})
+        measured = admin_client.call(url, admin_key_file, "profile", model=model, expected={"version", "stages"})
         return sources.parse_profile(measured, url)
     raise RequestError(f"give either --url or a PROFILE: a file, or one of {', '.join(sources.published())}")
 

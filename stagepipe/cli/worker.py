@@ -22,8 +22,8 @@ def run(
     log_format: str,
     **orders: Any,
 ) -> None:
-    from stagepipe.worker.outside import Orders, OutsideWorker
-    from stagepipe.worker.probe import serve_probe
+    from stagepipe.worker.remote.health import serve_probe
+    from stagepipe.worker.remote.worker import Orders, OutsideWorker
 
     logs.configure(log_level, log_format, stage=orders["stage"])
     front, key = _address("--connect", connect), secrets.cluster_key(key_file)

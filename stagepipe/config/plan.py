@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagepipe import schema
+from stagepipe.admission.resolver import Admission
 from stagepipe.config import cluster, devices, models
 from stagepipe.config.document import Document
 from stagepipe.config.keys import Config, StageConfig, Text
@@ -19,7 +20,6 @@ from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import config_named, find_config, presets
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.admission import Admission
 from stagepipe.protocol.manifest import ConnectorName
 from stagepipe.protocol.memory import CardBudget
 from stagepipe.protocol.policies import Autoscale, Routing

@@ -11,12 +11,12 @@ from dynamo.llm.exceptions import InvalidArgument
 from dynamo.runtime import Context
 
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.job_handle import JobHandle
-from stagepipe.engine.jobs import Submission
+from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.engine.jobs.service import Submission
 from stagepipe.errors import RequestError, UnavailableError
-from stagepipe.gateway import results
-from stagepipe.gateway.fields import parse_request
-from stagepipe.gateway.replies import HttpError, http_error
+from stagepipe.gateway.parsing.fields import parse_request
+from stagepipe.gateway.responses import results
+from stagepipe.gateway.responses.replies import HttpError, http_error
 from stagepipe.protocol.request import Modality
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from dynamo.runtime import DistributedRuntime, Endpoint
 
 from stagepipe import schema
 from stagepipe.dynamo.generation import Generation
-from stagepipe.engine.card import Card, card_of
 from stagepipe.engine.engine import Engine
+from stagepipe.engine.telemetry.card import Card, card_of
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.request import Modality
 

@@ -7,19 +7,19 @@ import time
 from pathlib import Path
 
 from stagepipe.config.plan import Plan
-from stagepipe.engine.autoscaling import Autoscaling
-from stagepipe.engine.database import StorageUnavailableError
-from stagepipe.engine.estimates import Estimates
-from stagepipe.engine.folders import Folders
-from stagepipe.engine.jobs import Jobs
-from stagepipe.engine.launcher import LogSettings
-from stagepipe.engine.live_jobs import WARM_UP, LiveJobs
-from stagepipe.engine.metrics import Metrics
+from stagepipe.engine.jobs.estimates import Estimates
+from stagepipe.engine.jobs.service import Jobs
+from stagepipe.engine.jobs.tracker import WARM_UP, LiveJobs
 from stagepipe.engine.orchestrator import Orchestrator
-from stagepipe.engine.scaling import Scaling
+from stagepipe.engine.replicas.autoscaling import Autoscaling
+from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine.replicas.scaling import Scaling
 from stagepipe.engine.served_model import ServedModel
-from stagepipe.engine.store import JobStore
-from stagepipe.engine.vitals import Vitals
+from stagepipe.engine.storage.database import StorageUnavailableError
+from stagepipe.engine.storage.folders import Folders
+from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.engine.supervisor import Vitals
+from stagepipe.engine.telemetry.metrics import Metrics
 from stagepipe.errors import StartupError, UnavailableError
 from stagepipe.protocol.jobs import Failure, JobRecord
 from stagepipe.scheduler import events

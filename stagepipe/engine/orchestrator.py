@@ -10,24 +10,23 @@ from typing import Any
 
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_cluster_key, new_cluster_key
-from stagepipe.engine.agreement import Agreement
-from stagepipe.engine.changes import Changes
-from stagepipe.engine.fleet import Fleet, Replica
-from stagepipe.engine.folders import Folders
-from stagepipe.engine.launcher import Launch, LocalProcess, LogSettings
-from stagepipe.engine.metrics import Metrics
-from stagepipe.engine.neighbours import Neighbours
-from stagepipe.engine.outsiders import Outsiders
-from stagepipe.engine.ray_launcher import RayLauncher
+from stagepipe.engine.notifier import Changes
+from stagepipe.engine.replicas.connector_probe import Trials
+from stagepipe.engine.replicas.handshake import Agreement, Setups
+from stagepipe.engine.replicas.launcher import Launch, LocalProcess, LogSettings
+from stagepipe.engine.replicas.manager import Fleet, Replica
+from stagepipe.engine.replicas.memory_broker import Neighbours
+from stagepipe.engine.replicas.ray_launcher import RayLauncher
+from stagepipe.engine.replicas.remote import Outsiders
 from stagepipe.engine.served_model import ServedModel
-from stagepipe.engine.setups import Setups
-from stagepipe.engine.trials import Trials
-from stagepipe.engine.vitals import Vitals
+from stagepipe.engine.storage.folders import Folders
+from stagepipe.engine.supervisor import Vitals
+from stagepipe.engine.telemetry.metrics import Metrics
 from stagepipe.protocol import files, from_worker, to_worker
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.scheduler import Scheduler
 from stagepipe.scheduler.state import Policy, PoolSpec
-from stagepipe.transport.control import ControlServer
+from stagepipe.transport.control.server import ControlServer
 from stagepipe.transport.descriptors import DescriptorStore
 
 logger = logging.getLogger(__name__)

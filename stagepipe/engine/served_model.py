@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import Plan
-from stagepipe.protocol.admission import minimal_request
 from stagepipe.protocol.caching import CacheUse, uses_of
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import PoolFacts

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_keys
 from stagepipe.gateway import page
-from stagepipe.gateway.replies import HttpError
+from stagepipe.gateway.responses.replies import HttpError
 
 # An image's URL is handed to browsers, which send no key. Its id cannot be guessed or listed.
 _NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/{id}/content", *page.ROUTES)

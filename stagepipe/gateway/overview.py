@@ -10,16 +10,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
-from stagepipe.engine.card import Card, card_of
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.gauges import ByModel
-from stagepipe.engine.status import Health, HealthState, StageHealth, Status
+from stagepipe.engine.telemetry.card import Card, card_of
+from stagepipe.engine.telemetry.gauges import ByModel
+from stagepipe.engine.telemetry.status import Health, HealthState, StageHealth, Status
 from stagepipe.errors import UnavailableError
-from stagepipe.gateway import service
-from stagepipe.gateway.models import Models
-from stagepipe.gateway.replies import json_reply
-from stagepipe.gateway.route import Route, query_of
-from stagepipe.gateway.videos import ListQuery
+from stagepipe.gateway.registry import Models
+from stagepipe.gateway.responses.replies import json_reply
+from stagepipe.gateway.routes import service
+from stagepipe.gateway.routes.route import Route, query_of
+from stagepipe.gateway.routes.videos import ListQuery
 
 Handlers = Mapping[Engine, Handler]
 

@@ -9,14 +9,14 @@ from aiohttp.typedefs import Handler
 from msgspec import Struct
 
 from stagepipe import logs
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.status import Status
-from stagepipe.gateway.bodies import peek_at_fields
-from stagepipe.gateway.fields import flatten_fields
-from stagepipe.gateway.models import Models
+from stagepipe.engine.telemetry.status import Status
 from stagepipe.gateway.overview import Handlers, Overview, StatusOfModel
-from stagepipe.gateway.route import Route
-from stagepipe.protocol.admission import parse_fields
+from stagepipe.gateway.parsing.bodies import peek_at_fields
+from stagepipe.gateway.parsing.fields import flatten_fields
+from stagepipe.gateway.registry import Models
+from stagepipe.gateway.routes.route import Route
 
 
 class _Named(Struct):

@@ -15,18 +15,19 @@ from aiohttp import web
 from stagepipe import logs
 from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.launcher import LogSettings
-from stagepipe.engine.memory import fitted
+from stagepipe.engine.fitting import fitted
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import StagepipeError, StartupError
-from stagepipe.gateway import openapi, replies
 from stagepipe.gateway.access import Access, require_same_access
-from stagepipe.gateway.admin import Admin
 from stagepipe.gateway.generation import GENERATION_GROUPS
-from stagepipe.gateway.models import index_by_name
 from stagepipe.gateway.page import Page
-from stagepipe.gateway.route import Route
+from stagepipe.gateway.registry import index_by_name
+from stagepipe.gateway.responses import replies
+from stagepipe.gateway.routes import openapi
+from stagepipe.gateway.routes.admin import Admin
+from stagepipe.gateway.routes.route import Route
+from stagepipe.gateway.routes.service import Service
 from stagepipe.gateway.routing import merged_routes
-from stagepipe.gateway.service import Service
 from stagepipe.protocol.addresses import Address
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from stagepipe.planner.profile import Profile
 from stagepipe.planner.workload import JobShape
-from stagepipe.scheduler.autoscaler import TARGET_UTILISATION
 from stagepipe.scheduler.costs import Shape
+from stagepipe.scheduler.policy.autoscaler import TARGET_UTILISATION
 
 
 def mean_seconds(profile: Profile, shapes: Sequence[JobShape]) -> dict[str, float]:

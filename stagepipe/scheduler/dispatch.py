@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from stagepipe.scheduler.ledger import Ledger
-from stagepipe.scheduler.roster import Roster
-from stagepipe.scheduler.routing import Router
+from stagepipe.scheduler.policy.routing import Router
+from stagepipe.scheduler.policy.worker_index import Roster
+from stagepipe.scheduler.resources import Ledger
 from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
 
 

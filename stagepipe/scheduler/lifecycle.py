@@ -5,10 +5,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from stagepipe.protocol.jobs import Failure, JobState, state_after
-from stagepipe.scheduler import commands, deadlines, events, retries, slots
+from stagepipe.scheduler import commands, events, slots
 from stagepipe.scheduler.costs import Shape
-from stagepipe.scheduler.ledger import Ledger
-from stagepipe.scheduler.ranking import Ranking
+from stagepipe.scheduler.policy import deadlines, retries
+from stagepipe.scheduler.policy.priority import Ranking
+from stagepipe.scheduler.resources import Ledger
 from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
 from stagepipe.scheduler.timers import Timers
 

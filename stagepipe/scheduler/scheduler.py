@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure
 from stagepipe.protocol.to_worker import Watch
-from stagepipe.scheduler import commands, deadlines, events, retries
+from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.dispatch import Dispatcher
-from stagepipe.scheduler.ledger import Ledger
 from stagepipe.scheduler.lifecycle import Lifecycle
-from stagepipe.scheduler.ranking import Ranking
+from stagepipe.scheduler.policy import deadlines, retries
+from stagepipe.scheduler.policy.priority import Ranking
+from stagepipe.scheduler.resources import Ledger
 from stagepipe.scheduler.state import Job, Policy, Pool, PoolSpec, Worker, WorkerState
 from stagepipe.scheduler.task_reports import TaskReports
 from stagepipe.scheduler.timers import Timers

@@ -4,10 +4,11 @@ from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure, FileFacts, JobState
 from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Feed, Room
-from stagepipe.scheduler import commands, retries
-from stagepipe.scheduler.ledger import Ledger
+from stagepipe.scheduler import commands
 from stagepipe.scheduler.lifecycle import Lifecycle
-from stagepipe.scheduler.ranking import Ranking
+from stagepipe.scheduler.policy import retries
+from stagepipe.scheduler.policy.priority import Ranking
+from stagepipe.scheduler.resources import Ledger
 from stagepipe.scheduler.state import Task
 from stagepipe.scheduler.timers import Timers
 

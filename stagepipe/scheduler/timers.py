@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from stagepipe.scheduler import deadlines, retries
 from stagepipe.scheduler.heap import KeyedHeap
+from stagepipe.scheduler.policy import deadlines, retries
 from stagepipe.scheduler.state import Job, Policy, Pool, Worker, WorkerState
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from stagepipe.selftest.comparison import StockAnswer, StockQuestion
 from stagepipe.selftest.report import TorchFacts
 from stagepipe.selftest.stock import StockPipeline, dtypes_of, room_on
-from stagepipe.stages.components import cpu_has_bfloat16, library
+from stagepipe.stages.loading.components import cpu_has_bfloat16, library
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.worker.device import select
 

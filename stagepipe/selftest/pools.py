@@ -11,15 +11,15 @@ from collections.abc import AsyncIterator, Mapping
 import numpy as np
 from PIL import Image
 
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import Plan, Pool, load_plan
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.following import Follower
-from stagepipe.engine.jobs import Submission
-from stagepipe.engine.launcher import LogSettings
-from stagepipe.engine.memory import fitted
-from stagepipe.engine.metrics import PREFIX
-from stagepipe.engine.status import status_of
-from stagepipe.protocol.admission import parse_fields
+from stagepipe.engine.fitting import fitted
+from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine.telemetry.metrics import PREFIX
+from stagepipe.engine.telemetry.status import status_of
 from stagepipe.protocol.events import ProgressEvent, Result
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.selftest.report import Check

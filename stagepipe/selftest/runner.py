@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from stagepipe.config import devices
 from stagepipe.config.plan import Plan, Pool, load_plan
-from stagepipe.engine.launcher import LogSettings, thread_variables
+from stagepipe.engine.replicas.launcher import LogSettings, thread_variables
 from stagepipe.errors import StagepipeError
 from stagepipe.protocol.events import Result
 from stagepipe.selftest import comparison, pools

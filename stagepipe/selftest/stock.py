@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from stagepipe.protocol.to_worker import PoolSettings
-from stagepipe.stages.components import Component, library
-from stagepipe.worker.chain import build_links
+from stagepipe.stages.loading.components import Component, library
+from stagepipe.worker.stage_runner import build_links
 
 _WEIGHTS_SHARE = 0.7
 """Of a card's free memory. The rest is left for activations."""

@@ -16,9 +16,9 @@ _BUILT_IN = {
         for family in _FAMILIES
         for role in _ROLES
     },
-    **{f"synthetic.{role}": f"stagepipe.stages.synthetic:Synthetic{role.title()}" for role in _ROLES},
-    "text.rewriter": "stagepipe.stages.rewriter:Rewriter",
-    "video.interpolator": "stagepipe.stages.interpolator:Interpolator",
+    **{f"synthetic.{role}": f"stagepipe.stages.extra.synthetic:Synthetic{role.title()}" for role in _ROLES},
+    "text.rewriter": "stagepipe.stages.extra.rewriter:Rewriter",
+    "video.interpolator": "stagepipe.stages.extra.interpolator:Interpolator",
 }
 
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import torch
 
+from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import RequestError, StagepipeError
-from stagepipe.protocol.admission import minimal_request
 from stagepipe.testing import differences
-from stagepipe.testing.rig import Case, Rig
+from stagepipe.testing.harness import Case, Rig
 
 _FIRST_JOB = {"prompt": "a red circle moving left", "seed": 1}
 _SECOND_JOB = {"prompt": "the blue square is going to the top", "seed": 2}

@@ -26,7 +26,7 @@ def main() -> None:
     logs.configure(arguments.log_level, arguments.log_format, stage=arguments.stage, worker=arguments.id)
 
     gc.disable()  # Imports take a fifth longer with it. It is switched on again once the stages are loaded.
-    from stagepipe.worker.service import serve_on_this_host  # Imports torch: slow enough to need the watch above.
+    from stagepipe.worker.session import serve_on_this_host  # Imports torch: slow enough to need the watch above.
 
     serve_on_this_host(arguments.id, arguments.control)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from stagepipe.protocol.admission import Admission
+from stagepipe.admission.resolver import Admission
 from stagepipe.protocol.memory import Footprint, Measure, PoolCount, StageCount
 from stagepipe.protocol.request import ResolvedRequest, Settings
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import Job, Stage
-from stagepipe.worker.chain import build_links, describe
+from stagepipe.worker.stage_runner import build_links, describe
 from stagepipe.worker.tracing import tracing
 
 logger = logging.getLogger(__name__)

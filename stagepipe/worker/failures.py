@@ -1,11 +1,17 @@
 """Sorts a stage's exception by what should be done about it."""
 
 import gc
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import ParamSpec
 
 import torch
 
+from stagepipe import schema
 from stagepipe.errors import RequestError, StagepipeError, StorageError
-from stagepipe.protocol.from_worker import FailureKind
+from stagepipe.protocol.from_worker import FailureKind, Fatal
 
 _NO_WORKSPACE = "unable to find an engine"  # What cuDNN says when no convolution's workspace fits.
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "bad_alloc", _NO_WORKSPACE)
@@ -47,3 +53,21 @@ def free_memory() -> None:
 
 def _says(error: BaseException, signs: tuple[str, ...]) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+
+_DELIVERY_WAIT_S = 5
+
+
+def run_or_exit(send: Callable[[Fatal], None], work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+    try:
+        work(*args, **kwargs)
+    except BaseException as error:
+        if not isinstance(error, StagepipeError):
+            logger.exception("the worker cannot go on")
+        send(Fatal(error.problem, error.path) if isinstance(error, schema.FieldError) else Fatal(explain(error)))
+        time.sleep(_DELIVERY_WAIT_S)  # The front process ends this worker as soon as it has read the message.
+        os._exit(1)

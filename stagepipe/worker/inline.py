@@ -17,8 +17,8 @@ from stagepipe.protocol.jobs import JobRecord
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker import failures, memory
-from stagepipe.worker.chain import Chain, Link, Position, build_links, describe
-from stagepipe.worker.output_file import OutputFile
+from stagepipe.worker.io.output_file import OutputFile
+from stagepipe.worker.stage_runner import Chain, Link, Position, build_links, describe
 
 OnProgress = Callable[[ProgressEvent], None]
 

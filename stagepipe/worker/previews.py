@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from stagepipe.media.pictures import encode_picture
 from stagepipe.protocol.from_worker import Preview, Text
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import Chain, Stepped
+from stagepipe.worker.stage_runner import Chain, Stepped
 
 _COST_SHARE = 0.1
 _AT_LEAST = 4

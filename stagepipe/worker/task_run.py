@@ -17,19 +17,18 @@ from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import Parcel
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
-from stagepipe.transport.connectors import Connectors
+from stagepipe.transport.connectors.connector_set import Connectors
 from stagepipe.worker import failures
-from stagepipe.worker.board import Board, StoppedError, Task
-from stagepipe.worker.cache import JobCache, KeyedConnector
-from stagepipe.worker.card_memory import CardMemory
-from stagepipe.worker.chain import Chain, Position, Stepped, Upcoming
-from stagepipe.worker.checkpoints import Checkpoints
 from stagepipe.worker.device import Stopwatch
-from stagepipe.worker.folders import SharedFolders
-from stagepipe.worker.memory import PeakMemory, return_free_pages
-from stagepipe.worker.output_file import OutputFile
+from stagepipe.worker.failures import run_or_exit
+from stagepipe.worker.io.cache import JobCache, KeyedConnector
+from stagepipe.worker.io.checkpoints import Checkpoints
+from stagepipe.worker.io.folders import SharedFolders
+from stagepipe.worker.io.output_file import OutputFile
+from stagepipe.worker.memory import CardMemory, PeakMemory, return_free_pages
 from stagepipe.worker.previews import Previews
-from stagepipe.worker.threads import run_or_exit
+from stagepipe.worker.stage_runner import Chain, Position, Stepped, Upcoming
+from stagepipe.worker.task_queue import Board, StoppedError, Task
 
 logger = logging.getLogger(__name__)
 

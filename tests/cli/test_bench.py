@@ -9,7 +9,7 @@ import uvloop
 from aiohttp import test_utils, web
 from PIL import Image
 
-from stagepipe.cli.load import Load
+from stagepipe.cli.load_generator import Load
 from stagepipe.errors import StagepipeError
 from stagepipe.planner.summary import summarise
 from stagepipe.planner.workload import JobShape, Workload

@@ -11,7 +11,7 @@ import torch
 
 from stagepipe import Stage
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import PayloadError
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.selftest import comparison, stages

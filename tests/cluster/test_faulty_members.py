@@ -11,13 +11,13 @@ import msgspec
 import pytest
 import zmq
 
-from stagepipe.protocol import from_worker, shipping, to_worker
+from stagepipe.protocol import file_transfer, from_worker, to_worker
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.from_worker import PROTOCOL_VERSION, Join
 from stagepipe.protocol.jobs import FileFacts
 from stagepipe.protocol.manifest import Manifest, Parcel, TensorEntry
-from stagepipe.transport.line import Line
-from stagepipe.worker.chain import build_links, describe
+from stagepipe.transport.connection import Line
+from stagepipe.worker.stage_runner import build_links, describe
 from tests.support.outside import KEY, WITH_KEY
 from tests.support.server import Server, free_port, wait_for
 
@@ -101,7 +101,7 @@ class Member(contextlib.closing):
 
     def ask(self, request):
         self.send(request)
-        return self.hear(shipping.Answer)
+        return self.hear(file_transfer.Answer)
 
 
 def mutated(value, chance):
@@ -128,9 +128,9 @@ def reports_about(assign, member):
         from_worker.Checkpointed(assign.job, "decoder"),
         from_worker.TrialResult(member.id, {}),
         from_worker.Phase("loading"),
-        shipping.Put(f"work/{attempt}.output", 0, b"junk", True),
-        shipping.Put(f"checkpoints/{assign.job}.decoder", 0, b"junk", True),
-        shipping.Get(f"checkpoints/{assign.job}.denoiser", 0),
+        file_transfer.Put(f"work/{attempt}.output", 0, b"junk", True),
+        file_transfer.Put(f"checkpoints/{assign.job}.decoder", 0, b"junk", True),
+        file_transfer.Get(f"checkpoints/{assign.job}.denoiser", 0),
     ]
 
 
@@ -174,11 +174,11 @@ def test_a_member_reaches_no_file_but_those_of_its_work(server):
     with Member(server) as member:
         member.hear(to_worker.Setup)
         for name in names:
-            assert member.ask(shipping.Get(name, 0)).errno == errno.EPERM
-            assert member.ask(shipping.Put(name, 0, b"x", True)).errno == errno.EPERM
-        assert member.ask(shipping.Put("checkpoints/video_1._image", 0, b"x", True)).errno == errno.EPERM
-        assert member.ask(shipping.Put("checkpoints/video_1.denoiser", 2**40, b"x", True)).errno == errno.EINVAL
-        assert member.ask(shipping.Put("checkpoints/video_1.denoiser", 0, b"x", False)).errno == 0
+            assert member.ask(file_transfer.Get(name, 0)).errno == errno.EPERM
+            assert member.ask(file_transfer.Put(name, 0, b"x", True)).errno == errno.EPERM
+        assert member.ask(file_transfer.Put("checkpoints/video_1._image", 0, b"x", True)).errno == errno.EPERM
+        assert member.ask(file_transfer.Put("checkpoints/video_1.denoiser", 2**40, b"x", True)).errno == errno.EINVAL
+        assert member.ask(file_transfer.Put("checkpoints/video_1.denoiser", 0, b"x", False)).errno == 0
     server.assert_at_rest()
 
 
@@ -189,7 +189,7 @@ def test_the_late_result_of_a_worker_that_was_given_up_is_dropped(server):
         job, assign = server.submit(), member.hear(to_worker.Assign)
         assert member.hear(to_worker.Dismissed).then == "rejoin"
         dropped = server.status()["dropped_control_messages"]
-        assert member.ask(shipping.Put(f"work/{assign.attempt}.output", 0, b"late", True)).errno == errno.EPERM
+        assert member.ask(file_transfer.Put(f"work/{assign.attempt}.output", 0, b"late", True)).errno == errno.EPERM
         member.send(reports_about(assign, member)[6])
         wait_for(lambda: server.status()["dropped_control_messages"] > dropped)
     assert server.content(job) == expected

@@ -12,11 +12,11 @@ from stagepipe.config.devices import planned_cards
 from stagepipe.config.fitting import fit_together
 from stagepipe.config.plan import load_plan
 from stagepipe.config.sharing import placed_together
-from stagepipe.engine.memory import fitted
+from stagepipe.engine.fitting import fitted
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.planner.sources import load_profile
 from stagepipe.protocol.request import GenerationRequest
-from stagepipe.worker.chain import build_links
+from stagepipe.worker.stage_runner import build_links
 from tests.cli.test_cli import invoke
 from tests.support.checkpoints import tiny
 from tests.support.real_shapes import MODELS, write_configs

@@ -3,7 +3,7 @@
 import pytest
 
 from stagepipe import ConfigError
-from stagepipe.engine.autoscaling import Autoscaling
+from stagepipe.engine.replicas.autoscaling import Autoscaling
 from tests.config.test_devices import machine, placement  # noqa: F401
 from tests.engine import test_scaling
 

@@ -7,10 +7,10 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.gateway.access import Access
 from stagepipe.gateway.server import build_app
-from stagepipe.scheduler.roster import Roster
+from stagepipe.scheduler.policy.worker_index import Roster
 
 MONOLITH = {"stages": [{"name": "all", "uses": ["synthetic.encoder", "synthetic.denoiser", "synthetic.decoder"]}]}
 

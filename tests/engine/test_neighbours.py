@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stagepipe.engine.neighbours import Neighbours
+from stagepipe.engine.replicas.memory_broker import Neighbours
 from stagepipe.protocol.to_worker import NeighboursReleased, ReleaseMemory
 from tests.support.pretend_gpu import pretend_environment
 from tests.support.server import Server, wait_for

@@ -6,10 +6,10 @@ import pytest
 
 from stagepipe.config import devices
 from stagepipe.config.plan import load_plan
-from stagepipe.engine import fleet
-from stagepipe.engine.autoscaling import Autoscaling
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.launcher import LogSettings
+from stagepipe.engine.replicas import manager
+from stagepipe.engine.replicas.autoscaling import Autoscaling
+from stagepipe.engine.replicas.launcher import LogSettings
 from tests.cli.test_cli import invoke
 from tests.support.server import Server, is_gone, wait_for
 from tests.support.steering import Steering, steered
@@ -125,7 +125,7 @@ class TestPlacementOnGpus:
         monkeypatch.setattr(devices, "visible_cards", lambda: [devices.Card(str(n), f"GPU-{n}") for n in range(5)])
         monkeypatch.setattr(devices, "why_no_gpu", lambda cards: None)
         monkeypatch.setattr("stagepipe.engine.orchestrator.LocalProcess", process)
-        monkeypatch.setattr(fleet.Fleet, "close", lambda self: self.replicas.clear())
+        monkeypatch.setattr(manager.Fleet, "close", lambda self: self.replicas.clear())
         yield launch
         await engines.pop().close()
 

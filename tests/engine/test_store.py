@@ -6,8 +6,8 @@ import pytest
 
 from stagepipe import StartupError
 from stagepipe.config.keys import Retention
-from stagepipe.engine.database import Database
-from stagepipe.engine.store import JobStore
+from stagepipe.engine.storage.database import Database
+from stagepipe.engine.storage.job_store import JobStore
 from stagepipe.protocol.jobs import FileFacts, JobRecord, JobState
 from stagepipe.protocol.request import ResolvedRequest
 

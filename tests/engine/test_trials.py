@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from stagepipe.engine.trials import Trials
+from stagepipe.engine.replicas.connector_probe import Trials
 from stagepipe.protocol.from_worker import TrialResult
 from stagepipe.protocol.manifest import Manifest, Parcel
 from stagepipe.protocol.to_worker import UseConnector

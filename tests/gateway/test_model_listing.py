@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import msgspec
 
+from stagepipe.admission.resolver import Admission
 from stagepipe.config.plan import load_plan
-from stagepipe.gateway.service import Model, model_of
-from stagepipe.protocol.admission import Admission
+from stagepipe.gateway.routes.service import Model, model_of
 from stagepipe.protocol.request import Limits, Settings
-from tests.protocol.test_admission import ROBOT, SOUND, admission, pool
+from tests.admission.test_admission import ROBOT, SOUND, admission, pool
 
 
 def listing(admitting):

@@ -11,7 +11,7 @@ import pytest
 from stagepipe.cli.launch import apart, example, load_plans
 from stagepipe.errors import ConfigError
 from stagepipe.gateway.access import require_same_access
-from stagepipe.gateway.models import index_by_name
+from stagepipe.gateway.registry import index_by_name
 from tests.config.test_devices import machine  # noqa: F401
 from tests.gateway.test_metrics import promtool
 from tests.gateway.test_page import browser, page  # noqa: F401

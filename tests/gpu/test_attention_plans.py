@@ -7,8 +7,8 @@ import transformers
 from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import Chain
 from stagepipe.worker.inline import links_of
+from stagepipe.worker.stage_runner import Chain
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import tiny_images
 from tests.support.stock import START, Ours

@@ -11,17 +11,17 @@ import torch
 from stagepipe import PayloadError
 from stagepipe.payload import packing
 from stagepipe.protocol.manifest import Parcel
-from stagepipe.transport import connectors
-from stagepipe.transport.cuda_driver import CudaDriver
-from stagepipe.transport.cuda_ipc import CudaIpcConnector
+from stagepipe.transport.connectors import connector_set
+from stagepipe.transport.connectors.cuda_driver import CudaDriver
+from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
 from stagepipe.worker import failures
 from tests.support.pretend_driver import PretendDriver
 
 SLOT_BYTES = 2**20
 SENDER = """
 import sys, msgspec, torch
-from stagepipe.transport.cuda_driver import CudaDriver
-from stagepipe.transport.cuda_ipc import CudaIpcConnector
+from stagepipe.transport.connectors.cuda_driver import CudaDriver
+from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
 from stagepipe.payload import packing
 from stagepipe.protocol.manifest import Manifest
 from stagepipe.payload.flat import map_tensors
@@ -65,9 +65,9 @@ class SenderProcess:
 def library(pretend, monkeypatch):
     library = PretendDriver()
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": library}.get)
-    connectors._driver_for.cache_clear()
+    connector_set._driver_for.cache_clear()
     yield library
-    connectors._driver_for.cache_clear()
+    connector_set._driver_for.cache_clear()
 
 
 def connector_of(owner, card):
@@ -151,7 +151,7 @@ def test_a_consumer_neither_uses_nor_waits_for_the_stream_that_computes(pretend,
 
 def test_a_worker_that_joins_again_frees_no_open_block_and_serves_no_stale_reader(library):
     def membership(owner):
-        return connectors.Connectors(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused")
+        return connector_set.Connectors(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused")
 
     consumer, parcels = connector_of("consumer", 1), []
     for number in range(3):

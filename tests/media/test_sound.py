@@ -9,7 +9,7 @@ import torch
 from stagepipe import PayloadError
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.output_file import OutputFile
+from stagepipe.worker.io.output_file import OutputFile
 from tests.support.clips import decode_mp4
 from tests.support.sounds import decode_sound
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.profile import _portable_config
+from stagepipe.engine.telemetry.profile import _portable_config
 from stagepipe.planner.sources import load_profile, published
 from tests.cli.test_cli import invoke
 from tests.support.server import ROOT

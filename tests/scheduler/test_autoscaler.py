@@ -13,7 +13,7 @@ from stagepipe.planner.sizing import replicas_for
 from stagepipe.planner.sources import parse_profile
 from stagepipe.planner.workload import JobShape, Workload
 from stagepipe.protocol.policies import Autoscale
-from stagepipe.scheduler.autoscaler import Autoscaler, Capacity
+from stagepipe.scheduler.policy.autoscaler import Autoscaler, Capacity
 
 LOAD_S = 45
 STAGES = {"encoder": {"once_s": 1.5}, "denoiser": {"step_s": 4.0}, "decoder": {"once_s": 3.5}}

@@ -6,7 +6,8 @@ import pytest
 
 from stagepipe.protocol.from_worker import Finished
 from stagepipe.protocol.to_worker import Assign, Stop
-from stagepipe.scheduler import commands, events, forecast
+from stagepipe.scheduler import commands, events
+from stagepipe.scheduler.policy import forecast
 from tests.scheduler.scenario import Order, Stage
 from tests.scheduler.test_policy import DECODER, ENCODER, all_complete, messages, outcomes, said, start
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.config import hub as hub_client
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import StartupError
-from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.request import GenerationRequest
-from stagepipe.stages import components
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import build_links, describe
+from stagepipe.stages.loading import components
+from stagepipe.worker.stage_runner import build_links, describe
 from tests.stages import test_hub
 from tests.stages.test_hub import hub  # noqa: F401
 from tests.support import omni_checkpoints

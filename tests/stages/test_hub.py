@@ -24,8 +24,8 @@ from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.stages.model_files import ModelFiles
-from stagepipe.worker.chain import Chain, describe
 from stagepipe.worker.inline import links_of
+from stagepipe.worker.stage_runner import Chain, describe
 from tests.support.server import Server, free_port, run_cli
 
 REPOSITORY, TOKEN, COMMIT = "acme/wan", "hf_test", "c" * 40

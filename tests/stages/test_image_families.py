@@ -11,7 +11,7 @@ from stagepipe.errors import RequestError, StartupError
 from stagepipe.payload.flat import flatten
 from stagepipe.payload.packing import lay_out
 from stagepipe.testing import check_stage
-from stagepipe.worker.chain import Position, build_links, describe
+from stagepipe.worker.stage_runner import Position, build_links, describe
 from tests.support.checkpoints import edit_json
 from tests.support.image_checkpoints import PRESETS, StockImages, save_lora, tiny_images
 from tests.support.stock import START, Ours, frames_of, levels_apart

@@ -6,8 +6,8 @@ import stagepipe
 from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import Chain, Position, build_links
 from stagepipe.worker.inline import InlinePipeline
+from stagepipe.worker.stage_runner import Chain, Position, build_links
 from tests.support import clips
 
 

@@ -6,7 +6,7 @@ from stagepipe.protocol.request import Settings
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.wan import family as wan
 from stagepipe.stages.z_image import family as z_image
-from tests.protocol.test_admission import admission, resolve
+from tests.admission.test_admission import admission, resolve
 from tests.support.checkpoints import edit_json
 from tests.support.hub_checkpoints import write_configs
 

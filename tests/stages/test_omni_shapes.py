@@ -7,7 +7,7 @@ import pytest
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import Limits
-from stagepipe.worker.chain import build_links
+from stagepipe.worker.stage_runner import build_links
 
 EULER = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
 LIMITS = Limits()

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 import stagepipe
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import presets
-from stagepipe.protocol.admission import parse_fields
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.worker.inline import InlinePipeline
 from tests.support.hub_checkpoints import HubCache

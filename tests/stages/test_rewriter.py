@@ -10,10 +10,10 @@ from stagepipe.payload import packing
 from stagepipe.protocol.caching import uses_of
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.cache import JobCache, KeyedConnector
-from stagepipe.worker.chain import Chain, Position, describe
-from stagepipe.worker.folders import SharedFolders
 from stagepipe.worker.inline import InlinePipeline, links_of
+from stagepipe.worker.io.cache import JobCache, KeyedConnector
+from stagepipe.worker.io.folders import SharedFolders
+from stagepipe.worker.stage_runner import Chain, Position, describe
 from tests.support.language import SMOL, stock_rewrite
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from stagepipe.gateway.fields import flatten_fields
+from stagepipe.gateway.parsing.fields import flatten_fields
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.chain import Chain, Position
+from stagepipe.worker.stage_runner import Chain, Position
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import PRESETS, StockImages, tiny_images
 from tests.support.stock import SMALL, START, Ours, Stock, levels_apart

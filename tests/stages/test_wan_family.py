@@ -14,7 +14,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.errors import PayloadError, RequestError
 from stagepipe.payload.packing import lay_out
 from stagepipe.schema import FieldError
-from stagepipe.worker.chain import build_links
+from stagepipe.worker.stage_runner import build_links
 from tests.support.checkpoints import build_lora, build_wan21, tiny
 from tests.support.clips import load_npy
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart, save_picture

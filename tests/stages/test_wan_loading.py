@@ -9,7 +9,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.stages.model_files import ModelFiles
-from stagepipe.worker.chain import build_links
+from stagepipe.worker.stage_runner import build_links
 from tests.support.checkpoints import edit_json
 
 WEIGHTS = {

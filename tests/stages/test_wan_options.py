@@ -6,11 +6,11 @@ import torch
 from stagepipe.config.plan import load_plan
 from stagepipe.payload.flat import flatten, map_tensors, unflatten
 from stagepipe.schema import FieldError
-from stagepipe.stages import components
 from stagepipe.stages.diffusion.pixels import checked_frames
-from stagepipe.stages.no_waiting import no_waiting
+from stagepipe.stages.loading import components
+from stagepipe.stages.options.no_waiting import no_waiting
 from stagepipe.stages.wan.state import DenoiserState
-from stagepipe.worker.chain import build_links
+from stagepipe.worker.stage_runner import build_links
 from tests.support.checkpoints import build_lora, tiny
 from tests.support.rounds import Running, run_staggered
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart

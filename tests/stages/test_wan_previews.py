@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stagepipe.config.presets import DEMO_MODEL
-from stagepipe.stages import previews
+from stagepipe.stages.diffusion import previews
 from stagepipe.stages.wan import previewer
 from tests.support.clips import COLOURS, colour_of
 from tests.support.stock import SMALL, START, Ours, frames_of, levels_apart

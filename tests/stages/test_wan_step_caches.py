@@ -7,7 +7,7 @@ import torch
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.payload import packing
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.chain import Position
+from stagepipe.worker.stage_runner import Position
 from tests.support.checkpoints import tiny
 from tests.support.rounds import count_rows
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart

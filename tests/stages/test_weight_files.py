@@ -15,10 +15,10 @@ from stagepipe import ConfigError, StartupError, schema
 from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.protocol.request import GenerationRequest
-from stagepipe.stages import components
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
+from stagepipe.stages.loading import components
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.loading.matching import MatchedWeights
 from stagepipe.stages.loading.quantized import Gguf, QuantizedLayer
 from stagepipe.stages.loading.weight_files import StoredTensor

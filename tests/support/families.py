@@ -10,7 +10,7 @@ import pytest
 
 import stagepipe
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.status import JobCounts, status_of
+from stagepipe.engine.telemetry.status import JobCounts, status_of
 from tests.support.steering import Steering
 
 _HELD_STEP = 2

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from stagepipe.stages.rewriter import INSTRUCTIONS
+from stagepipe.stages.extra.rewriter import INSTRUCTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

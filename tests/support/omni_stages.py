@@ -9,8 +9,8 @@ from stagepipe import OmniPayload
 from stagepipe.payload.types import Media
 from stagepipe.protocol.request import Settings
 from stagepipe.protocol.rules import Argument, ModelRules
-from stagepipe.stages import rewriter, synthetic
 from stagepipe.stages.diffusion.encoder import PromptEncoder
+from stagepipe.stages.extra import rewriter, synthetic
 from tests.support.stages import SyntheticDenoiser, _steerable
 
 RATE = 24000

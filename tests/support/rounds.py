@@ -3,7 +3,7 @@
 import torch
 
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.chain import Position
+from stagepipe.worker.stage_runner import Position
 from tests.support.stock import START, frames_of
 
 

@@ -9,7 +9,7 @@ import torch
 
 from stagepipe import OmniPayload, Stage
 from stagepipe.protocol.rules import SizeRule
-from stagepipe.stages import synthetic
+from stagepipe.stages.extra import synthetic
 from stagepipe.stages.wan import decoder, denoiser, encoder
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 from PIL import Image
 
+from stagepipe.admission.resolver import minimal_request, parse_fields
 from stagepipe.config.plan import load_plan
 from stagepipe.payload.trajectory import Trajectory
-from stagepipe.protocol.admission import minimal_request, parse_fields
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.selftest.stock import StockPipeline
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import Chain, Position, build_links, describe
+from stagepipe.worker.stage_runner import Chain, Position, build_links, describe
 
 SMALL = {"prompt": "a red fox", "seed": 1, "size": "64x32", "num_frames": 5, "num_inference_steps": 4}
 START = Position(0, 0, {})

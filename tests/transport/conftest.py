@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from stagepipe.protocol.to_worker import Network
-from stagepipe.transport.cuda_driver import Allocation
+from stagepipe.transport.connectors.cuda_driver import Allocation
+from stagepipe.transport.connectors.tcp import TcpConnector
 from stagepipe.transport.descriptors import DescriptorStore
-from stagepipe.transport.tcp import TcpConnector
 
 KEY = bytes(range(32))
 

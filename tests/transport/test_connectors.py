@@ -15,8 +15,8 @@ from stagepipe import OmniPayload, PayloadError
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, HiddenStates
 from stagepipe.protocol.manifest import Manifest, Parcel, TensorEntry
-from stagepipe.transport.cuda_ipc import CudaIpcConnector
-from stagepipe.transport.shm import ShmConnector
+from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
+from stagepipe.transport.connectors.shm import ShmConnector
 from tests.transport.conftest import HostDriver, tcp_connector
 
 SLOT_BYTES = 2**20

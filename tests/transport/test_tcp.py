@@ -12,8 +12,8 @@ import zmq
 from stagepipe import PayloadError
 from stagepipe.protocol.addresses import Address
 from stagepipe.transport import curve
-from stagepipe.transport.connectors import Connectors
-from stagepipe.transport.line import PIECE_BYTES, Line
+from stagepipe.transport.connection import PIECE_BYTES, Line
+from stagepipe.transport.connectors.connector_set import Connectors
 from tests.transport.conftest import KEY, tcp_connector
 
 SIZE = 11 * PIECE_BYTES + 5

@@ -8,10 +8,10 @@ from stagepipe.config.plan import load_plan
 from stagepipe.payload.flat import flatten
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker import checkpoint_file
-from stagepipe.worker.chain import Chain, Position, build_links
-from stagepipe.worker.checkpoints import Checkpoints
-from stagepipe.worker.folders import SharedFolders
+from stagepipe.worker.io import checkpoint_file
+from stagepipe.worker.io.checkpoints import Checkpoints
+from stagepipe.worker.io.folders import SharedFolders
+from stagepipe.worker.stage_runner import Chain, Position, build_links
 from tests.support.checkpoints import build_lora, build_wan21, tiny
 from tests.support.stock import SMALL, START, Ours, save_picture
 

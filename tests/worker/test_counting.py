@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from stagepipe.config.plan import load_plan
 from stagepipe.stages.base import Job
-from stagepipe.worker.chain import build_links
 from stagepipe.worker.counting import count_pools, traced_peak
+from stagepipe.worker.stage_runner import build_links
 from tests.support.checkpoints import tiny
 from tests.support.stock import SMALL, Ours, levels_apart
 

@@ -7,10 +7,10 @@ from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.payload.types import Ids, OmniPayload
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.cosmos import internals
 from stagepipe.stages.cosmos.family import Observation, read_family
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
+from stagepipe.stages.loading.components import Component
 
 _MOST_TOKENS = 16384
 

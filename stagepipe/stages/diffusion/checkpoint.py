@@ -4,8 +4,8 @@ from typing import Any
 
 from stagepipe.errors import StartupError
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.components import component_class
 from stagepipe.stages.diffusion.internals import EULER, UNIPC
+from stagepipe.stages.loading.components import component_class
 from stagepipe.stages.model_files import ModelFiles
 
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")

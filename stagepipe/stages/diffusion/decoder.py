@@ -11,11 +11,10 @@ from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.memory import Measure
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.schema import FieldError
-from stagepipe.stages import previews
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component
-from stagepipe.stages.diffusion import internals
+from stagepipe.stages.diffusion import internals, previews
 from stagepipe.stages.diffusion.pixels import checked_frames
+from stagepipe.stages.loading.components import Component
 
 VaeDtype = Literal["float32", "bfloat16", "float16"]
 

@@ -6,12 +6,13 @@ import torch
 from msgspec import Meta, Struct, structs
 
 from stagepipe.payload.types import OmniPayload
-from stagepipe.stages import lora, previews
+from stagepipe.stages import lora
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component, library
+from stagepipe.stages.diffusion import previews
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC, SolverMemory
 from stagepipe.stages.diffusion.solver import Noise, Solver, clean
+from stagepipe.stages.loading.components import Component, library
 
 Streams = dict[str, torch.Tensor]
 """A tensor for each thing that is denoised, such as the video and its sound. Each has a solver of its own."""

@@ -11,10 +11,10 @@ from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheEntry, CacheRules
 from stagepipe.protocol.rules import SizeRule
-from stagepipe.stages.attention_plans import varying_lengths
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component, Parts
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
+from stagepipe.stages.loading.components import Component, Parts
+from stagepipe.stages.options.attention_plans import varying_lengths
 
 Embedding = torch.Tensor | tuple[torch.Tensor, ...]
 

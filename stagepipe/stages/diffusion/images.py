@@ -10,13 +10,13 @@ from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.request import ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import library
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.decoder import PictureDecoder
 from stagepipe.stages.diffusion.denoiser import Denoiser, Denoising, Streams
 from stagepipe.stages.diffusion.internals import EULER
 from stagepipe.stages.diffusion.solver import NO_RESPACING, Noise, Solver, fixed_shift, linear_sigmas, shift_for
-from stagepipe.stages.known_checkpoints import with_authors_settings
+from stagepipe.stages.loading.components import library
+from stagepipe.stages.loading.known_checkpoints import with_authors_settings
 from stagepipe.stages.model_files import ModelFiles
 
 IMAGE = "image"

@@ -8,7 +8,7 @@ import torch
 
 from stagepipe.stages.diffusion import internals
 from stagepipe.stages.diffusion.internals import SolverMemory
-from stagepipe.stages.no_waiting import no_waiting
+from stagepipe.stages.options.no_waiting import no_waiting
 
 NO_RESPACING: dict[str, object] = {
     "shift_terminal": None,

@@ -7,11 +7,11 @@ import torch
 from stagepipe.payload.types import OmniPayload
 from stagepipe.stages import lora
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
 from stagepipe.stages.diffusion.encoder import Embedding, PromptEncoder, tokenize
 from stagepipe.stages.flux.family import pooled_width, read_family
 from stagepipe.stages.flux.lora_keys import CLIP_LAYOUT
+from stagepipe.stages.loading.components import Component
 
 CLIP = "text_encoder"
 _LOADED_LORAS = 16

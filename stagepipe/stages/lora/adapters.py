@@ -12,7 +12,7 @@ import torch
 from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol.request import LoraFile
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.lora import files
 from stagepipe.stages.lora.files import UnusableAdapterError
 from stagepipe.stages.lora.keys import Layout

@@ -9,8 +9,8 @@ from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.decoder import PictureDecoder, latent_of
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.ltx2.family import Ltx2Component, Ltx2Latents, read_family
 
 

@@ -8,9 +8,9 @@ from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheEntry, CacheRules
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
 from stagepipe.stages.diffusion.encoder import tokenize
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.ltx2.family import TEXT_TOKENS, Ltx2Component, read_family
 from stagepipe.stages.ltx2.guidance import needs_pass
 

@@ -9,8 +9,8 @@ import torch
 from stagepipe.errors import StartupError
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.request import ResolvedRequest
-from stagepipe.stages.components import Component, library
 from stagepipe.stages.diffusion.checkpoint import read_index
+from stagepipe.stages.loading.components import Component, library
 from stagepipe.stages.model_files import ModelFiles
 
 TEXT_TOKENS = 1024

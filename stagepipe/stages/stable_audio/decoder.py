@@ -11,8 +11,8 @@ import torch
 from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.decoder import latent_of
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.stable_audio.family import read_family
 
 _WINDOW_LATENTS = 128

@@ -8,12 +8,12 @@ from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.request import Settings
 from stagepipe.protocol.rules import Argument, ModelRules, SizeRule
 from stagepipe.stages.base import Job, StageContext
-from stagepipe.stages.components import Component
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.denoiser import Denoiser, Denoising, Streams
 from stagepipe.stages.diffusion.encoder import embeddings_of
 from stagepipe.stages.diffusion.internals import EULER
 from stagepipe.stages.diffusion.solver import Noise
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.stable_audio.family import read_family
 
 _DISTILLED_STEPS, _BASE_STEPS = 8, 100

@@ -8,11 +8,11 @@ from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.protocol.memory import OFFLOAD_BLOCKS, SWAP_EXPERTS, Measure
 from stagepipe.protocol.rules import ModelRules, SizeRule
-from stagepipe.stages import step_cache
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.diffusion.solver import Noise
 from stagepipe.stages.lora import AdapterCache
-from stagepipe.stages.swapping import ModelSwapper
+from stagepipe.stages.options import step_cache
+from stagepipe.stages.options.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family

@@ -8,9 +8,9 @@ import torch
 
 from stagepipe.stages import lora
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.compiled_blocks import CompiledBlocks
-from stagepipe.stages.components import Component, library
-from stagepipe.stages.swapping import ModelSwapper
+from stagepipe.stages.loading.components import Component, library
+from stagepipe.stages.options.compiled_blocks import CompiledBlocks
+from stagepipe.stages.options.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
 from stagepipe.stages.wan.lora_keys import LAYOUT

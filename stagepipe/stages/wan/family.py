@@ -11,7 +11,7 @@ from stagepipe.protocol.request import ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, SizeRule, Task
 from stagepipe.stages.diffusion.checkpoint import read_index, read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC
-from stagepipe.stages.known_checkpoints import with_authors_settings
+from stagepipe.stages.loading.known_checkpoints import with_authors_settings
 from stagepipe.stages.model_files import ModelFiles
 
 ExpertName = Literal["high_noise", "low_noise"]

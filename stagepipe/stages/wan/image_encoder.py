@@ -6,8 +6,8 @@ from PIL import Image
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.components import Component, component_class
 from stagepipe.stages.diffusion.pixels import LatentScale
+from stagepipe.stages.loading.components import Component, component_class
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import WanFamily
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stagepipe.stages.step_cache import Residuals
+from stagepipe.stages.options.step_cache import Residuals
 
 
 def clean_prompt(text: str) -> str:

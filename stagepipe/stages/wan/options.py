@@ -6,9 +6,9 @@ from msgspec import Meta, Struct
 
 from stagepipe.protocol.to_worker import Parallel
 from stagepipe.schema import FieldError, suggest
-from stagepipe.stages import ulysses
 from stagepipe.stages.diffusion.decoder import VaeDtype
-from stagepipe.stages.step_cache import StepCache
+from stagepipe.stages.options import ulysses
+from stagepipe.stages.options.step_cache import StepCache
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import ExpertName, WanFamily
 

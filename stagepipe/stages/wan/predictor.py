@@ -7,7 +7,7 @@ import torch
 
 from stagepipe.payload.types import Embed
 from stagepipe.stages import lora
-from stagepipe.stages.step_cache import StepCacheMemory
+from stagepipe.stages.options.step_cache import StepCacheMemory
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.text_attention import ImageContext, TextContext

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from stagepipe.errors import StartupError
-from stagepipe.stages import previews
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.components import Component
+from stagepipe.stages.diffusion import previews
 from stagepipe.stages.diffusion.pixels import LatentScale, to_frames
+from stagepipe.stages.loading.components import Component
 from stagepipe.stages.wan.vae import decode_by_frame
 
 _TOY_VAE_BYTES = 16 * 2**20

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from stagepipe.protocol.request import ResolvedRequest
-from stagepipe.stages.components import library
 from stagepipe.stages.diffusion.internals import EULER, UNIPC
 from stagepipe.stages.diffusion.solver import Solver, clean, fixed_shift, generator_at, linear_sigmas
-from stagepipe.stages.no_waiting import no_waiting
+from stagepipe.stages.loading.components import library
+from stagepipe.stages.options.no_waiting import no_waiting
 from stagepipe.stages.wan.family import DMD_TIMESTEPS, WanFamily
 from stagepipe.stages.wan.state import DenoiserState
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stagepipe.stages import ulysses
+from stagepipe.stages.options import ulysses
 
 
 class RotaryAttention:

@@ -10,7 +10,7 @@ import torch
 from stagepipe.payload.flat import Flat
 from stagepipe.stages import lora
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.ulysses import Ulysses
+from stagepipe.stages.options.ulysses import Ulysses
 from stagepipe.stages.wan.text_attention import ImageContext, TextContext
 
 Forward = Callable[[torch.Tensor, torch.Tensor, TextContext, Sequence[lora.ScaledAdapter]], torch.Tensor]

@@ -7,7 +7,7 @@ from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, OmniPayload
 from stagepipe.stages.diffusion.internals import SolverMemory
-from stagepipe.stages.step_cache import StepCacheMemory
+from stagepipe.stages.options.step_cache import StepCacheMemory
 
 _CACHE_PREFIX = "wan_state."
 

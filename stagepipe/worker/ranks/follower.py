@@ -15,9 +15,9 @@ from stagepipe.payload import packing
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol.manifest import Manifest
 from stagepipe.worker import failures
-from stagepipe.worker.chain import Chain, build_links
 from stagepipe.worker.ranks import group
 from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, ReleaseMemory, Report, Reserve
+from stagepipe.worker.stage_runner import Chain, build_links
 
 
 class Follower:

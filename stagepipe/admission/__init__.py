@@ -1,0 +1,1 @@
+"""Admission turns a request into the values that its job will use, or refuses it."""

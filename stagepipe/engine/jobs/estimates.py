@@ -1,0 +1,33 @@
+"""When jobs will end, and when a full queue will have room."""
+
+import math
+import time
+
+from stagepipe.protocol.jobs import JobRecord
+from stagepipe.scheduler.policy import forecast
+from stagepipe.scheduler.scheduler import Scheduler
+
+_LONGEST_RETRY_AFTER_S = 120
+_FEW_JOBS = 32
+_REUSE_S_PER_JOB = 2e-4
+"""A forecast visits every job, so one of many jobs is reused for about fifty times as long as it took."""
+
+
+class Estimates:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._finish_in: dict[str, float] = {}
+        self._made_at = -math.inf
+
+    def eta_s(self, record: JobRecord) -> float | None:
+        jobs, now = self._scheduler.jobs, time.monotonic()
+        parts = [part for part in map(record.part, range(record.request.n)) if part in jobs]
+        if not parts:
+            return None
+        if len(jobs) <= _FEW_JOBS or now - self._made_at > len(jobs) * _REUSE_S_PER_JOB:
+            self._finish_in, self._made_at = forecast.finish_times(jobs.values(), self._scheduler.pools), now
+        finish_in = max(self._finish_in.get(part, math.inf) for part in parts)
+        return None if finish_in == math.inf else round(max(finish_in - (now - self._made_at), 0.0), 2)
+
+    def retry_after_s(self) -> int:
+        return min(int(forecast.departure_gap_s(self._scheduler.pools)) + 1, _LONGEST_RETRY_AFTER_S)

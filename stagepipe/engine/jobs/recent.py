@@ -1,0 +1,48 @@
+"""The jobs that something has happened to lately, with when each was on which worker. Nothing here is stored."""
+
+import time
+from collections import OrderedDict, deque
+
+from msgspec import Struct
+
+from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.scheduler import commands
+
+_MOST_JOBS, _MOST_SPANS = 50, 100
+
+
+class Span(Struct):
+    stage: str
+    worker: str
+    start: float
+    end: float | None = None
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+        self._open: dict[tuple[str, str], Span] = {}
+
+    def record(self, news: commands.JobBegan | commands.JobLeft) -> None:
+        if isinstance(news, commands.JobBegan):
+            self._open[news.job, news.pool] = span = Span(news.pool, news.worker, time.time())
+            self.spans.append(span)
+        elif ended := self._open.pop((news.job, news.pool), None):
+            ended.end = time.time()
+
+
+class RecentJobs:
+    def __init__(self) -> None:
+        self._jobs: OrderedDict[str, tuple[JobHandle, Timeline]] = OrderedDict()
+
+    def note(self, job: JobHandle, timeline: Timeline) -> None:
+        self._jobs[job.record.id] = job, timeline
+        self._jobs.move_to_end(job.record.id)
+        if len(self._jobs) > _MOST_JOBS:
+            self._jobs.popitem(last=False)
+
+    def forget(self, job: str) -> None:
+        self._jobs.pop(job, None)
+
+    def newest_first(self) -> list[tuple[JobHandle, Timeline]]:
+        return sorted(self._jobs.values(), key=lambda entry: -entry[0].record.created_at)

@@ -1,0 +1,1 @@
+"""This package starts, admits, drains and replaces workers, wherever they run."""

@@ -1,0 +1,159 @@
+"""What an operator can change while the pipeline runs: replica counts, and which workers and cards are in use."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+
+import msgspec
+
+from stagepipe import schema
+from stagepipe.config.devices import resolve_device
+from stagepipe.config.plan import Plan, Pool
+from stagepipe.engine.orchestrator import Orchestrator
+from stagepipe.engine.replicas.manager import Seat
+from stagepipe.engine.storage.database import StorageUnavailableError
+from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.errors import RequestError
+from stagepipe.scheduler.policy.autoscaler import Decision
+
+logger = logging.getLogger(__name__)
+
+_SETTING = "scaling"
+
+
+class _Count(msgspec.Struct):
+    configured: int
+    wanted: int
+
+
+class _Wishes(msgspec.Struct):
+    """Stored. Cards are known by UUID, because `cuda:N` can name another one after a restart."""
+
+    counts: dict[str, _Count] = {}
+    cordoned: set[str] = set()
+
+
+class Scaling:
+    """An operator's change is on disk before it is carried out."""
+
+    def __init__(self, plan: Plan, store: JobStore, orchestrator: Orchestrator) -> None:
+        self._plan = plan
+        self._store = store
+        self._orchestrator = orchestrator
+        self._fleet = orchestrator.fleet
+        self._cards = {f"cuda:{index}": card.uuid or card.physical for index, card in enumerate(plan.cards)}
+        self._wishes = _Wishes()
+        self._changing = asyncio.Lock()
+
+    async def restore(self) -> None:
+        """The start needs a worker in every pool, and fails if any does. So `settle` adds those beyond the config's."""
+        if stored := await self._store.setting(_SETTING):
+            wishes = msgspec.json.decode(stored, type=_Wishes)
+            configured = {pool.name: len(pool.devices) for pool in self._plan.pools}
+            counts = {name: count for name, count in wishes.counts.items() if count.configured == configured.get(name)}
+            self._wishes = _Wishes(counts, wishes.cordoned)
+            if counts != wishes.counts:
+                await self._save(self._wishes)  # Or changing the config back would revive the old count.
+        self._apply_cordons()
+        for pool in self._plan.pools:
+            self._resize(pool, min(max(self._wanted(pool), 1), len(pool.devices)))
+
+    def settle(self) -> None:
+        for pool in self._plan.pools:
+            if (wanted := self._wanted(pool)) != len(pool.devices):
+                self._carry_out(pool, wanted, "as it was last scaled, or as its autoscale limits ask")
+
+    async def scale(self, name: str, replicas: int) -> None:
+        pools = {pool.name: pool for pool in self._plan.pools}
+        if name not in pools:
+            message = f"there is no stage {schema.show(name)}; {schema.suggest(name, pools)}"
+            raise RequestError(message, param="name", code="stage_not_found")
+        if replicas and not pools[name].devices and self._plan.config.launcher == "local":
+            message = f"replicas: the config leaves '{name}' to outside workers; start more with `stagepipe worker`"
+            raise RequestError(message, param="replicas")
+        if (rule := pools[name].autoscale) and not rule.min <= replicas <= rule.max:
+            message = f"replicas: '{name}' is autoscaled between {rule.min} and {rule.max}, got {replicas}"
+            raise RequestError(message, param="replicas")
+        async with self._changing:
+            await self._save_count(pools[name], replicas)
+            self._carry_out(pools[name], replicas, "an operator asked")
+
+    async def autoscale(self, decision: Decision) -> None:
+        pool = next(pool for pool in self._plan.pools if pool.name == decision.pool)
+        async with self._changing:
+            direction = "up" if decision.replicas > len(self._fleet.seats_of(pool.name)) else "down"
+            self._orchestrator.metrics.autoscalings.labels(pool.name, direction).inc()
+            self._carry_out(pool, decision.replicas, decision.reason)
+            with contextlib.suppress(StorageUnavailableError):  # After a restart it would decide the same again.
+                await self._save_count(pool, decision.replicas)
+
+    async def drain(self, worker: str, cordon: bool) -> None:
+        """The pool keeps its count, so another worker starts once this one has gone."""
+        if (replica := self._fleet.replicas.get(worker)) is None:
+            message = f"there is no worker {schema.show(worker)}; {schema.suggest(worker, self._fleet.replicas)}"
+            raise RequestError(message, param="id", code="worker_not_found")
+        if cordon:
+            if replica.device == "cpu":
+                place = "was not placed by this server" if replica.joined else "runs on the CPU"
+                raise RequestError(f"cordon: {worker} {place}; only a GPU can be cordoned", param="cordon")
+            await self._set_cordon(replica.device, True)
+        self._orchestrator.drain(replica)
+
+    async def cordon(self, name: str, is_cordoned: bool = True) -> None:
+        try:
+            device = resolve_device(name, self._plan.cards)
+        except ValueError as error:
+            raise RequestError(str(error), param="device", code="device_not_found") from None
+        if device == "cpu":
+            raise RequestError("device: only a GPU can be cordoned", param="device")
+        if (device in self._fleet.cordoned) != is_cordoned:
+            await self._set_cordon(device, is_cordoned)
+            self._fleet.reconcile()
+
+    async def _set_cordon(self, device: str, is_cordoned: bool) -> None:
+        async with self._changing:
+            card, before = {self._cards[device]}, self._wishes.cordoned
+            await self._save(_Wishes(self._wishes.counts, before | card if is_cordoned else before - card))
+            logger.info("%s is %s", device, "cordoned" if is_cordoned else "in use again")
+            self._apply_cordons()
+
+    async def _save_count(self, pool: Pool, replicas: int) -> None:
+        count = _Count(len(pool.devices), replicas)
+        await self._save(_Wishes(self._wishes.counts | {pool.name: count}, self._wishes.cordoned))
+
+    async def _save(self, wishes: _Wishes) -> None:
+        await self._store.save_setting(_SETTING, msgspec.json.encode(wishes).decode())
+        self._wishes = wishes
+
+    def _apply_cordons(self) -> None:
+        self._fleet.cordoned = {device for device, card in self._cards.items() if card in self._wishes.cordoned}
+
+    def _wanted(self, pool: Pool) -> int:
+        count = self._wishes.counts.get(pool.name)
+        wanted, rule = count.wanted if count else len(pool.devices), pool.autoscale
+        return min(max(wanted, rule.min), rule.max) if rule else wanted
+
+    def _carry_out(self, pool: Pool, replicas: int, reason: str) -> None:
+        before = len(self._fleet.seats_of(pool.name))
+        logger.info("scaling from %d to %d replicas: %s", before, replicas, reason, extra={"stage": pool.name})
+        self._resize(pool, replicas)
+        self._fleet.reconcile()
+
+    def _resize(self, pool: Pool, replicas: int) -> None:
+        workers = self._orchestrator.scheduler.workers
+        sharing = Counter(replica.device for replica in self._fleet.replicas.values())
+
+        def worth(seat: Seat) -> tuple[int, ...]:
+            """Seats with no working replica go first, then those that free a card, then the idle, then the newest."""
+            if not (seat.is_ready and seat.replica):
+                return ()
+            return sharing[seat.replica.device] > 1, len(workers[seat.replica.id].tasks)
+
+        seats = sorted(self._fleet.seats_of(pool.name), key=worth, reverse=True)
+        for _ in range(replicas - len(seats)):
+            self._fleet.add_seat(pool)
+        for seat in seats[replicas:]:
+            self._fleet.remove_seat(seat)
+            if seat.replica:
+                self._orchestrator.drain(seat.replica)

@@ -1,0 +1,63 @@
+"""Whether a well-formed message from another host could have come from a sound worker.
+
+The scheduler trusts what it is told, so this is where a worker's bug is kept from becoming the pipeline's.
+"""
+
+from msgspec import Struct, structs
+
+from stagepipe.engine.replicas.manager import Replica
+from stagepipe.protocol import from_worker
+from stagepipe.protocol.jobs import FileFacts
+from stagepipe.protocol.manifest import Parcel
+from stagepipe.scheduler.state import Task, Worker
+
+_LARGE = 2**40
+_ROUNDING = 1e-6
+_TRIAL_BYTES = 4096
+_BEFORE = {"downloading": ("downloading",), "loading": ("downloading",), "warming up": ("downloading", "loading")}
+
+
+def is_plausible(message: from_worker.FromWorker, replica: Replica, scheduled: Worker | None) -> bool:
+    match message:
+        case from_worker.Reports(items):
+            return all(is_plausible(item, replica, scheduled) for item in items)
+        case from_worker.Hello() | from_worker.Join():
+            return False
+        case from_worker.Described():
+            return replica.phase in ("importing", "stopping")
+        case from_worker.Phase(name):
+            return replica.phase in (*_BEFORE.get(name, ()), "stopping")
+        case from_worker.Loaded(trials):
+            return all(t.producer == replica.id and t.manifest.nbytes <= _TRIAL_BYTES for t in trials)
+    if not isinstance(message, from_worker.TaskReport):
+        return True
+    if not _has_sane_figures(message):
+        return False
+    task = scheduled.tasks.get(message.attempt) if scheduled else None
+    return task is None or _fits(message, task, replica)
+
+
+def _has_sane_figures(struct: Struct) -> bool:
+    return all(0 <= value <= _LARGE for value in structs.astuple(struct) if isinstance(value, int | float))
+
+
+def _fits(report: from_worker.TaskReport, task: Task, replica: Replica) -> bool:
+    match report:
+        case from_worker.Progress():
+            return report.step <= report.steps and report.fraction <= 1 + _ROUNDING
+        case from_worker.Chunk(_, parcel):
+            return not parcel.last and _is_its_own(parcel, task, replica)
+        case from_worker.Finished(output=FileFacts() as file):
+            return task.output is None and _has_sane_figures(file)
+        case from_worker.Finished(output=Parcel() as parcel):
+            return parcel.last and _is_its_own(parcel, task, replica)
+        case from_worker.Consumed(_, count):
+            return task.input is None or count <= task.input.produced
+        case from_worker.Fragment():
+            return task.output is None
+    return True
+
+
+def _is_its_own(parcel: Parcel, task: Task, replica: Replica) -> bool:
+    fits = replica.facts is not None and parcel.manifest.nbytes <= replica.facts.slot_bytes
+    return fits and parcel.producer == replica.id and task.output is not None and parcel.slot in task.output.slots

@@ -1,0 +1,1 @@
+"""This package owns what the front process keeps on disk: job records and job files."""

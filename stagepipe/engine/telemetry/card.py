@@ -1,0 +1,101 @@
+"""The deployment card: what a pipeline makes, how large it is and what a job costs, for whoever routes over several."""
+
+import contextlib
+
+from msgspec import Struct
+
+from stagepipe.engine.engine import Engine
+from stagepipe.engine.telemetry.profile import profile_of
+from stagepipe.engine.telemetry.status import HealthState, health_of, status_of
+from stagepipe.errors import UnavailableError
+from stagepipe.planner.profile import DefaultJob, Profile, StageProfile
+from stagepipe.planner.workload import JobShape
+from stagepipe.protocol.request import Limits
+from stagepipe.scheduler.costs import Shape
+
+
+class PoolCard(Struct, kw_only=True):
+    name: str
+    uses: tuple[str, ...]
+    replicas: int
+    ready: int
+    devices: list[str]
+    credits: int
+    """For each replica."""
+
+
+class Capacity(Struct, kw_only=True):
+    jobs_per_s: float | None
+    """Of default jobs, through the slowest pool's ready replicas. Null until every pool has been measured."""
+    work_ahead_s: float
+    queued: int
+    running: int
+    limits: Limits
+
+
+class Costs(Struct):
+    """As in a profile."""
+
+    defaults: DefaultJob
+    stages: list[StageProfile]
+
+
+class ModelCard(Struct, kw_only=True):
+    name: str
+    aliases: list[str]
+    tasks: tuple[str, ...]
+    loras: list[str]
+    health: HealthState
+    pools: list[PoolCard]
+    capacity: Capacity
+    cost_model: Costs | None
+    """Null while the pipeline takes no jobs."""
+
+
+class Card(Struct):
+    models: list[ModelCard]
+    version: int = 1
+
+
+def card_of(engine: Engine) -> ModelCard:
+    plan, served = engine.plan, engine.orchestrator.model
+    health, status = health_of(engine), status_of(engine)
+    pools = [
+        PoolCard(
+            name=pool.name,
+            uses=pool.settings.uses,
+            replicas=counts.replicas,
+            ready=counts.ready,
+            devices=[worker.device for worker in stage.workers],
+            credits=pool.credits,
+        )
+        for pool, counts, stage in zip(plan.pools, health.stages, status.stages, strict=True)
+    ]
+    profile = None
+    with contextlib.suppress(UnavailableError):
+        profile = profile_of(engine)
+    ahead_s = max(stage.backlog_s / max(pool.ready, 1) for stage, pool in zip(status.stages, pools, strict=True))
+    return ModelCard(
+        name=plan.served_name,
+        aliases=plan.config.aliases,
+        tasks=served.admission.rules.tasks if served else (),
+        loras=plan.loras.names,
+        health=health.status,
+        pools=pools,
+        capacity=Capacity(
+            jobs_per_s=_jobs_per_s(profile, pools) if profile else None,
+            work_ahead_s=round(ahead_s, 3),
+            queued=status.jobs.queued,
+            running=status.jobs.running,
+            limits=plan.config.limits,
+        ),
+        cost_model=Costs(profile.defaults, profile.stages) if profile else None,
+    )
+
+
+def _jobs_per_s(profile: Profile, pools: list[PoolCard]) -> float | None:
+    if not all(stage.times for stage in profile.stages):
+        return None
+    shape = Shape.of(profile.request_for(JobShape()))
+    seconds = [profile.costs_of(stage).seconds(shape) for stage in profile.stages]
+    return min((pool.ready / each for pool, each in zip(pools, seconds, strict=True) if each), default=None)

@@ -1,0 +1,1 @@
+"""This package turns an HTTP body into a checked generation request."""

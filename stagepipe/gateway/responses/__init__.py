@@ -1,0 +1,1 @@
+"""This package turns jobs, files and errors into HTTP responses."""

@@ -1,0 +1,1 @@
+"""This package holds the HTTP handlers, one module for each group of routes."""

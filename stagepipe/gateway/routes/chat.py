@@ -1,0 +1,195 @@
+"""/v1/chat/completions: the last user message is the prompt, and the answer is media, or the rewritten prompt."""
+
+from typing import Any, Literal
+
+from aiohttp import web
+from msgspec import Struct
+
+from stagepipe import schema
+from stagepipe.admission.modalities import cannot_make
+from stagepipe.engine.engine import Engine
+from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.errors import RequestError
+from stagepipe.gateway.parsing.bodies import read_fields
+from stagepipe.gateway.parsing.fields import parse_request, take_fields
+from stagepipe.gateway.parsing.schemas import ChatBody, Conversation, MessagePart, Url
+from stagepipe.gateway.responses import results, views
+from stagepipe.gateway.responses.base64_json import Embedder
+from stagepipe.gateway.responses.replies import HttpError
+from stagepipe.gateway.responses.sse import event_stream
+from stagepipe.gateway.routes.route import EVENTS, Route
+from stagepipe.protocol.events import TextEvent
+from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.request import Modality
+
+
+class MediaPart(Struct, omit_defaults=True):
+    type: Literal["image_url", "video_url"]
+    image_url: Url | None = None
+    video_url: Url | None = None
+
+
+class Sound(Struct):
+    id: str
+    data: str
+    expires_at: int
+    """At once, since a later message cannot refer to it."""
+    transcript: str = ""
+
+
+class Answer(Struct):
+    content: str | list[MediaPart] | None = None
+    audio: Sound | None = None
+    role: Literal["assistant"] = "assistant"
+
+
+class Choice(Struct):
+    message: Answer
+    index: int = 0
+    finish_reason: Literal["stop", "length"] = "stop"
+
+
+class PromptTokens(Struct):
+    cached_tokens: int
+
+
+class TokenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokens
+
+
+class ChatCompletion(views.Summary, kw_only=True):
+    id: str
+    object: Literal["chat.completion"] = "chat.completion"
+    choices: list[Choice]
+    usage: TokenUsage
+
+
+class Chat:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        return [Route("POST", "/v1/chat/completions", self.complete, "Chat", ChatCompletion, [EVENTS], ChatBody)]
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
+        conversation = take_fields(fields, Conversation, json_text=True)
+        modality = self._modality(conversation.modalities)
+        fields.pop("response_format", None)  # In chat it is about JSON.
+        if modality == "audio" and conversation.audio and conversation.audio.format:
+            fields["output_format"] = conversation.audio.format.removesuffix("16")
+        parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], self._engine)
+        results.refuse_trajectory(parsed.submission.request)
+        async with results.attended(self._engine, request, parsed.submission) as job:
+            if parsed.envelope.stream:
+                return await _stream(request, job)
+            record = (await results.succeeded(job)).record
+            embedder = Embedder()
+            choices = [_choice(embedder, job, index) for index in range(_count_choices(record))]
+            completion = ChatCompletion(
+                **views.summary_of(record), id=_id_of(job), choices=choices, usage=_usage(record)
+            )
+            return results.embedding_reply(embedder, completion, job)
+
+    def _modality(self, asked: list[str] | None) -> Modality:
+        """Clients add "text" to what they really want, so it is let pass beside a medium."""
+        admission = self._engine.require_ready().admission
+        wanted = {*(asked or admission.modalities[:1])}
+        if "video" in wanted and admission.rules.makes_sound:
+            wanted.discard("audio")
+        for name in admission.modalities:
+            if (wanted - {"text"} or wanted) == {name}:
+                return name
+        what = schema.show(asked) + (" at once" if wanted <= {*admission.modalities} else "")
+        raise cannot_make("modalities", what, admission.modalities)
+
+
+def _last_user_message(conversation: Conversation) -> dict[str, object]:
+    content = next((message.content for message in conversation.messages[::-1] if message.role == "user"), None)
+    parts = [MessagePart("text", content)] if isinstance(content, str) else content or []
+    for part in parts:
+        if not (part.type == "text" or (part.type == "image_url" and part.image_url)):
+            problem = f"a {schema.show(part.type)} part cannot be used; send text, or image_url with an image_url in it"
+            raise RequestError(f"messages: {problem}", param="messages")
+    prompt = "\n".join(part.text for part in parts if part.text)
+    if not prompt.strip():
+        raise RequestError("messages: there is no user message with text to take the prompt from", param="messages")
+    images = [part.image_url for part in parts if part.image_url]
+    urls = {"image": [image.url if isinstance(image, Url) else image for image in images]} if images else {}
+    return {"prompt": prompt, **urls}
+
+
+def _id_of(job: JobHandle) -> str:
+    return f"chatcmpl-{job.record.id}"
+
+
+def _count_choices(record: JobRecord) -> int:
+    """Pictures and clips are the parts of one message, but a message holds only one text or sound."""
+    return record.request.n if record.request.modality in ("text", "audio") else 1
+
+
+def _choice(embedder: Embedder, job: JobHandle, index: int) -> Choice:
+    record, asked, file = job.record, job.record.request, job.record.files[index]
+    if file.tokens:
+        return Choice(Answer(file.revised_prompt), index, "length" if file.tokens.is_cut else "stop")
+    if asked.modality == "audio":
+        sound = Sound(record.part(index), results.embedded_output(embedder, job, index), int(record.ended_at or 0))
+        return Choice(Answer(audio=sound), index)
+    prefix = f"data:{views.MEDIA_TYPES[asked.output_format]};base64,"
+    urls = [Url(prefix + results.embedded_output(embedder, job, output)) for output in range(asked.n)]
+    if asked.modality == "image":
+        return Choice(Answer([MediaPart("image_url", image_url=url) for url in urls]))
+    return Choice(Answer([MediaPart("video_url", video_url=url) for url in urls]))
+
+
+def _usage(record: JobRecord) -> TokenUsage:
+    counts = [file.tokens for file in record.files if file.tokens]
+    prompt, cached = (counts[0].prompt, counts[0].cached) if counts else (0, 0)
+    written = sum(count.written for count in counts)
+    return TokenUsage(prompt, written, prompt + written, PromptTokens(cached))
+
+
+def _rest_of(answer: Answer, sent: str) -> dict[str, object]:
+    if not isinstance(answer.content, str):
+        return {"audio": answer.audio} if answer.audio else {"content": answer.content}
+    if not answer.content.startswith(sent):
+        raise HttpError(500, "stage_error", "the job was tried again on other hardware, and wrote another text there")
+    return {"content": answer.content.removeprefix(sent)}
+
+
+async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
+    record, modality = job.record, job.record.request.modality
+    head = {
+        "id": _id_of(job),
+        "object": "chat.completion.chunk",
+        "created": int(record.created_at),
+        "model": record.model,
+    }
+
+    def chunk(delta: dict[str, object], index: int = 0, finish_reason: str | None = None, **extra: Any) -> object:
+        return {**head, "choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}], **extra}
+
+    with Follower(job, previews=modality == "text", chunks=False) as follower:
+        async with event_stream(request) as stream:
+            for index in range(count := _count_choices(record)):
+                # With `content: ""` here, the SDK's helper would join strings and lose a list that follows.
+                await stream.send(chunk({"role": "assistant"}, index))
+            progress, sent = -1, ""
+            async for event in follower:
+                if isinstance(event, TextEvent):
+                    await stream.send(chunk({"content": event.delta}, modality=modality))
+                    sent = event.text
+                elif modality != "text" and job.record.progress > progress:
+                    await stream.send(chunk({}, progress=(progress := job.record.progress)))
+            record = (await results.succeeded(job)).record
+            for index in range(count):
+                choice = _choice(embedder := Embedder(), job, index)
+                rest = _rest_of(choice.message, "" if index else sent)
+                await stream.send(chunk(rest, index, modality=modality), embedder=embedder)
+                summary = views.summary_of(record) | {"usage": _usage(record)} if index == count - 1 else {}
+                await stream.send(chunk({}, index, choice.finish_reason, **summary))
+    return stream.response

@@ -1,0 +1,126 @@
+"""The /v1/images routes. A video model answers with one frame."""
+
+import asyncio
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from stagepipe import schema
+from stagepipe.engine.engine import Engine
+from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.errors import RequestError
+from stagepipe.gateway.parsing.bodies import read_fields
+from stagepipe.gateway.parsing.fields import parse_request
+from stagepipe.gateway.parsing.schemas import ImageBody
+from stagepipe.gateway.responses import results, views
+from stagepipe.gateway.responses.base64_json import Embedder
+from stagepipe.gateway.responses.replies import HttpError, json_reply
+from stagepipe.gateway.responses.sse import event_stream
+from stagepipe.gateway.routes.route import EVENTS, Route, query_of
+from stagepipe.media import pictures
+from stagepipe.protocol.events import PreviewEvent
+from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.request import FORMATS
+
+_PICTURES = tuple(views.MEDIA_TYPES[name] for name in FORMATS["image"])
+_LAST_PREVIEW_PROGRESS = 88
+"""About where denoising ends. Partial images are spread evenly up to there."""
+_NO_TOKENS = {
+    "input_tokens": 0,
+    "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
+    "output_tokens": 0,
+    "total_tokens": 0,
+}
+
+
+class ImageQuery(Struct):
+    variant: Annotated[int, Meta(ge=0, le=9)] = 0
+
+
+class Images:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        replies = (*_PICTURES, EVENTS)
+        return [
+            Route(
+                "POST", "/v1/images/generations", self.generate, "Make images", results.DataReply, replies, ImageBody
+            ),
+            Route("GET", "/v1/images/{id}/content", self.content, "An image's URL", None, _PICTURES, query=ImageQuery),
+        ]
+
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
+        parsed = await parse_request(fields, "image", ["stream", "response_format", "partial_images"], self._engine)
+        envelope, response_format = parsed.envelope, parsed.envelope.response_format or "b64_json"
+        results.refuse_trajectory(parsed.submission.request)
+        if envelope.stream and response_format != "b64_json":
+            raise RequestError("response_format: a stream carries b64_json only", param="response_format")
+        if response_format == "file":
+            results.refuse_several_files(parsed.submission.request)
+        base = _base_url(request) if response_format == "url" else None
+        async with results.attended(self._engine, request, parsed.submission, stored=base is not None) as job:
+            if envelope.stream:
+                return await _stream(request, job, envelope.partial_images)
+            await results.succeeded(job)
+            if base:
+                return _url_reply(job.record, base)
+            return results.file_reply(job) if response_format == "file" else results.base64_reply(job)
+
+    async def content(self, request: web.Request) -> web.StreamResponse:
+        wanted = request.match_info["id"]
+        if (job := await self._engine.jobs.get("image", wanted)) is None:
+            raise HttpError(
+                404, "image_not_found", f"there is no image {schema.show(wanted)}; it may have expired", "id"
+            )
+        results.require_content(job, index := query_of(request, ImageQuery).variant)
+        return results.stored_file_reply(request, job, "output", index)
+
+
+def _base_url(request: web.Request) -> str:
+    """As the client reached us, so that the URL also works behind a proxy."""
+    scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
+    try:
+        return str(request.url.origin().with_scheme(scheme))
+    except ValueError:
+        raise RequestError("the Host header is not valid, so no URL can be made", param="Host") from None
+
+
+def _url_reply(record: JobRecord, base: str) -> web.Response:
+    items = [
+        results.data_item(record, index, url=f"{base}/v1/images/{record.id}/content?variant={index}")
+        for index in range(record.request.n)
+    ]
+    return json_reply(results.data_reply(record, items))
+
+
+async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> web.StreamResponse:
+    asked = job.record.request
+    common = {
+        "created_at": int(job.record.created_at),
+        "size": views.size_of(job.record),
+        "output_format": asked.output_format,
+        "background": "opaque",
+        "quality": "auto",
+    }
+    with Follower(job, previews=partial_images > 0, chunks=False) as follower:
+        async with event_stream(request) as stream:
+            sent = 0
+            async for event in follower:
+                due_at = _LAST_PREVIEW_PROGRESS * (sent + 1) / (partial_images + 1)
+                if isinstance(event, PreviewEvent) and sent < partial_images and event.progress >= due_at:
+                    shape = (asked.width, asked.height, asked.output_format)
+                    picture = await asyncio.to_thread(pictures.enlarge, event.output.data, *shape)
+                    partial = {"type": "image_generation.partial_image", "partial_image_index": sent}
+                    await stream.send({**partial, "b64_json": picture, **common})
+                    sent += 1
+            await results.succeeded(job)
+            for index in range(asked.n):
+                output = results.embedded_output(embedder := Embedder(), job, index)
+                summary = views.summary_of(job.record) | views.own_to_output(job.record, index) | {"usage": _NO_TOKENS}
+                done = {"type": "image_generation.completed", "b64_json": output, **common, **summary}
+                await stream.send(done, embedder=embedder)
+    return stream.response

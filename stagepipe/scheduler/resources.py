@@ -1,0 +1,139 @@
+"""Who holds what. Every credit and slot is taken and returned here, and the workers are told."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from stagepipe.protocol.caching import CacheUse
+from stagepipe.protocol.to_worker import Assign, Stop, StopMode
+from stagepipe.scheduler import commands, slots
+from stagepipe.scheduler.cache import CacheIndex
+from stagepipe.scheduler.policy import retries
+from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
+
+
+class Ledger:
+    def __init__(self, cache_bytes: int) -> None:
+        self.workers: dict[str, Worker] = {}
+        """One that has exited stays until nothing refers to its slots."""
+        self.open_tasks = 0
+        self.outbox: list[commands.Command] = []
+        self.cache = CacheIndex(cache_bytes, lambda key: self.outbox.append(commands.DropCacheEntry(key)))
+
+    def open(self, task: Task, slot_count: int) -> None:
+        """Take a credit, hand the job's input over and reserve room for the output."""
+        job, worker, source = task.job, task.worker, task.job.next_input
+        worker.tasks[task.attempt] = task
+        worker.assigned_last = task.attempt
+        worker.touch()
+        self.open_tasks += 1
+        job.tasks.append(task)
+        task.is_resumed = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
+        task.had_checkpoint = worker.pool.index in job.checkpoints
+        if source:
+            source.holders.add(task)
+            task.input, source.reader = source, task
+            slots.set_waiting(source, False)
+        if slot_count:
+            task.output = slots.reserve(task, slot_count)
+        following = job.pool_after(worker.pool)
+        assignment = Assign(
+            attempt=task.attempt,
+            job=job.id,
+            request=job.spec.request,
+            inputs=tuple(source.parcels) if source else (),
+            slots=task.output.slots if task.output else (),
+            is_first=worker.pool is job.route[0],
+            next=following.name if following else None,
+            step_limit_s=job.spec.step_limit_s,
+            cache=tuple(self._use(task, use) for use in job.spec.cache.get(worker.pool.name, ())),
+            cached_inputs=job.cached_input if worker.pool is job.route[0] else (),
+            image_file=job.spec.image_file,
+            live=job.spec.live,
+            watched=job.watched,
+            warnings=source.warnings if source else (),
+            resume=task.is_resumed,
+            low_memory=retries.needs_low_memory(job),
+            warm_up=job.spec.warm_up,
+        )
+        self.outbox.append(commands.Send(worker.id, assignment))
+
+    def close(self, task: Task, keep_file: bool = False) -> None:
+        """The worker has let go of the task: its credit returns."""
+        del task.worker.tasks[task.attempt]
+        task.worker.touch()
+        self.open_tasks -= 1
+        while task.to_cache:
+            self.cache.finish(task.to_cache.pop(), None)
+        if task.current:
+            task.job.tasks.remove(task)
+        for output in filter(None, (task.input, task.output)):
+            self._let_go(output, task)
+        if task.output is None and not keep_file:
+            self.outbox.append(commands.DropOutputFile(task.attempt))
+
+    def settle_cache(self, task: Task, sizes: Mapping[str, int]) -> None:
+        """`sizes` has the entries that a finished task found or saved."""
+        for use in task.job.spec.cache.get(task.worker.pool.name, ()):
+            if use.key in task.to_cache:
+                task.to_cache.remove(use.key)
+                self.cache.finish(use.key, sizes.get(use.key))
+            elif use.key in task.expected_in_cache and use.key not in sizes:
+                self.cache.report_lost(use.key)
+
+    def set_cached_input(self, job: Job, uses: tuple[CacheUse, ...]) -> None:
+        for use in uses:
+            self.cache.hold(use.key)
+        for use in job.cached_input:
+            self.cache.release(use.key)
+        job.cached_input = uses
+
+    def take_back(self, task: Task, mode: StopMode) -> None:
+        task.leaving = mode
+        self.stop(task, mode)
+
+    def stop(self, task: Task, mode: StopMode) -> None:
+        task.worker.touch()
+        if task.worker.state is WorkerState.READY:
+            self.outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
+
+    def keep_stream(self, job: Job, stream: Output) -> None:
+        stream.holders.add(job)
+        job.streams.append(stream)
+
+    def set_input(self, job: Job, output: Output | None) -> None:
+        """Keep this output in place of all that led up to it."""
+        self.drop_streams(job)
+        if job.input:
+            self._let_go(job.input, job)
+        job.input = output
+        if output:
+            output.holders.add(job)
+
+    def drop_streams(self, job: Job) -> None:
+        while job.streams:
+            self._let_go(job.streams.pop(), job)
+
+    def bury(self, worker: Worker) -> None:
+        """The process is gone, so its tasks no longer need their slots."""
+        for task in list(worker.tasks.values()):
+            self.close(task)
+        worker.move_to(WorkerState.EXITED)
+        self._forget_if_unused(worker)
+
+    def _use(self, task: Task, use: CacheUse) -> CacheUse:
+        if self.cache.query(use.key):
+            task.expected_in_cache.append(use.key)
+        elif self.cache.allocate(use.key, use.max_bytes):
+            task.to_cache.append(use.key)
+            return replace(use, save=True)
+        return use
+
+    def _let_go(self, output: Output, holder: Job | Task) -> None:
+        slots.let_go(output, holder)
+        self._forget_if_unused(output.producer)
+
+    def _forget_if_unused(self, worker: Worker) -> None:
+        if worker.state is WorkerState.EXITED and not worker.outputs:
+            del self.workers[worker.id]
+            self.outbox.append(commands.DropOutputSpace(worker.id))

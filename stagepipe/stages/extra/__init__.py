@@ -1,0 +1,1 @@
+"""This package holds the built-in stages that belong to no diffusion family."""

@@ -1,0 +1,137 @@
+"""The control connection of a worker on another host: one membership of a pipeline, under one worker id."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from stagepipe.protocol import file_transfer
+from stagepipe.protocol.addresses import Address
+from stagepipe.protocol.from_worker import Fatal, FromWorker, Join, Ping
+from stagepipe.protocol.to_worker import HEARTBEATS_PER_LIMIT, Assign, Dismissed, Pong, Setup, ToWorker
+from stagepipe.transport import curve
+from stagepipe.transport.connection import Line
+from stagepipe.transport.control.server import MAX_MESSAGE_BYTES, DisconnectedError, encode
+
+logger = logging.getLogger(__name__)
+
+_FIRST_HEARTBEAT_S = 2.0
+"""Until the front process has said what it wants."""
+_CHECK_S = 0.1
+
+
+class Uplink:
+    """Any lost connection ends the membership, since messages may have gone with it. `on_end` hears why."""
+
+    def __init__(
+        self, address: Address, key: bytes | None, worker: str, join: Join, on_end: Callable[[Dismissed], None]
+    ) -> None:
+        self.ending: Dismissed | None = None
+        self.step_limit_s = 0.0
+        """The longest that any job of this membership was allowed."""
+        self._context: curve.Context = zmq.Context()
+        try:
+            self._line = Line(self._context, address, key, MAX_MESSAGE_BYTES, worker)
+        except OSError:
+            self._context.destroy()
+            raise
+        self.address = self._line.address
+        self._key, self._worker, self._on_end = key, worker, on_end
+        self._heartbeat_s = _FIRST_HEARTBEAT_S
+        self._inbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
+        self._outbox, self._outgoing = (curve.new_socket(self._context, zmq.PAIR, -1) for _ in range(2))
+        self._outgoing.bind("inproc://outbox")
+        self._outbox.connect("inproc://outbox")
+        self._lock = threading.Lock()
+        self._idle_lines: list[Line] = []
+        self._line_numbers = itertools.count()
+        self._line.send(encode(join))
+        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+        self._thread.start()
+
+    def send(self, message: FromWorker) -> None:
+        if isinstance(message, Fatal):  # Whoever started this worker may not see the front process's log.
+            logger.error("%s", message.message)
+        body = encode(message)
+        with self._lock:
+            if not self._outbox.closed:
+                self._outbox.send(body)
+
+    def receive(self, timeout_s: float | None = None) -> ToWorker | None:
+        try:
+            message = self._inbox.get(timeout=None if timeout_s is None else max(timeout_s, 0))
+        except queue.Empty:
+            return None
+        if message is None:
+            raise DisconnectedError
+        return message
+
+    def ask(self, request: file_transfer.Request) -> file_transfer.Answer:
+        """On a connection of the caller's own, so that a large file does not hold up heartbeats."""
+        line = self._spare_line()
+        try:
+            line.send(encode(request))
+            while not line.wait(_CHECK_S):
+                if self.ending:
+                    raise ConnectionError(self.ending.reason)
+            answer = msgspec.msgpack.decode(line.receive(0), type=file_transfer.Answer)
+        except (OSError, msgspec.DecodeError) as error:
+            line.close()
+            raise ConnectionError(0, f"the front process cannot be reached ({error})") from None
+        self._idle_lines.append(line)
+        return answer
+
+    def close(self) -> None:
+        """Once it has ended, and no thread asks any more."""
+        self._thread.join()
+        for line in [self._line, *self._idle_lines]:
+            line.close()
+        with self._lock:
+            self._context.destroy()
+
+    def _spare_line(self) -> Line:
+        with self._lock:
+            while self._idle_lines:
+                if not (line := self._idle_lines.pop()).is_broken:
+                    return line
+                line.close()
+        identity = f"{self._worker}/{next(self._line_numbers)}"
+        return Line(self._context, self.address, self._key, MAX_MESSAGE_BYTES, identity)
+
+    def _run(self) -> None:
+        try:
+            ending = self._relay()
+        except (OSError, msgspec.DecodeError) as error:
+            ending = Dismissed(str(error), "rejoin")
+        self.ending = ending
+        self._on_end(ending)
+        self._inbox.put(None)
+
+    def _relay(self) -> Dismissed:
+        decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
+        pinged_at, unanswered = time.monotonic(), 0  # Counted, not timed: this process may be the one held up.
+        while True:
+            has_message = self._line.wait(pinged_at + self._heartbeat_s - time.monotonic(), self._outgoing)
+            now = time.monotonic()
+            if has_message:
+                unanswered, message = 0, decoder.decode(self._line.receive(0))
+                if isinstance(message, Dismissed):
+                    return message
+                if isinstance(message, Setup):
+                    self._heartbeat_s = message.heartbeat_s
+                if isinstance(message, Assign):
+                    self.step_limit_s = max(self.step_limit_s, message.step_limit_s)
+                if not isinstance(message, Pong):
+                    self._inbox.put(message)
+            while self._outgoing.poll(0):
+                self._line.send(self._outgoing.recv())
+            if now >= pinged_at + self._heartbeat_s:
+                if unanswered >= HEARTBEATS_PER_LIMIT:
+                    raise TimeoutError(f"{self.address} sent nothing for {unanswered * self._heartbeat_s:g} s")
+                pinged_at, unanswered = now, unanswered + 1
+                self._line.send(encode(Ping()))

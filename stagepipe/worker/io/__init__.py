@@ -1,0 +1,1 @@
+"""This package reads a task's inputs and writes its checkpoints, cache entries and output file."""

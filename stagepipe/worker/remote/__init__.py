@@ -1,0 +1,1 @@
+"""This package runs a worker that reaches the front process over the network."""
