@@ -19,7 +19,7 @@ from stagepipe.errors import StagepipeError
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.stage_runner import Chain, build_links, describe
+from stagepipe.worker.stage_runner import StageRunner, build_stages, describe
 
 PROMPTS = [
     "a red circle moving left",
@@ -34,13 +34,13 @@ class Variant:
         uses = ["wan.encoder", "wan.denoiser", "wan.decoder"]
         stage = {"name": "all", "uses": uses, "devices": device, "threads": 1, "options": options}
         plan = load_plan("demo", model, {"numerics": numerics, "stages": [stage | {"max_batch": max_batch}]})
-        links = build_links(plan.pools[0].settings)
-        self.admission = plan.admission({"all": describe(links)})
-        self._stages = [link.stage for link in links]
+        bound_stages = build_stages(plan.pools[0].settings)
+        self.admission = plan.admission({"all": describe(bound_stages)})
+        self._stages = [bound.stage for bound in bound_stages]
         self._max_batch = max_batch
-        chain = Chain(links)
-        chain.download()
-        chain.load()
+        runner = StageRunner(bound_stages)
+        runner.download()
+        runner.load()
 
     @torch.inference_mode()
     def generate(self) -> tuple[torch.Tensor, list[str]]:

@@ -18,7 +18,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.stages.base import Job
 from stagepipe.worker.counting import traced_peak
 from stagepipe.worker.memory import return_free_pages
-from stagepipe.worker.stage_runner import build_links, describe
+from stagepipe.worker.stage_runner import build_stages, describe
 
 SHAPES = ("256x144x9", "320x192x9", "384x224x9")
 # Otherwise glibc keeps freed tensors, and resident memory says more about it than about the stage.
@@ -34,10 +34,10 @@ def main(folder: str, shapes: list[str]) -> None:
     # A CPU that emulates bf16 would take hours, and makes float32 copies that a GPU does not.
     as_on_a_gpu |= {f"stages.{name}.dtype": "float32" for name in ("denoiser", "decoder")}
     plan = load_plan("wan_t2v", folder, as_on_a_gpu, cards=[])
-    least = minimal_request(describe(build_links(plan.pools[1].settings)).rules)
+    least = minimal_request(describe(build_stages(plan.pools[1].settings)).rules)
     print("| Stage | Shape | Counted, MiB | Measured, MiB | Off by |\n|---|---|---|---|---|")
     for pool in plan.pools[1:]:
-        real, counted = (build_links(replace(pool.settings, device=device))[0].stage for device in ("cpu", "meta"))
+        real, counted = (build_stages(replace(pool.settings, device=device))[0].stage for device in ("cpu", "meta"))
         real.load()
         counted.load()
         with torch.inference_mode():

@@ -15,7 +15,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.fitting import fitted
 from stagepipe.engine.jobs.service import Submission
-from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import UnavailableError
 from stagepipe.media.uploads import image_bytes
@@ -76,7 +76,7 @@ class AsyncPipeline:
     async def stream(self, prompt: str | GenerationRequest, **settings: object) -> AsyncGenerator[Event, None]:
         """Run one job and yield its events, the result last. Closing the iterator cancels the job."""
         async with self._running().jobs.blocking(Submission(_request(prompt, settings), live=True)) as job:
-            with Follower(job) as follower:
+            with JobSubscription(job) as follower:
                 yield QueuedEvent(job.record.id)
                 async for event in follower:
                     yield event

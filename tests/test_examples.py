@@ -15,7 +15,7 @@ from stagepipe.errors import ConfigError, PayloadError
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.testing import check_stage
-from stagepipe.worker.stage_runner import Chain, Position, build_links
+from stagepipe.worker.stage_runner import ResumePoint, StageRunner, build_stages
 from tests.support import clips
 from tests.support.server import ROOT, Server
 
@@ -72,11 +72,11 @@ def test_the_watermark_is_found_by_its_entry_points_and_passes_the_check(entry_p
 
 @pytest.mark.parametrize("count", [0, 2])
 def test_the_watermark_fits_the_frames_that_come_and_keeps_sound_and_actions(entry_points, count):
-    chain = Chain(build_links(load_plan(str(CONFIG)).pools[-1].settings))
+    runner = StageRunner(build_stages(load_plan(str(CONFIG)).pools[-1].settings))
     request = ResolvedRequest(prompt="a", width=128, height=128, num_frames=2, fps=8, num_inference_steps=1, seed=0)
     others = {"media.audio": torch.rand(2, 9), "action": torch.rand(2, 3)}
     values = others | {"media.frames": torch.zeros(count, 48, 80, 3, dtype=torch.uint8)}
-    *_, last = chain.run(chain.views_of(Job("job", request)), Position(0, 0, values))
+    *_, last = runner.run(runner.jobs_per_stage(Job("job", request)), ResumePoint(0, 0, values))
     assert [bool(frame.any()) for frame in last.output["media.frames"]] == [True] * count
     assert all(torch.equal(last.output[key], value) for key, value in others.items())
 

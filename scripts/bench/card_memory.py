@@ -5,12 +5,12 @@ import subprocess
 import threading
 from collections.abc import Iterator
 
-from stagepipe.config.devices import Card, visible_cards
+from stagepipe.config.devices import Gpu, visible_cards
 
 _PERIOD_MS = 50
 
 
-def card_of(device: str) -> Card:
+def card_of(device: str) -> Gpu:
     return visible_cards()[int(device.removeprefix("cuda:"))]
 
 

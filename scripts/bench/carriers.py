@@ -21,10 +21,10 @@ from scripts.bench.peers import ray_cluster
 from stagepipe import OmniPayload
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.manifest import ConnectorName, PayloadRef
 from stagepipe.protocol.to_worker import Network
 from stagepipe.transport import curve
-from stagepipe.transport.connectors.connector_set import Connectors
+from stagepipe.transport.connectors.connector_set import ConnectorSet
 from stagepipe.transport.connectors.tcp import TcpConnector
 from stagepipe.transport.descriptors import DescriptorStore
 
@@ -100,9 +100,9 @@ class Ours(Carrier):
         with zmq.Context() as context, context.socket(zmq.PAIR) as socket:
             socket.connect(f"ipc://{folder}/control")
             while True:
-                parcel = msgspec.msgpack.decode(socket.recv(), type=Parcel)
+                ref = msgspec.msgpack.decode(socket.recv(), type=PayloadRef)
                 try:
-                    payload = unflatten(connectors[parcel.connector].receive(parcel), OmniPayload)
+                    payload = unflatten(connectors[ref.connector].receive(ref), OmniPayload)
                     socket.send(b"%d" % touch(payload.latent, device))
                 except (OSError, RuntimeError) as error:
                     socket.send_string(str(error))  # The producer then fails with it, and does not wait.
@@ -180,10 +180,10 @@ class _RayConsumer:
         return touch(torch.from_numpy(array), self._device)
 
 
-def _connectors(owner: str, device: str, slot_bytes: int, folder: str) -> Connectors:
+def _connectors(owner: str, device: str, slot_bytes: int, folder: str) -> ConnectorSet:
     network = Network(key=_KEY, bind=("127.0.0.1", 0), front_host="127.0.0.1", timeout_s=120)
     tcp = TcpConnector(owner, slot_bytes, network, slot_bytes)
-    return Connectors(owner, torch.device(device), slot_bytes, 1, f"{folder}/descriptors", tcp)
+    return ConnectorSet(owner, torch.device(device), slot_bytes, 1, f"{folder}/descriptors", tcp)
 
 
 def _settle_on(device: str) -> None:

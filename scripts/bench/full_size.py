@@ -28,7 +28,7 @@ from scripts.bench.session import NO_CACHE, SMALLEST_JOB, STAGES, STOCK, SYNC, S
 from stagepipe.config.plan import Plan
 from stagepipe.selftest.comparison import LEAST_PSNR_DB, distance
 from stagepipe.stages.loading.components import cpu_has_bfloat16
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 from tests.support.server import Server
 
 CONFIG = "wan_t2v"
@@ -152,7 +152,7 @@ class Rehearsal:
             bare_mb = self._memory_after_loading(server)
         report.heading("Memory after loading, against a worker's weights plus the same worker on the 7 MB demo model")
         for pool in plan.pools:
-            weights_mb = sum(link.stage.weight_bytes() for link in build_links(pool.settings)) / _MB
+            weights_mb = sum(bound.stage.weight_bytes() for bound in build_stages(pool.settings)) / _MB
             used_mb, runtime_mb = self.memory_mb[pool.name], bare_mb[pool.name]
             label = f"{pool.name}: {max(used_mb):,.0f} / ({weights_mb:,.0f} + {runtime_mb:,.0f}) MiB"
             report.ratio(label, used_mb, [weights_mb + runtime_mb] * len(used_mb), Target("at most", 1.2))

@@ -69,19 +69,19 @@ class Admission:
         if "enhance_prompt" in self._offers:
             self.modalities += ("text",)
         try:
-            self.usual_job, self.defaults = self._default_job(Settings())
+            self.default_job, self.defaults = self._resolve_defaults(Settings())
             self._check_edges(minimal_request(rules))
         except RequestError as error:
             merged = "".join(f", with those of lora.adapters.{name}" for name in lora_defaults([]))
             raise StartupError(f"this pipeline cannot run its own defaults{merged}. {error}") from None
         self.notices: list[str] = []
-        self._note_limits(self.usual_job, defaults, "the defaults")
+        self._note_limits(self.default_job, defaults, "the defaults")
         self._check_adapters()
 
     @property
-    def heaviest_usual_job(self) -> ResolvedRequest:
+    def heaviest_default_job(self) -> ResolvedRequest:
         """The default job as a warm-up takes it: with few steps, and with an image if the model takes one."""
-        least, usual = minimal_request(self.rules), self.usual_job
+        least, usual = minimal_request(self.rules), self.default_job
         kept = ("width", "height", "num_frames", "fps", "audio_length", "guidance_scale", "true_cfg_scale")
         return replace(least, **{name: getattr(usual, name) for name in kept})
 
@@ -97,7 +97,7 @@ class Admission:
         if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
             raise _invalid("seed", f"{schema.show(values['seed'])} is too large; no output's may pass {_LARGEST_SEED}")
         if modality == "text":
-            return as_text(values, request, self.usual_job)
+            return as_text(values, request, self.default_job)
         capabilities.drop_neutral_sampling_fields(values, self.rules)
         values = as_modality(values, modality)
         if image_size and modality != "audio" and not (size_of(request) or request.width or request.height):
@@ -127,7 +127,7 @@ class Admission:
         values = merge(*self._layers, *self._lora_defaults(wanted).values(), asked)
         return values | {"lora": wanted}
 
-    def _default_job(self, asked: Settings) -> tuple[ResolvedRequest, dict[str, Any]]:
+    def _resolve_defaults(self, asked: Settings) -> tuple[ResolvedRequest, dict[str, Any]]:
         """The job of a request that sets nothing else, and its settings as clients are told them."""
         rules, modality, layered = self.rules, self.modalities[0], self._layered(asked)
         capabilities.drop_neutral_sampling_fields(layered, rules)
@@ -147,7 +147,7 @@ class Admission:
             if name in merged or defaults == Settings():
                 continue
             try:
-                job, _ = self._default_job(Settings(lora=Lora(name=name)))
+                job, _ = self._resolve_defaults(Settings(lora=Lora(name=name)))
             except RequestError as error:
                 raise StartupError(f"this pipeline cannot run the defaults of lora.adapters.{name}. {error}") from None
             self._note_limits(job, defaults, f"the defaults of lora.adapters.{name}")

@@ -8,11 +8,11 @@ import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from stagepipe.cli.load_generator import Load
+from stagepipe.cli.load_generator import LoadGenerator
 from stagepipe.cli.tables import print_table
 from stagepipe.config.secrets import read_key
 from stagepipe.errors import RequestError, StagepipeError
-from stagepipe.planner.summary import Summary, summarise
+from stagepipe.planner.summary import LoadSummary, summarise
 from stagepipe.planner.workload import Workload
 
 
@@ -23,7 +23,7 @@ def run(
     was_interrupted = False
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("jobs", total=workload.jobs)
-        load = Load(
+        load = LoadGenerator(
             url, read_key("api", api_key_file), _read(image) if image else None, lambda: bar.advance(task), model
         )
         try:
@@ -50,7 +50,7 @@ def _read(image: Path) -> bytes:
         raise RequestError(f"cannot read {image}: {error.strerror}") from None
 
 
-def _print(workload: Workload, summary: Summary) -> None:
+def _print(workload: Workload, summary: LoadSummary) -> None:
     click.echo(f"Workload: {workload.describe()}")
     click.echo(f"Completed: {summary.completed} in {summary.duration_s:.2f} s, {summary.jobs_per_s:.4g} a second")
     click.echo("Errors: " + (", ".join(f"{count} {code}" for code, count in summary.errors.items()) or "none"))

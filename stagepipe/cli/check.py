@@ -16,8 +16,8 @@ from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.memory import shape_of
 from stagepipe.scheduler.state import Policy
 from stagepipe.worker.counting import count_pools
-from stagepipe.worker.inline import links_of
-from stagepipe.worker.stage_runner import Link, describe
+from stagepipe.worker.inline import stages_of
+from stagepipe.worker.stage_runner import BoundStage, describe
 
 
 def run(plan: Plan, as_json: bool = False) -> None:
@@ -37,7 +37,7 @@ def fit_of(plan: Plan) -> Fit:
 
 def counts_of(plan: Plan) -> Counts:
     for pool in plan.pools:
-        links_of(plan, pool)  # This names the line of a bad option.
+        stages_of(plan, pool)  # This names the line of a bad option.
     return count_pools([pool.settings for pool in plan.pools], plan.config.defaults)
 
 
@@ -55,11 +55,11 @@ def _report_as_json(plan: Plan) -> None:
 
 
 def _report(plan: Plan) -> None:
-    links: dict[str, list[Link]] = {}
+    bound_stages: dict[str, list[BoundStage]] = {}
     notices = list(plan.notices)
     for pool in plan.pools:
         try:
-            links[pool.name] = links_of(plan, pool)
+            bound_stages[pool.name] = stages_of(plan, pool)
         except ModelUnavailableError as error:
             if any(card.is_planned and card.memory_mib for card in plan.cards):
                 raise  # Whether it fits was the question.
@@ -82,9 +82,9 @@ def _report(plan: Plan) -> None:
         ],
     )
     fit = None
-    if len(links) == len(plan.pools):
+    if len(bound_stages) == len(plan.pools):
         fit = fit_of(plan) if uses_known_cards(plan) or any(card.is_planned for card in plan.cards) else None
-        notices += _report_sizes(fit.fitted_plan() if fit else plan, links, fit).notices
+        notices += _report_sizes(fit.fitted_plan() if fit else plan, bound_stages, fit).notices
     if fit and fit.untraced:
         notices.append(f"only the weights of {', '.join(fit.untraced)} are counted, as their steps cannot be traced")
     if any(not (card.present or card.is_planned) for card in plan.cards):
@@ -101,8 +101,8 @@ def _report(plan: Plan) -> None:
     click.echo(f"{plan.document.path} is valid.")
 
 
-def _report_sizes(plan: Plan, links: dict[str, list[Link]], fit: Fit | None) -> Admission:
-    facts = {name: describe(its_links) for name, its_links in links.items()}
+def _report_sizes(plan: Plan, bound_stages: dict[str, list[BoundStage]], fit: Fit | None) -> Admission:
+    facts = {name: describe(its_stages) for name, its_stages in bound_stages.items()}
     admission = plan.admission(facts)
     if len(plan.pools) > 1:
         print_table(
@@ -120,10 +120,10 @@ def _report_sizes(plan: Plan, links: dict[str, list[Link]], fit: Fit | None) -> 
         )
     weights: Counter[str] = Counter()
     for pool in plan.pools:
-        for link in links[pool.name]:
+        for bound in bound_stages[pool.name]:
             for first in pool.devices:
-                for device in pool.span(first) if link.stage.uses_ranks else [first]:
-                    weights[device] += link.stage.weight_bytes()
+                for device in pool.span(first) if bound.stage.uses_ranks else [first]:
+                    weights[device] += bound.stage.weight_bytes()
     peaks = {}
     for budget in fit.budgets() if fit else ():
         assert fit

@@ -175,11 +175,11 @@ def check(
 def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
     """Download a config's weights ahead of time."""
     plan = _plan(config, model, overrides)
-    from stagepipe.worker.inline import links_of
-    from stagepipe.worker.stage_runner import Chain
+    from stagepipe.worker.inline import stages_of
+    from stagepipe.worker.stage_runner import StageRunner
 
     for pool in plan.pools:
-        Chain(links_of(plan, pool)).download()
+        StageRunner(stages_of(plan, pool)).download()
         click.echo(f"{pool.name}: its files are here")
 
 

@@ -15,7 +15,7 @@ def run(
     plan: Plan, namespace: str, host: str, port: int | None, state_dir: Path | None, log_level: str, log_format: str
 ) -> None:
     try:
-        from stagepipe.dynamo.worker import Worker
+        from stagepipe.dynamo.worker import DynamoWorker
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "dynamo":
             raise
@@ -24,6 +24,6 @@ def run(
 
     async def main() -> None:
         address = None if port is None else (host, port)
-        await serve([plan], [state_dir], address, LogSettings(log_level, log_format), Worker(namespace).serve)
+        await serve([plan], [state_dir], address, LogSettings(log_level, log_format), DynamoWorker(namespace).serve)
 
     uvloop.run(main())

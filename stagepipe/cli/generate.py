@@ -17,7 +17,7 @@ from stagepipe.config.plan import Plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.fitting import fitted
 from stagepipe.engine.jobs.service import Submission
-from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.media.uploads import image_bytes
@@ -80,7 +80,7 @@ async def _through_pools(
         await engine.open()
         await engine.start()
         async with engine.jobs.blocking(Submission(request)) as job:
-            async for event in Follower(job, previews=False, chunks=False):
+            async for event in JobSubscription(job, previews=False, chunks=False):
                 if isinstance(event, ProgressEvent):
                     show(event)
             return await job.result()

@@ -17,13 +17,13 @@ from stagepipe.planner.workload import Arrival, Workload
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
-class _Metrics(Struct):
+class _ReplyMetrics(Struct):
     queue_wait_s: float
 
 
 class _Clip(Struct):
     stage_durations: dict[str, float]
-    metrics: _Metrics
+    metrics: _ReplyMetrics
     warnings: list[str]
 
 
@@ -36,7 +36,7 @@ class _Refusal(Struct):
     error: _Error
 
 
-class Load:
+class LoadGenerator:
     def __init__(
         self, url: str, key: bytes | None, image: bytes | None, on_outcome: Callable[[], None], model: str | None = None
     ) -> None:

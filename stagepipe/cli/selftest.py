@@ -11,7 +11,7 @@ import uvloop
 
 from stagepipe import logs
 from stagepipe.engine.replicas.launcher import LogSettings
-from stagepipe.selftest.report import Check, Report
+from stagepipe.selftest.report import Check, SelfTestReport
 from stagepipe.selftest.runner import SelfTest
 
 
@@ -42,7 +42,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _summary(report: Report) -> str:
+def _summary(report: SelfTestReport) -> str:
     host, facts = report.host, report.host.torch
     rows = {
         "system": f"{host.system}, {host.cores} cores",

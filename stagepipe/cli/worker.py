@@ -23,7 +23,7 @@ def run(
     **orders: Any,
 ) -> None:
     from stagepipe.worker.remote.health import serve_probe
-    from stagepipe.worker.remote.worker import Orders, OutsideWorker
+    from stagepipe.worker.remote.worker import RemoteWorker, RemoteWorkerArgs
 
     logs.configure(log_level, log_format, stage=orders["stage"])
     front, key = _address("--connect", connect), secrets.cluster_key(key_file)
@@ -35,7 +35,9 @@ def run(
     if model and model != "demo" and (folder := expand(model)).is_dir():
         model = str(folder.resolve())
     probe_address = _address("--probe", probe) if probe else None
-    worker = OutsideWorker(Orders(front=front, key=key, device=_device(device), model=model, data=data, **orders))
+    worker = RemoteWorker(
+        RemoteWorkerArgs(front=front, key=key, device=_device(device), model=model, data=data, **orders)
+    )
     for variable in secrets.KEY_VARIABLES.values():
         os.environ.pop(variable, None)  # A stage, and whatever it starts, has no use for them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

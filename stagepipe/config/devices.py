@@ -18,7 +18,7 @@ for index in range(torch.cuda.device_count()):
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """A visible GPU. Its place in the list of visible cards is the N of `cuda:N`."""
 
     physical: str
@@ -33,7 +33,7 @@ class Card:
         return self.uuid is not None
 
 
-def visible_cards() -> list[Card]:
+def visible_cards() -> list[Gpu]:
     """The cards that CUDA will show a worker. `CUDA_VISIBLE_DEVICES` is taken at its word where no driver answers."""
     installed = _installed_cards()
     is_reordered = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") != "PCI_BUS_ID"
@@ -48,19 +48,19 @@ def visible_cards() -> list[Card]:
             break  # CUDA also stops at the first entry that names nothing.
         known = next((c for c in installed if entry == c.physical or (c.uuid or "").startswith(entry)), None)
         if installed and entry.startswith("MIG-"):
-            known = Card(entry, uuid=entry)
+            known = Gpu(entry, uuid=entry)
         if installed and known is None:
             break
-        cards.append(known or Card(entry))
+        cards.append(known or Gpu(entry))
     return cards
 
 
-def planned_cards(count: int, gigabytes: float | None) -> list[Card]:
+def planned_cards(count: int, gigabytes: float | None) -> list[Gpu]:
     mebibytes = max(round(gigabytes * 2**10), 1) if gigabytes else None
-    return [Card(str(index), memory_mib=mebibytes, is_planned=True) for index in range(count)]
+    return [Gpu(str(index), memory_mib=mebibytes, is_planned=True) for index in range(count)]
 
 
-def why_no_gpu(cards: Sequence[Card]) -> str | None:
+def why_no_gpu(cards: Sequence[Gpu]) -> str | None:
     if any(card.is_planned for card in cards):
         return None
     if not any(card.present for card in cards):
@@ -68,7 +68,7 @@ def why_no_gpu(cards: Sequence[Card]) -> str | None:
     return "this build of torch has no CUDA support" if metadata.version("torch").endswith("+cpu") else None
 
 
-def resolve_device(entry: str, cards: Sequence[Card]) -> str:
+def resolve_device(entry: str, cards: Sequence[Gpu]) -> str:
     """`cpu` or `cuda:N` for a config entry, or ValueError."""
     if entry == "cpu":
         return entry
@@ -122,18 +122,18 @@ def default_threads() -> int:
     return min(max(cores // 2, 1), 16)
 
 
-def _as_cuda_lists_them(installed: Sequence[Card]) -> list[Card]:
+def _as_cuda_lists_them(installed: Sequence[Gpu]) -> list[Gpu]:
     """Only CUDA knows which of unlike cards it takes for the fastest, so torch is asked in a process of its own."""
     uuids = subprocess.run([sys.executable, "-P", "-c", _PRINT_UUIDS], capture_output=True, text=True).stdout.split()
     by_uuid = {card.uuid: card for card in installed}
-    return [by_uuid.get(f"GPU-{uuid}") or Card(uuid, uuid) for uuid in uuids]
+    return [by_uuid.get(f"GPU-{uuid}") or Gpu(uuid, uuid) for uuid in uuids]
 
 
-def _installed_cards() -> list[Card]:
+def _installed_cards() -> list[Gpu]:
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
     rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line.count(",") == 3]
-    return [Card(index, uuid, name, int(memory) if memory.isdigit() else None) for index, uuid, name, memory in rows]
+    return [Gpu(index, uuid, name, int(memory) if memory.isdigit() else None) for index, uuid, name, memory in rows]

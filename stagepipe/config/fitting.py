@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stagepipe.config.plan import Plan, Pool
+from stagepipe.admission.memory import largest_that_fit
+from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.protocol.manifest import ConnectorName
 from stagepipe.protocol.memory import (
     CardBudget,
@@ -15,7 +16,6 @@ from stagepipe.protocol.memory import (
     PoolCount,
     StageCount,
     gibibytes,
-    largest_that_fit,
     shape_of,
 )
 from stagepipe.protocol.rules import SizeRule
@@ -30,7 +30,7 @@ Counts = Mapping[str, PoolCount]
 
 @dataclass(eq=False)
 class _PlacedStage:
-    pool: Pool
+    pool: PoolPlan
     count: StageCount
     measure: Measure | None = None
 
@@ -51,8 +51,8 @@ class Fit:
         self.neighbours: Sequence[Fit] = ()
         self.counts = counts
         admission = plan.admission({name: count.facts for name, count in counts.items()})
-        self._rules, self.job = admission.rules, admission.usual_job
-        self._without_cuda_ipc: list[Pool] = []
+        self._rules, self.job = admission.rules, admission.default_job
+        self._without_cuda_ipc: list[PoolPlan] = []
         self._stages = [_PlacedStage(pool, count) for pool in plan.pools for count in counts[pool.name].stages]
 
     @property
@@ -71,7 +71,7 @@ class Fit:
         """The stages on a GPU of which only the weights are counted."""
         return [s.count.uses for s in self._stages if s.footprint.working is None and _cards_of(s.pool)]
 
-    def budgets(self, without: Sequence[Pool] = ()) -> list[CardBudget]:
+    def budgets(self, without: Sequence[PoolPlan] = ()) -> list[CardBudget]:
         """For each card in use, with the neighbours' default jobs on it. The pools `without` are left off."""
         others = [(budget, other.job) for other in self.neighbours for budget in other._own_budgets()]
         return [
@@ -84,7 +84,7 @@ class Fit:
         workers = (stages for pool in self.plan.pools for stages in self._workers(pool, card))
         return sum(stage.footprint.weight_bytes for stages in workers for stage in stages)
 
-    def alone_bytes(self, pool: Pool) -> int:
+    def alone_bytes(self, pool: PoolPlan) -> int:
         """What one replica of the pool needs on a card of its own."""
         stages = [stage for stage in self._stages if stage.pool is pool]
         return self._budget("", None, [(pool, stages)]).peak_bytes(self.job)
@@ -108,7 +108,7 @@ class Fit:
         return sorted({measure.order for stage in self._stages for measure, _ in stage.count.measures if measure.order})
 
     def fitted_plan(self) -> Plan:
-        def fitted(pool: Pool) -> Pool:
+        def fitted(pool: PoolPlan) -> PoolPlan:
             options = {s.count.uses: s.measure.options for s in self._stages if s.pool is pool and s.measure}
             settings = replace(pool.settings, fitted_options=options, output_connectors=self._connectors(pool))
             return dataclasses.replace(pool, settings=settings)
@@ -133,14 +133,14 @@ class Fit:
             lines.append(f"That is after these measures: {'; '.join(self.measures)}.")
         return "\n".join([*lines, "It would fit with any one of these:", *(f"  - {way}" for way in self._remedies())])
 
-    def _connectors(self, pool: Pool) -> tuple[ConnectorName, ...]:
+    def _connectors(self, pool: PoolPlan) -> tuple[ConnectorName, ...]:
         connectors = pool.settings.output_connectors
         return connectors[1:] if pool in self._without_cuda_ipc else connectors
 
-    def _is_on_a_full_card(self, pool: Pool) -> bool:
+    def _is_on_a_full_card(self, pool: PoolPlan) -> bool:
         return any(budget.name in _cards_of(pool) for budget in self._overfull())
 
-    def _overfull(self, without: Sequence[Pool] = ()) -> list[CardBudget]:
+    def _overfull(self, without: Sequence[PoolPlan] = ()) -> list[CardBudget]:
         return [budget for budget in self.budgets(without) if not budget.holds(self.job)]
 
     def _remedies(self) -> Iterator[str]:
@@ -170,14 +170,14 @@ class Fit:
         if (alone := max(map(self.alone_bytes, on_gpus))) < largest:
             yield f"a card of {gibibytes(alone)} for each worker"
 
-    def _smaller_defaults(self, without: Sequence[Pool]) -> Iterator[str]:
+    def _smaller_defaults(self, without: Sequence[PoolPlan]) -> Iterator[str]:
         for job in largest_that_fit(self.job, self._rules, self.budgets(without)):
             is_shorter = job.num_frames < self.job.num_frames
             yield "--set defaults." + (
                 f"num_frames={job.num_frames}" if is_shorter else f"size={job.width}x{job.height}"
             )
 
-    def _own_budgets(self, without: Sequence[Pool] = ()) -> list[CardBudget]:
+    def _own_budgets(self, without: Sequence[PoolPlan] = ()) -> list[CardBudget]:
         pools, budgets = [pool for pool in self.plan.pools if pool not in without], []
         for index, card in enumerate(self.plan.cards):
             name = f"cuda:{index}"
@@ -185,7 +185,7 @@ class Fit:
                 budgets.append(self._budget(name, card.memory_mib and card.memory_mib * 2**20, workers))
         return budgets
 
-    def _workers(self, pool: Pool, card: str) -> list[list[_PlacedStage]]:
+    def _workers(self, pool: PoolPlan, card: str) -> list[list[_PlacedStage]]:
         """The stages of each process that the pool has on that card."""
         stages = [stage for stage in self._stages if stage.pool is pool]
         return [
@@ -195,7 +195,7 @@ class Fit:
         ]
 
     def _budget(
-        self, name: str, capacity: int | None, workers: Sequence[tuple[Pool, list[_PlacedStage]]]
+        self, name: str, capacity: int | None, workers: Sequence[tuple[PoolPlan, list[_PlacedStage]]]
     ) -> CardBudget:
         resident, working = 0, []
         for pool, stages in workers:
@@ -225,7 +225,7 @@ def uses_known_cards(plan: Plan) -> bool:
     return any(card.memory_mib for index, card in enumerate(plan.cards) if f"cuda:{index}" in used)
 
 
-def _cards_of(pool: Pool) -> set[str]:
+def _cards_of(pool: PoolPlan) -> set[str]:
     return {card for first in pool.devices if first != "cpu" for card in pool.span(first)}
 
 

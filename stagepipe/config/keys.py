@@ -97,7 +97,7 @@ class LoraConfig(Struct, frozen=True, kw_only=True):
     folders: list[Text] = []
 
 
-class Access(Struct, frozen=True, kw_only=True):
+class AccessConfig(Struct, frozen=True, kw_only=True):
     api_key_file: Text | None = None
     admin_key_file: Text | None = None
     allowed_origins: list[Origin] = []
@@ -121,7 +121,7 @@ class Config(Struct, frozen=True, kw_only=True):
     defaults: Settings = Settings()
     limits: Limits = Limits()
     lora: LoraConfig = LoraConfig()
-    access: Access = Access()
+    access: AccessConfig = AccessConfig()
     scheduling: Scheduling = Scheduling()
     cache: Cache = Cache()
     timeouts: Timeouts = Timeouts()

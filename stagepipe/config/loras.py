@@ -24,7 +24,7 @@ _MOST_ENTRIES = 2000
 
 
 @dataclass(frozen=True)
-class _Adapter:
+class _ListedAdapter:
     name: str
     files: dict[str | None, str]
     """The path for each expert, or under None the one for all of them."""
@@ -86,7 +86,7 @@ class LoraCatalogue:
         used = [self._adapter_for(lora) for lora in wanted if lora.scale]  # Scale 0 equals no adapter.
         return {adapter.name: adapter.defaults for adapter in [*merged, *used] if adapter.name in self._adapters}
 
-    def _adapter_for(self, lora: Lora) -> _Adapter:
+    def _adapter_for(self, lora: Lora) -> _ListedAdapter:
         asked = lora.path or lora.name
         if not asked:
             raise RequestError("lora: give the adapter's name or path", param="lora")
@@ -101,7 +101,7 @@ class LoraCatalogue:
             if self._is_in_a_folder(path) or any(own == path for own, _ in parts):
                 # A listed file keeps its defaults, and stays merged, under any name that a folder gives it.
                 same = (part for own, part in parts if Path(own).resolve() == Path(path).resolve())
-                return next(same, _Adapter(path, {None: path}))
+                return next(same, _ListedAdapter(path, {None: path}))
         # The same answer whether or not such a file exists, so that it tells nothing about the server's disk.
         hint = schema.suggest(asked, self._adapters)
         message = f"lora: {schema.show(asked)} is not an adapter that the server's config allows; {hint}"
@@ -129,7 +129,7 @@ class LoraCatalogue:
                     yield name.removesuffix(f"/{_PEFT_WEIGHTS}").removesuffix(_SUFFIX)
 
 
-def _read_adapter(name: str, entry: str | dict[str, Any], document: Document) -> _Adapter:
+def _read_adapter(name: str, entry: str | dict[str, Any], document: Document) -> _ListedAdapter:
     key: schema.KeyPath = ("lora", "adapters", name)
     is_only_a_path = isinstance(entry, str) or entry.keys().isdisjoint(AdapterConfig.__struct_fields__)
     config = schema.parse(AdapterConfig, {"path": entry} if is_only_a_path else entry, key)
@@ -143,7 +143,7 @@ def _read_adapter(name: str, entry: str | dict[str, Any], document: Document) ->
         files = {None: _locate(config.path, key, document)}
     else:
         files = {expert: _locate(path, (*key, expert), document) for expert, path in config.path.items()}
-    return _Adapter(name, files, config.defaults, config.merge)
+    return _ListedAdapter(name, files, config.defaults, config.merge)
 
 
 def _locate(path: str, key: schema.KeyPath, document: Document) -> str:

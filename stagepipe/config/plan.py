@@ -29,7 +29,7 @@ from stagepipe.schema import KeyPath
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolPlan:
     settings: PoolSettings
     devices: tuple[str, ...]
     """One for each replica: that of its first rank."""
@@ -60,8 +60,8 @@ class Plan:
     config: Config
     document: Document
     served_name: str
-    pools: tuple[Pool, ...]
-    cards: tuple[devices.Card, ...]
+    pools: tuple[PoolPlan, ...]
+    cards: tuple[devices.Gpu, ...]
     notices: tuple[str, ...]
     loras: LoraCatalogue
     listen: Address | None
@@ -108,7 +108,7 @@ def load_plan(
     name: str,
     model: str | None = None,
     overrides: Iterable[str] | Mapping[str, object] = (),
-    cards: Sequence[devices.Card] | None = None,
+    cards: Sequence[devices.Gpu] | None = None,
 ) -> Plan:
     """`name` is a file, a preset or a model. `overrides` are `--set` assignments, or values by dotted key."""
     overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
@@ -152,7 +152,7 @@ def _document_for_model(name: str, model: str | None, overrides: Iterable[str] |
     return Document(Path(name), {"model": name, **shared})
 
 
-def _compile(config: Config, document: Document, cards: Sequence[devices.Card] | None) -> Plan:
+def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | None) -> Plan:
     stages = config.stages
     for index, stage in enumerate(stages):
         if stage.name in [earlier.name for earlier in stages[:index]]:
@@ -199,7 +199,7 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Card] |
             merged_adapters=loras.merged,
         )
         scheduling = stage.credits, stage.routing, stage.autoscale
-        pools.append(Pool(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
+        pools.append(PoolPlan(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
     is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
     # Clients are not told the server's paths.
     public_name = Path(str(model)).name if is_own_folder else config.model and os.path.expandvars(config.model)
@@ -212,7 +212,7 @@ def max_waiting_outputs(credits: int) -> int:
     return 2 * credits
 
 
-def place(stages: Sequence[StageConfig], cards: Sequence[devices.Card]) -> tuple[list[list[str]], list[str]]:
+def place(stages: Sequence[StageConfig], cards: Sequence[devices.Gpu]) -> tuple[list[list[str]], list[str]]:
     placement = [_named_devices(stage, index, cards) for index, stage in enumerate(stages)]
     automatic = [index for index, named in enumerate(placement) if not named and stages[index].replicas != 0]
     replicas = [stages[index].replicas or 1 for index in automatic]
@@ -246,7 +246,7 @@ def _is_denoiser(stage: StageConfig) -> bool:
     return stage.parallel.ranks > 1 or "denoiser" in f"{stage.name} {stage.uses}".lower()
 
 
-def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]) -> list[str]:
+def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Gpu]) -> list[str]:
     key = ("stages", index, "devices")
     if stage.devices == "auto" or stage.replicas == 0:
         return []
@@ -261,7 +261,7 @@ def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Card]
     return named
 
 
-def _check_spans(stage: StageConfig, index: int, firsts: Sequence[str], cards: Sequence[devices.Card]) -> None:
+def _check_spans(stage: StageConfig, index: int, firsts: Sequence[str], cards: Sequence[devices.Gpu]) -> None:
     key, ranks = ("stages", index, "devices"), stage.parallel.ranks
     rule = f"with `parallel`, each replica takes {ranks} cards in a row, and `devices` names only its first"
     used = Counter(card for first in firsts for card in devices.span(first, ranks))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from stagepipe.config.plan import Plan, Pool, place
+from stagepipe.config.plan import Plan, PoolPlan, place
 
 
 def placed_together(plans: Sequence[Plan]) -> list[Plan]:
@@ -21,5 +21,5 @@ def placed_together(plans: Sequence[Plan]) -> list[Plan]:
     ]
 
 
-def _moved(pool: Pool, devices: Sequence[str]) -> Pool:
+def _moved(pool: PoolPlan, devices: Sequence[str]) -> PoolPlan:
     return dataclasses.replace(pool, settings=pool.on(devices[0]), devices=tuple(devices)) if devices else pool

@@ -22,7 +22,7 @@ from stagepipe.protocol.request import Modality
 logger = logging.getLogger(__name__)
 
 
-class Generation:
+class GenerationEndpoint:
     def __init__(self, engine: Engine, modality: Modality) -> None:
         self._engine = engine
         self._modality = modality

@@ -14,7 +14,7 @@ from dynamo.llm import ModelInput, ModelType, WorkerType, register_model, unregi
 from dynamo.runtime import DistributedRuntime, Endpoint
 
 from stagepipe import schema
-from stagepipe.dynamo.generation import Generation
+from stagepipe.dynamo.generation import GenerationEndpoint
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.telemetry.card import Card, card_of
 from stagepipe.errors import ConfigError, StartupError
@@ -29,7 +29,7 @@ _NOTICE_S = 1.0
 _LAST_REPLIES_S = 10.0
 
 
-class Worker:
+class DynamoWorker:
     def __init__(self, namespace: str) -> None:
         """It connects at once, so that a wrong address is found before any weights are loaded."""
         if not re.fullmatch(r"[\w-]+", namespace, re.ASCII):
@@ -54,7 +54,7 @@ class Worker:
         # Dynamo ignores the aliases of an image or video model, so each is registered as a model.
         for name, modality in itertools.product({plan.served_name, *plan.config.aliases}, modalities):
             endpoints.append(endpoint := self._endpoint(name, modality))
-            serving.append(endpoint.serve_endpoint(Generation(engine, modality).generate))
+            serving.append(endpoint.serve_endpoint(GenerationEndpoint(engine, modality).generate))
             details = {"worker_type": WorkerType.Aggregated, "user_data": {"stagepipe": _card(engine)}}
             await register_model(ModelInput.Text, _MODEL_TYPES[modality], endpoint, name, name, **details)
         self._runtime.set_health_status(True)
@@ -98,7 +98,7 @@ async def _follow_health(engine: Engine, endpoints: list[Endpoint]) -> None:
     def is_down() -> bool:
         fleet, fixed = engine.orchestrator.fleet, [pool.name for pool in engine.plan.pools if not pool.autoscale]
         is_unmanned = not all(map(fleet.size_of, fixed))
-        return bool(is_unmanned or engine.vitals.fault or engine.outage() or engine.storage_trouble())
+        return bool(is_unmanned or engine.supervisor.fault or engine.outage() or engine.storage_trouble())
 
     while True:
         await engine.orchestrator.changes.wait_until(is_down)

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.jobs.estimates import Estimates
-from stagepipe.engine.jobs.service import Jobs
-from stagepipe.engine.jobs.tracker import WARM_UP, LiveJobs
+from stagepipe.engine.jobs.service import JobService
+from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
 from stagepipe.engine.orchestrator import Orchestrator
-from stagepipe.engine.replicas.autoscaling import Autoscaling
+from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
 from stagepipe.engine.replicas.launcher import LogSettings
-from stagepipe.engine.replicas.scaling import Scaling
+from stagepipe.engine.replicas.scaling import ScalingController
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.database import StorageUnavailableError
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.engine.storage.job_store import JobStore
-from stagepipe.engine.supervisor import Vitals
-from stagepipe.engine.telemetry.metrics import Metrics
+from stagepipe.engine.supervisor import TaskSupervisor
+from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.errors import StartupError, UnavailableError
 from stagepipe.protocol.jobs import Failure, JobRecord
 from stagepipe.scheduler import events
@@ -37,23 +37,25 @@ class Engine:
         self.plan = plan
         self.created_at = time.time()
         self.stopping = False
-        self.vitals = Vitals(self._on_fault)
-        self.metrics = Metrics([pool.name for pool in plan.pools])
+        self.supervisor = TaskSupervisor(self._on_fault)
+        self.metrics = EngineMetrics([pool.name for pool in plan.pools])
         with contextlib.ExitStack() as undo:
             self.folders = Folders(state_folder)
             undo.callback(self.folders.close)
             self.store = JobStore(self.folders.database, self.folders.results)
             undo.callback(self.store.close)
-            self.live = LiveJobs(
-                self.folders, self.store, self.vitals, self.metrics, lambda event: self.orchestrator.handle(event)
+            self.live = JobTracker(
+                self.folders, self.store, self.supervisor, self.metrics, lambda event: self.orchestrator.handle(event)
             )
             self.orchestrator: Orchestrator = Orchestrator(
-                plan, self.folders, logs, self.vitals, self.metrics, self.live.on_news, self._on_worker_exit
+                plan, self.folders, logs, self.supervisor, self.metrics, self.live.on_update, self._on_worker_exit
             )
             undo.pop_all()
         self.estimates = Estimates(self.orchestrator.scheduler)
-        self.jobs = Jobs(plan, self.folders, self.store, self.live, self.vitals, self.estimates, self.require_ready)
-        self.scaling = Scaling(plan, self.store, self.orchestrator)
+        self.jobs = JobService(
+            plan, self.folders, self.store, self.live, self.supervisor, self.estimates, self.require_ready
+        )
+        self.scaling = ScalingController(plan, self.store, self.orchestrator)
         self._autoscaling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -62,19 +64,19 @@ class Engine:
         for record in await self.store.unfinished():
             self.live.add(record, durable=True)
         self.live.sweep_checkpoints()
-        self.vitals.spawn(self._enforce_retention())
+        self.supervisor.spawn(self._enforce_retention())
 
     async def start(self) -> None:
         """Returns when every replica is warm and one job has crossed every edge."""
         orchestrator, fleet = self.orchestrator, self.orchestrator.fleet
         for notice in self.plan.notices:
             logger.warning(notice)
-        if not all(map(fleet.device_for, fleet.seats)):
+        if not all(map(fleet.device_for, fleet.slots)):
             logger.warning("every GPU is cordoned, which would make a start impossible; the cordons are not applied")
             fleet.cordoned = set()
         await orchestrator.open()
         for pool in self.plan.pools:
-            if not fleet.seats_of(pool.name):
+            if not fleet.slots_of(pool.name):
                 logger.info("waiting for an outside worker", extra={"stage": pool.name})
         await orchestrator.changes.wait_until(lambda: self._cannot_start or self._is_manned)
         self._check_startup()
@@ -87,14 +89,14 @@ class Engine:
         self.scaling.settle()
         self._carry_on_stored_jobs(model)
         if any(pool.autoscale for pool in self.plan.pools):
-            self._autoscaling = self.vitals.spawn(Autoscaling(self.plan, orchestrator, self.scaling).run())
+            self._autoscaling = self.supervisor.spawn(AutoscalingLoop(self.plan, orchestrator, self.scaling).run())
 
     def require_ready(self, can_wait: bool = True) -> ServedModel:
         """A caller that cannot wait is also turned away during an outage."""
         if not can_wait and (outage := self.outage() or self.storage_trouble()):
             raise UnavailableError(outage.message, code=outage.code)
-        if self.vitals.fault:
-            raise UnavailableError(f"the server is broken: {self.vitals.fault}", code="internal_error")
+        if self.supervisor.fault:
+            raise UnavailableError(f"the server is broken: {self.supervisor.fault}", code="internal_error")
         if self.stopping:
             raise UnavailableError("the server is shutting down", code="shutting_down")
         if not self.orchestrator.has_started or self.orchestrator.model is None:
@@ -104,9 +106,13 @@ class Engine:
     def outage(self) -> Failure | None:
         """Set while a pool has no worker and its replacements keep dying."""
         for pool in self.plan.pools:
-            seats = self.orchestrator.fleet.seats_of(pool.name)
-            if seats and all(seat.in_crash_loop for seat in seats) and not self.orchestrator.fleet.guests_of(pool.name):
-                message = f"stage '{pool.name}' is in a crash loop: {seats[0].last_error}"
+            slots = self.orchestrator.fleet.slots_of(pool.name)
+            if (
+                slots
+                and all(slot.in_crash_loop for slot in slots)
+                and not self.orchestrator.fleet.unmanaged_of(pool.name)
+            ):
+                message = f"stage '{pool.name}' is in a crash loop: {slots[0].last_error}"
                 return Failure("stage_unavailable", message, pool.name)
         return None
 
@@ -123,7 +129,7 @@ class Engine:
             return
         self.stopping = True
         timeouts, orchestrator = self.plan.config.timeouts, self.orchestrator
-        if orchestrator.has_started and self.live.by_id and not self.vitals.fault:
+        if orchestrator.has_started and self.live.by_id and not self.supervisor.fault:
             logger.info("giving %d jobs %g s to finish", len(self.live.by_id), timeouts.shutdown_grace_s)
             await self.live.changes.wait_until(lambda: not self.live.by_id, timeouts.shutdown_grace_s)
             if self._autoscaling:
@@ -141,25 +147,25 @@ class Engine:
         await self.orchestrator.close()
         jobs = self.live.by_id.values()
         await self.live.changes.wait_until(lambda: not any(job.ending for job in jobs), _LAST_COMMITS_S)
-        await self.vitals.cancel_all()
+        await self.supervisor.cancel_all()
         await asyncio.to_thread(self.store.close)
         self.folders.close()
 
     @property
     def _cannot_start(self) -> bool:
-        return bool(self.orchestrator.agreement.startup_error or self.vitals.fault)
+        return bool(self.orchestrator.agreement.startup_error or self.supervisor.fault)
 
     @property
     def _is_manned(self) -> bool:
         orchestrator = self.orchestrator
         has_workers = all(pool.workers for pool in orchestrator.scheduler.pools)
         return (
-            has_workers and all(seat.is_ready for seat in orchestrator.fleet.seats) and not orchestrator.trials.pending
+            has_workers and all(slot.is_ready for slot in orchestrator.fleet.slots) and not orchestrator.trials.pending
         )
 
     def _check_startup(self) -> None:
         if self._cannot_start:
-            raise self.orchestrator.agreement.startup_error or StartupError(f"internal error: {self.vitals.fault}")
+            raise self.orchestrator.agreement.startup_error or StartupError(f"internal error: {self.supervisor.fault}")
 
     async def _send_warm_up_job(self, model: ServedModel) -> None:
         record = JobRecord(id=WARM_UP, model="", weights="", request=model.warm_up, created_at=time.time())

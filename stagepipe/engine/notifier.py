@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 
-class Changes:
+class Notifier:
     def __init__(self) -> None:
         self._event: asyncio.Event | None = None
 

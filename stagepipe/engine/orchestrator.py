@@ -10,18 +10,18 @@ from typing import Any
 
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_cluster_key, new_cluster_key
-from stagepipe.engine.notifier import Changes
-from stagepipe.engine.replicas.connector_probe import Trials
-from stagepipe.engine.replicas.handshake import Agreement, Setups
+from stagepipe.engine.notifier import Notifier
+from stagepipe.engine.replicas.connector_probe import ConnectorProbe
+from stagepipe.engine.replicas.handshake import ModelHandshake, Setups
 from stagepipe.engine.replicas.launcher import Launch, LocalProcess, LogSettings
-from stagepipe.engine.replicas.manager import Fleet, Replica
-from stagepipe.engine.replicas.memory_broker import Neighbours
+from stagepipe.engine.replicas.manager import Replica, ReplicaManager
+from stagepipe.engine.replicas.memory_broker import MemoryBroker
 from stagepipe.engine.replicas.ray_launcher import RayLauncher
-from stagepipe.engine.replicas.remote import Outsiders
+from stagepipe.engine.replicas.remote import RemoteWorkerServer
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.folders import Folders
-from stagepipe.engine.supervisor import Vitals
-from stagepipe.engine.telemetry.metrics import Metrics
+from stagepipe.engine.supervisor import TaskSupervisor
+from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.protocol import files, from_worker, to_worker
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.scheduler import Scheduler
@@ -41,9 +41,9 @@ class Orchestrator:
         plan: Plan,
         folders: Folders,
         logs: LogSettings,
-        vitals: Vitals,
-        metrics: Metrics,
-        on_job_news: Callable[[commands.JobNews | commands.DropCheckpoint], None],
+        supervisor: TaskSupervisor,
+        metrics: EngineMetrics,
+        on_job_news: Callable[[commands.JobUpdate | commands.DropCheckpoint], None],
         on_worker_exit: Callable[[], None],
     ) -> None:
         config = plan.config
@@ -63,31 +63,33 @@ class Orchestrator:
                 cache_bytes=config.cache.max_bytes,
             ),
         )
-        guarded = vitals.guard(self._on_message)
-        self._handle_events = vitals.guard(self._handle_all)
+        guarded = supervisor.guard(self._on_message)
+        self._handle_events = supervisor.guard(self._handle_all)
         self._control: ControlServer[from_worker.FromWorker] = ControlServer(
             from_worker.FromWorker, lambda worker, message: bool(guarded(worker, message)), self._handle_events
         )
         self._control.bind(folders.control_address)
-        self._outsiders: Outsiders | None = None
+        self._outsiders: RemoteWorkerServer | None = None
         self._ray = RayLauncher(config, logs) if config.launcher == "ray" else None
         launch: Launch = self._ray.launch if self._ray else partial(LocalProcess, folders, logs)
-        self.fleet = Fleet(plan, launch, vitals, self._on_exit)
+        self.fleet = ReplicaManager(plan, launch, supervisor, self._on_exit)
         retry_s = _TRIAL_RETRY_LIMITS * config.timeouts.heartbeat_s
-        self.trials = Trials(self._send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why), retry_s))
-        self.agreement = Agreement(plan, self.fleet, self._send)
-        self.changes = Changes()
+        self.trials = ConnectorProbe(
+            self._send, lambda replica, why: self.fleet.kill(replica, from_worker.Fatal(why), retry_s)
+        )
+        self.agreement = ModelHandshake(plan, self.fleet, self._send)
+        self.changes = Notifier()
         self.metrics = metrics
         self.has_started = False
         """Until then, any worker's failure is the pipeline's: a wrong config must not become a restart loop."""
         self._plan = plan
         self._folders = folders
-        self._vitals = vitals
+        self._supervisor = supervisor
         self._on_job_news = on_job_news
         self._on_worker_exit = on_worker_exit
         self._setups = Setups(plan, folders)
         self._descriptors = DescriptorStore(folders.descriptor_socket)
-        self._neighbours = Neighbours(self.fleet.replicas, self._send)
+        self._neighbours = MemoryBroker(self.fleet.replicas, self._send)
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
@@ -110,14 +112,14 @@ class Orchestrator:
                 own_address = await self._ray.connect()
                 address, key = address or own_address, key or new_cluster_key()
             assert address
-            self._outsiders = Outsiders(
-                self._plan, self._folders, self._vitals, self, self._on_message, self._handle_events
+            self._outsiders = RemoteWorkerServer(
+                self._plan, self._folders, self._supervisor, self, self._on_message, self._handle_events
             )
             self._setups.control_port = bound = self._outsiders.listen(address, key)
             if self._ray and key:
                 self._ray.send_workers_to(bound, key)
                 if self._ray.pools_without_gpus:
-                    self._vitals.spawn(self._move_to_gpus(self._ray))
+                    self._supervisor.spawn(self._move_to_gpus(self._ray))
         self.fleet.reconcile()
 
     def handle(self, event: events.Event) -> None:
@@ -153,7 +155,7 @@ class Orchestrator:
         await ray.wait_for_gpus()
         logger.warning("the Ray cluster now has a GPU, so the workers of %s are replaced", ", ".join(pools))
         for replica in list(self.fleet.replicas.values()):
-            if replica.pool.name in pools and not replica.is_guest:
+            if replica.pool.name in pools and not replica.is_unmanaged:
                 self.drain(replica)
 
     def _send(self, worker: str, message: to_worker.ToWorker) -> None:
@@ -198,15 +200,15 @@ class Orchestrator:
                     with contextlib.suppress(OSError):
                         (self._folders.cache / name).unlink()
             case commands.Stuck(reason):
-                self._vitals.fail(f"no progress is possible: {reason}")
+                self._supervisor.fail(f"no progress is possible: {reason}")
             case _:
                 if self.has_started:
-                    self.metrics.on_news(command)
+                    self.metrics.on_update(command)
                 self._on_job_news(command)
 
     def _drop_output_space(self, worker: str) -> None:
         self._descriptors.drop(worker)
-        self._broadcast(to_worker.Forget(worker))
+        self._broadcast(to_worker.ForgetProducer(worker))
 
     def _broadcast(self, message: to_worker.ToWorker) -> None:
         for replica in self.fleet.replicas.values():
@@ -241,7 +243,7 @@ class Orchestrator:
             return False
         elif isinstance(message, from_worker.WorkReport):
             if isinstance(message, from_worker.Finished):
-                replica.seat.forgive()
+                replica.slot.reset_backoff()
             if self.has_started:
                 self.metrics.on_report(replica.pool.name, message)
             self._events.append(events.Report(worker, message))
@@ -289,7 +291,7 @@ class Orchestrator:
             files.partial_checkpoint(self._folders.work, replica.id).unlink()
         if not self._closing:
             has_failed = replica.fatal or not replica.is_retiring
-            if has_failed and not (self.has_started or replica.is_guest):
+            if has_failed and not (self.has_started or replica.is_unmanaged):
                 self.agreement.on_failed_start(replica, reason)
             elif has_failed:
                 self.metrics.restarts.labels(replica.pool.name).inc()

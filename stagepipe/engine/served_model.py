@@ -34,7 +34,7 @@ class ServedModel:
         every_pool: dict[str, Any] = {pool.only_if: True for pool in facts.values() if pool.only_if}
         self.warm_up = replace(minimal_request(self.admission.rules), **every_pool)
         # On a GPU only the default shape shows that a job fits, and builds the kernels' plans for it.
-        usual = self.warm_up if self.admission.notices else self.admission.heaviest_usual_job
+        usual = self.warm_up if self.admission.notices else self.admission.heaviest_default_job
         self._gpu_warm_up = replace(usual, **every_pool)
         self._identities = {identity for pool in facts.values() for identity in pool.weights}
         self._name = [config.model, config.revision]
@@ -102,7 +102,7 @@ class ServedModel:
 
     def step_limit_s(self, request: ResolvedRequest) -> float:
         """Attention is quadratic in a clip's size, so the limit is too, above the default size."""
-        return self._step_s * max(1.0, request.volume / self.admission.usual_job.volume) ** 2
+        return self._step_s * max(1.0, request.volume / self.admission.default_job.volume) ** 2
 
 
 def _digest(value: object) -> str:

@@ -11,7 +11,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Vitals:
+class TaskSupervisor:
     def __init__(self, on_fault: Callable[[str], None]) -> None:
         self.fault: str | None = None
         self._on_fault = on_fault
@@ -37,11 +37,11 @@ class Vitals:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For work that the server cannot do without."""
-        task = self.carry_through(work)
+        task = self.run_to_end(work)
         task.add_done_callback(self._fail_if_dead)
         return task
 
-    def carry_through(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def run_to_end(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For one caller's work, which must run to its end even if the caller leaves. An error is that caller's."""
         task = asyncio.create_task(work)
         self._tasks.add(task)

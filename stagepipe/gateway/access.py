@@ -17,7 +17,7 @@ from stagepipe.gateway.responses.replies import HttpError
 _NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/{id}/content", *page.ROUTES)
 
 
-class Access:
+class AccessControl:
     def __init__(self, plan: Plan, on_loopback: bool) -> None:
         self._api_key, self._admin_key = configured_keys(plan)
         self._origins = _origins_of(plan)

@@ -1,8 +1,8 @@
 """The route groups that start jobs."""
 
-from stagepipe.gateway.routes.audio import Audio
-from stagepipe.gateway.routes.chat import Chat
-from stagepipe.gateway.routes.images import Images
-from stagepipe.gateway.routes.videos import Videos
+from stagepipe.gateway.routes.audio import AudioRoutes
+from stagepipe.gateway.routes.chat import ChatRoutes
+from stagepipe.gateway.routes.images import ImageRoutes
+from stagepipe.gateway.routes.videos import VideoRoutes
 
-GENERATION_GROUPS = (Videos, Images, Audio, Chat)
+GENERATION_GROUPS = (VideoRoutes, ImageRoutes, AudioRoutes, ChatRoutes)

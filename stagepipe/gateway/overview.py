@@ -15,7 +15,7 @@ from stagepipe.engine.telemetry.card import Card, card_of
 from stagepipe.engine.telemetry.gauges import ByModel
 from stagepipe.engine.telemetry.status import Health, HealthState, StageHealth, Status
 from stagepipe.errors import UnavailableError
-from stagepipe.gateway.registry import Models
+from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses.replies import json_reply
 from stagepipe.gateway.routes import service
 from stagepipe.gateway.routes.route import Route, query_of
@@ -36,7 +36,7 @@ class HealthOfModels(Health, kw_only=True):
 
 
 class Overview:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
         self._engines = models.engines
         self._names = models.names
         self._metrics = ByModel(models.engines)
@@ -69,7 +69,7 @@ class Overview:
     @property
     def _unbroken(self) -> list[Engine]:
         """Or all of them, so that they can say what is wrong."""
-        return [engine for engine in self._engines if not engine.vitals.fault] or list(self._engines)
+        return [engine for engine in self._engines if not engine.supervisor.fault] or list(self._engines)
 
     async def _videos(self, handlers: Handlers, request: web.Request) -> web.Response:
         """Ids sort by age in every pipeline, so one cursor serves them all."""

@@ -26,7 +26,7 @@ def index_by_name(plans: Sequence[Plan]) -> dict[str, int]:
     return owners
 
 
-class Models:
+class ModelRegistry:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines = engines
         self.names = [engine.plan.served_name for engine in engines]

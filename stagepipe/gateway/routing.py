@@ -15,7 +15,7 @@ from stagepipe.engine.telemetry.status import Status
 from stagepipe.gateway.overview import Handlers, Overview, StatusOfModel
 from stagepipe.gateway.parsing.bodies import peek_at_fields
 from stagepipe.gateway.parsing.fields import flatten_fields
-from stagepipe.gateway.registry import Models
+from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.routes.route import Route
 
 
@@ -24,7 +24,7 @@ class _Named(Struct):
 
 
 def merged_routes(engines: Sequence[Engine], routes_of: Callable[[Engine], list[Route]]) -> list[Route]:
-    router = _Router(Models(engines))
+    router = _Router(ModelRegistry(engines))
     return [
         router.merge(twins[0], {engine: _logged(engine, r.handler) for engine, r in zip(engines, twins, strict=True)})
         for twins in zip(*map(routes_of, engines), strict=True)
@@ -40,7 +40,7 @@ def _logged(engine: Engine, handler: Handler) -> Handler:
 
 
 class _Router:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
         self._models = models
         self._overview = Overview(models)
         self._largest_body = max(engine.plan.config.limits.max_upload_bytes for engine in models.engines)

@@ -18,15 +18,15 @@ from stagepipe.engine.engine import Engine
 from stagepipe.engine.fitting import fitted
 from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import StagepipeError, StartupError
-from stagepipe.gateway.access import Access, require_same_access
+from stagepipe.gateway.access import AccessControl, require_same_access
 from stagepipe.gateway.generation import GENERATION_GROUPS
 from stagepipe.gateway.page import Page
 from stagepipe.gateway.registry import index_by_name
 from stagepipe.gateway.responses import replies
 from stagepipe.gateway.routes import openapi
-from stagepipe.gateway.routes.admin import Admin
+from stagepipe.gateway.routes.admin import AdminRoutes
 from stagepipe.gateway.routes.route import Route
-from stagepipe.gateway.routes.service import Service
+from stagepipe.gateway.routes.service import ServiceRoutes
 from stagepipe.gateway.routing import merged_routes
 from stagepipe.protocol.addresses import Address
 
@@ -39,7 +39,7 @@ WhileReady = Callable[[Engine, str | None, asyncio.Event], Awaitable[None]]
 """Gets a pipeline that has started, the gateway's URL, and the signal to stop. The pipeline drains when it returns."""
 
 
-def build_app(engines: Engine | Sequence[Engine], access: Access) -> web.Application:
+def build_app(engines: Engine | Sequence[Engine], access: AccessControl) -> web.Application:
     engines = engines if isinstance(engines, Sequence) else [engines]
     app = web.Application(middlewares=[replies.errors_as_json, access.check])
     app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
@@ -89,7 +89,7 @@ async def serve(
 
 
 def _routes_of(engine: Engine) -> list[Route]:
-    return [route for group in (*GENERATION_GROUPS, Service, Admin) for route in group(engine).routes()]
+    return [route for group in (*GENERATION_GROUPS, ServiceRoutes, AdminRoutes) for route in group(engine).routes()]
 
 
 async def _run(
@@ -107,7 +107,7 @@ async def _run(
         except StagepipeError as error:
             if is_alone:
                 raise
-            engine.vitals.fail(f"'{engine.plan.served_name}' did not start: {error}")
+            engine.supervisor.fail(f"'{engine.plan.served_name}' did not start: {error}")
             engine.orchestrator.fleet.close()  # Its store stays open, so that its results can be fetched.
             return error
         await while_ready(engine, url, stop)
@@ -115,8 +115,8 @@ async def _run(
     return None
 
 
-def _access_to(listener: socket.socket, plan: Plan) -> Access:
-    access = Access(plan, Address(*listener.getsockname()[:2]).is_loopback)
+def _access_to(listener: socket.socket, plan: Plan) -> AccessControl:
+    access = AccessControl(plan, Address(*listener.getsockname()[:2]).is_loopback)
     if access.is_open_to_the_network:
         logger.warning("anyone who can reach this port can use it; set STAGEPIPE_API_KEY to require a key")
     return access

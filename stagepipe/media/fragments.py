@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 from av.container import OutputContainer
 
-from stagepipe.media.sound import Sound, SoundTrack
+from stagepipe.media.sound import AudioBuffer, SoundTrack
 
 # A fragment for each frame. The flag frag_every_frame would do too, but beside a sound track it garbles their times.
 _OPTIONS = {"movflags": "empty_moov+default_base_moof+skip_trailer", "frag_duration": "1", "flush_packets": "1"}
@@ -18,7 +18,7 @@ _LARGEST_CHUNK_BYTES = 256 * 1024
 class LiveCopy:
     """Its header lists its tracks, so it has sound only if some has come by the first frame."""
 
-    def __init__(self, path: Path, on_fragment: Callable[[int], None], sound: Sound) -> None:
+    def __init__(self, path: Path, on_fragment: Callable[[int], None], sound: AudioBuffer) -> None:
         self._sound = sound
         self._track: SoundTrack | None = None
         self._path = path

@@ -28,7 +28,7 @@ _OPUS_RATE = 48_000
 """Players decode Opus at this rate, whichever it was made at."""
 
 
-class Sound:
+class AudioBuffer:
     """All of a job's sound so far. It is small beside frames, so it is kept whole."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Sound:
 class SoundTrack:
     """Encodes a sound into a container, at its own rate if the codec has that, or else the next above."""
 
-    def __init__(self, container: OutputContainer, sound: Sound, codec: str = "aac") -> None:
+    def __init__(self, container: OutputContainer, sound: AudioBuffer, codec: str = "aac") -> None:
         self._container, self._sound = container, sound
         rates = [_OPUS_RATE] if codec == "libopus" else av.Codec(codec, "w").audio_rates or [sound.rate]
         self.rate = min((rate for rate in rates if rate >= sound.rate), default=max(rates))
@@ -87,7 +87,7 @@ class SoundTrack:
             self._container.mux(self._stream.encode(frame))
 
 
-def write_sound(path: Path, sound: Sound, output_format: str) -> int:
+def write_sound(path: Path, sound: AudioBuffer, output_format: str) -> int:
     """Returns the file's sample rate."""
     if output_format == "npy":
         with path.open("wb") as file:
@@ -101,7 +101,7 @@ def write_sound(path: Path, sound: Sound, output_format: str) -> int:
     return track.rate
 
 
-def add_track(clip: Path, sound: Sound, seconds: Fraction) -> int:
+def add_track(clip: Path, sound: AudioBuffer, seconds: Fraction) -> int:
     """Returns the track's rate. It is added to the finished MP4, so the bytes do not depend on when the sound came."""
     with av.open(str(clip), format="mp4") as silent:
         clip.unlink()  # It is read on from the open file, and a crash leaves no second one behind.

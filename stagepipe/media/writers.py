@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from stagepipe.errors import PayloadError
 from stagepipe.media.fragments import LiveCopy
 from stagepipe.media.pictures import encode_picture
-from stagepipe.media.sound import Sound, add_track
-from stagepipe.protocol.jobs import FileFacts
+from stagepipe.media.sound import AudioBuffer, add_track
+from stagepipe.protocol.jobs import FileInfo
 from stagepipe.protocol.request import CodecOptions, ResolvedRequest
 
 Frames = NDArray[np.uint8]
@@ -40,11 +40,11 @@ class ClipWriter(ABC):
         self._write(np.ascontiguousarray(frames))
         self._count += len(frames)
 
-    def finish(self, sound: Sound | None = None) -> FileFacts:
+    def finish(self, sound: AudioBuffer | None = None) -> FileInfo:
         self._finish()
         rate = self._add_sound(sound) if sound else None
         nbytes = self._path.stat().st_size
-        facts = FileFacts(width=self._width, height=self._height, num_frames=self._count, fps=self._fps, nbytes=nbytes)
+        facts = FileInfo(width=self._width, height=self._height, num_frames=self._count, fps=self._fps, nbytes=nbytes)
         return replace(facts, sample_rate=rate, channels=sound.channels) if sound and rate else facts
 
     def discard(self) -> None:
@@ -52,7 +52,7 @@ class ClipWriter(ABC):
             self._close()
         self._path.unlink(missing_ok=True)
 
-    def _add_sound(self, sound: Sound) -> int | None:
+    def _add_sound(self, sound: AudioBuffer) -> int | None:
         """To the closed file. Returns its sample rate there, or None if the format holds no sound."""
         return None
 
@@ -118,7 +118,7 @@ class Mp4Writer(ClipWriter):
         if self._live:
             self._live.report()
 
-    def _add_sound(self, sound: Sound) -> int:
+    def _add_sound(self, sound: AudioBuffer) -> int:
         return add_track(self._path, sound, Fraction(self._count, self._fps))
 
     def _close(self) -> None:
@@ -148,7 +148,7 @@ class NpyWriter(ClipWriter):
     def _close(self) -> None:
         self._file.close()
 
-    def _add_sound(self, sound: Sound) -> int:
+    def _add_sound(self, sound: AudioBuffer) -> int:
         """A second array, which a second `numpy.load` on the open file returns."""
         with self._path.open("ab") as file:
             np.save(file, sound.samples())

@@ -9,7 +9,7 @@ from stagepipe.planner.placements import Placement
 from stagepipe.planner.profile import Profile
 from stagepipe.planner.simulation import Simulation
 from stagepipe.planner.sizing import mean_seconds
-from stagepipe.planner.summary import Spread, Summary, summarise
+from stagepipe.planner.summary import LoadSummary, Percentiles, summarise
 from stagepipe.planner.workload import Workload
 
 NO_FIT = "exceeds_memory"
@@ -24,12 +24,12 @@ class Prediction:
     placement: Placement
     capacity: float
     """Jobs a second under unlimited load."""
-    summary: Summary
+    summary: LoadSummary
     utilisation: dict[str, float]
     """By pool: the share of the run in which one of its workers computes."""
 
     @property
-    def latency_s(self) -> Spread:
+    def latency_s(self) -> Percentiles:
         assert self.summary.latency_s
         return self.summary.latency_s
 

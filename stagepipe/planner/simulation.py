@@ -11,7 +11,7 @@ from stagepipe.planner.placements import Placement
 from stagepipe.planner.profile import Profile
 from stagepipe.planner.sources import config_of
 from stagepipe.planner.summary import Outcome
-from stagepipe.planner.virtual_worker import Card, VirtualPool, VirtualWorker
+from stagepipe.planner.virtual_worker import VirtualGpu, VirtualPool, VirtualWorker
 from stagepipe.planner.workload import JobShape, Workload
 from stagepipe.protocol.from_worker import WorkReport
 from stagepipe.protocol.to_worker import Assign, Stop
@@ -30,7 +30,7 @@ class Simulation:
         self.pools = {pool.name: VirtualPool(pool.name, [*map(profile.costs_of, pool.stages)]) for pool in placement}
         self.outcomes: list[Outcome] = []
         self._profile = profile
-        self._cards: dict[int, Card] = defaultdict(lambda: Card(self.clock))
+        self._cards: dict[int, VirtualGpu] = defaultdict(lambda: VirtualGpu(self.clock))
         self._workers: dict[str, VirtualWorker] = {}
         self._worker_numbers = {name: itertools.count() for name in self.pools}
         self._job_numbers = itertools.count()
@@ -43,7 +43,7 @@ class Simulation:
     def add_worker(self, pool: str, card: int | None = None) -> str:
         """It is ready at once. Returns its id."""
         name = f"{pool}-{next(self._worker_numbers[pool])}"
-        its_card = Card(self.clock) if card is None else self._cards[card]
+        its_card = VirtualGpu(self.clock) if card is None else self._cards[card]
         self._workers[name] = VirtualWorker(name, self.pools[pool], its_card, self.clock, partial(self._post, name))
         self._handle(events.WorkerReady(name, pool, streams=False, can_pause=self.pools[pool].can_pause))
         return name

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from stagepipe.planner.clock import Action, Clock
 from stagepipe.protocol.from_worker import Checkpointed, Finished, Progress, Released, WorkReport
-from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.manifest import Manifest, Parcel
+from stagepipe.protocol.jobs import FileInfo
+from stagepipe.protocol.manifest import Manifest, PayloadRef
 from stagepipe.protocol.to_worker import Assign, Stop
 from stagepipe.scheduler.costs import CostModel, Shape
 
-_FILE = FileFacts(width=0, height=0, num_frames=0, fps=0, nbytes=0)
+_FILE = FileInfo(width=0, height=0, num_frames=0, fps=0, nbytes=0)
 
 
 class Step(NamedTuple):
@@ -46,7 +46,7 @@ class VirtualPool:
         return steps
 
 
-class Card:
+class VirtualGpu:
     """Its workers take turns, a step each."""
 
     def __init__(self, clock: Clock) -> None:
@@ -62,7 +62,7 @@ class Card:
 
 
 @dataclass
-class _Run:
+class _VirtualTask:
     task: Assign
     steps: list[Step]
     taken: int
@@ -73,7 +73,7 @@ class _Run:
 
 class VirtualWorker:
     def __init__(
-        self, name: str, pool: VirtualPool, card: Card, clock: Clock, report: Callable[[WorkReport], None]
+        self, name: str, pool: VirtualPool, card: VirtualGpu, clock: Clock, report: Callable[[WorkReport], None]
     ) -> None:
         self._name = name
         self._pool = pool
@@ -81,7 +81,7 @@ class VirtualWorker:
         self._clock = clock
         self._report = report
         self._waiting: deque[Assign] = deque()
-        self._run: _Run | None = None
+        self._run: _VirtualTask | None = None
         self._steps_run = 0
 
     def assign(self, task: Assign) -> None:
@@ -101,15 +101,15 @@ class VirtualWorker:
         if self._waiting:
             task, now = self._waiting.popleft(), self._clock.now
             steps = self._pool.steps_of(Shape.of(task.request))
-            self._run = run = _Run(task, steps, self._pool.saved.get(task.job, 0), now, now)
+            self._run = run = _VirtualTask(task, steps, self._pool.saved.get(task.job, 0), now, now)
             self._report(Progress(attempt=task.attempt, step=0, steps=1, fraction=0.0, steps_run=self._steps_run))
             self._take_step(run)
 
-    def _take_step(self, run: _Run) -> None:
+    def _take_step(self, run: _VirtualTask) -> None:
         run.step_began = self._clock.now
         self._card.compute(run.steps[run.taken].seconds, lambda: self._end_step(run))
 
-    def _end_step(self, run: _Run) -> None:
+    def _end_step(self, run: _VirtualTask) -> None:
         task, step = run.task, run.steps[run.taken]
         run.taken += 1
         self._steps_run += 1
@@ -137,7 +137,9 @@ class VirtualWorker:
         else:
             self._take_step(run)
 
-    def _output(self, task: Assign) -> Parcel | FileFacts:
+    def _output(self, task: Assign) -> PayloadRef | FileInfo:
         if task.next is None:
             return _FILE
-        return Parcel(producer=self._name, connector="shm", slot=task.slots[0], handle=b"", manifest=Manifest({}, 0))
+        return PayloadRef(
+            producer=self._name, connector="shm", slot=task.slots[0], handle=b"", manifest=Manifest({}, 0)
+        )

@@ -10,14 +10,14 @@ from stagepipe.protocol.manifest import Natural
 AREAS = WORK, CACHE, CHECKPOINTS = "work", "cache", "checkpoints"
 
 
-class Get(Struct, frozen=True, tag=True):
+class GetFile(Struct, frozen=True, tag=True):
     """A folder reads as the names in it, a line each."""
 
     name: str
     offset: Natural
 
 
-class Put(Struct, frozen=True, tag=True):
+class PutFile(Struct, frozen=True, tag=True):
     """Pieces come in order. Outside the work area, the file appears whole with the last."""
 
     name: str
@@ -26,10 +26,10 @@ class Put(Struct, frozen=True, tag=True):
     last: bool
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class FileReply(Struct, frozen=True, kw_only=True):
     data: bytes = b""
     last: bool = True
     errno: int = 0
 
 
-Request = Get | Put
+FileRequest = GetFile | PutFile

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.jobs import FileInfo
+from stagepipe.protocol.manifest import ConnectorName, PayloadRef
 from stagepipe.protocol.rules import PoolFacts
 
 PROTOCOL_VERSION = 2
@@ -15,15 +15,15 @@ FailureKind = Literal["stage_error", "invalid_request", "out_of_memory", "input_
 StartupPhase = Literal["importing", "downloading", "loading", "warming up"]
 
 
-class Message(Struct, frozen=True, tag=True):
+class WorkerMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Hello(Message, frozen=True):
+class Hello(WorkerMessage, frozen=True):
     pass
 
 
-class Join(Message, frozen=True, kw_only=True):
+class Join(WorkerMessage, frozen=True, kw_only=True):
     """The Hello of a worker on another host. It keeps its form in every protocol version, so that it can be refused."""
 
     protocol: int
@@ -35,64 +35,64 @@ class Join(Message, frozen=True, kw_only=True):
     """The id under which this process was last a member."""
 
 
-class Ping(Message, frozen=True):
+class Ping(WorkerMessage, frozen=True):
     """Between hosts, silence cannot mean that all is well."""
 
 
-class Leaving(Message, frozen=True):
+class Leaving(WorkerMessage, frozen=True):
     """The worker asks to be drained."""
 
 
-class Phase(Message, frozen=True):
+class Phase(WorkerMessage, frozen=True):
     name: StartupPhase
 
 
-class Described(Message, frozen=True):
+class Described(WorkerMessage, frozen=True):
     """Sent before any weights are fetched, so that a config that cannot work fails early."""
 
     facts: PoolFacts
 
 
-class Loaded(Message, frozen=True):
-    trials: tuple[Parcel, ...]
+class Loaded(WorkerMessage, frozen=True):
+    trials: tuple[PayloadRef, ...]
     """A test payload in each connector that this worker can write to."""
     published: dict[str, Any]
 
 
-class TrialResult(Message, frozen=True):
+class TrialResult(WorkerMessage, frozen=True):
     producer: str
     failures: dict[ConnectorName, str]
 
 
-class OutOfMemory(Message, frozen=True):
+class OutOfMemory(WorkerMessage, frozen=True):
     """The worker's card is full. It holds back the job's failure until its neighbours have released what they can."""
 
 
-class MemoryReleased(Message, frozen=True):
+class MemoryReleased(WorkerMessage, frozen=True):
     """The answer to ReleaseMemory."""
 
     asker: str
 
 
-class Fatal(Message, frozen=True):
+class Fatal(WorkerMessage, frozen=True):
     """The worker is about to exit. `key` is the part of its stage's config that is to blame, if any."""
 
     message: str
     key: tuple[str | int, ...] | None = None
 
 
-class Heartbeat(Message, frozen=True):
+class Heartbeat(WorkerMessage, frozen=True):
     """Sent only while the worker holds work, so that an idle pipeline is silent."""
 
     attempts: tuple[int, ...]
 
 
-class Checkpointed(Message, frozen=True):
+class Checkpointed(WorkerMessage, frozen=True):
     job: str
     pool: str
 
 
-class Progress(Message, frozen=True, kw_only=True):
+class Progress(WorkerMessage, frozen=True, kw_only=True):
     """Step 0 says that the work has begun."""
 
     attempt: int
@@ -110,26 +110,26 @@ class Progress(Message, frozen=True, kw_only=True):
     """It is the first after a checkpoint was read."""
 
 
-class Chunk(Message, frozen=True):
+class OutputChunk(WorkerMessage, frozen=True):
     """A chunk other than the last is ready."""
 
     attempt: int
-    parcel: Parcel
+    ref: PayloadRef
 
 
-class Consumed(Message, frozen=True):
+class Consumed(WorkerMessage, frozen=True):
     attempt: int
     count: int
 
 
-class Preview(Message, frozen=True):
+class Preview(WorkerMessage, frozen=True):
     attempt: int
     png: bytes
     width: int
     height: int
 
 
-class Text(Message, frozen=True):
+class Text(WorkerMessage, frozen=True):
     """The revised prompt so far. All of it each time, so that a listener may come at any point."""
 
     attempt: int
@@ -137,16 +137,16 @@ class Text(Message, frozen=True):
     is_whole: bool = False
 
 
-class Fragment(Message, frozen=True):
+class Fragment(WorkerMessage, frozen=True):
     """The attempt's stream file now holds whole fragments up to this offset."""
 
     attempt: int
     end: int
 
 
-class Finished(Message, frozen=True, kw_only=True):
+class Finished(WorkerMessage, frozen=True, kw_only=True):
     attempt: int
-    output: Parcel | FileFacts
+    output: PayloadRef | FileInfo
     seconds: float = 0.0
     send_s: float = 0.0
     receive_s: float = 0.0
@@ -156,24 +156,24 @@ class Finished(Message, frozen=True, kw_only=True):
     """The bytes of each cache entry that it found or saved."""
 
 
-class Failed(Message, frozen=True):
+class Failed(WorkerMessage, frozen=True):
     attempt: int
     kind: FailureKind
     message: str
 
 
-class Released(Message, frozen=True):
+class Released(WorkerMessage, frozen=True):
     """The answer to Stop: the worker no longer touches this attempt's slots."""
 
     attempt: int
     seconds: float = 0.0
 
 
-TaskReport = Progress | Chunk | Consumed | Preview | Text | Fragment | Finished | Failed | Released
+TaskReport = Progress | OutputChunk | Consumed | Preview | Text | Fragment | Finished | Failed | Released
 WorkReport = TaskReport | Heartbeat | Checkpointed
 
 
-class Reports(Message, frozen=True):
+class Reports(WorkerMessage, frozen=True):
     items: list[WorkReport]
 
 

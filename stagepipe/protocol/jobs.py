@@ -58,7 +58,7 @@ class TokenCounts(Struct, frozen=True):
     is_cut: bool = False
 
 
-class FileFacts(Struct, frozen=True, kw_only=True, tag="file"):
+class FileInfo(Struct, frozen=True, kw_only=True, tag="file"):
     """What was really written. What the file does not have is 0 or None."""
 
     width: int = 0
@@ -102,7 +102,7 @@ class JobRecord(Struct, kw_only=True):
     warnings: list[str] = []
     ended_at: float | None = None
     failure: Failure | None = None
-    files: tuple[FileFacts, ...] = ()
+    files: tuple[FileInfo, ...] = ()
     """One for each output, once the job is completed."""
     stream: Stream | None = None
     """Kept only if someone listened."""

@@ -31,7 +31,7 @@ class Manifest(Struct, frozen=True):
     nbytes: Natural
 
 
-class Parcel(Struct, frozen=True, kw_only=True, tag="parcel"):
+class PayloadRef(Struct, frozen=True, kw_only=True, tag="parcel"):
     """One payload, or one numbered chunk of a stream, lying in a slot of its producer's output space."""
 
     producer: str

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from stagepipe.protocol.caching import CacheUse
-from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.manifest import ConnectorName, PayloadRef
 from stagepipe.protocol.request import Limits, LoraFile, ResolvedRequest
 
 HEARTBEATS_PER_LIMIT = 5
 
 Numerics = Literal["fast", "reference"]
-StopMode = Literal["abort", "pause", "hand_over", "recall"]
+StopMode = Literal["abort", "pause", "preempt", "recall"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -76,11 +76,11 @@ class Network(Struct, frozen=True, kw_only=True):
     timeout_s: float
 
 
-class Message(Struct, frozen=True, tag=True):
+class FrontMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Setup(Message, frozen=True, kw_only=True):
+class Setup(FrontMessage, frozen=True, kw_only=True):
     pool: PoolSettings
     descriptor_socket: str
     work_folder: str
@@ -93,7 +93,7 @@ class Setup(Message, frozen=True, kw_only=True):
     network: Network | None
 
 
-class Load(Message, frozen=True):
+class Load(FrontMessage, frozen=True):
     """Every pool has described itself, and the pipeline can work: fetch the weights, load them and warm up."""
 
     warm_up: ResolvedRequest
@@ -102,42 +102,42 @@ class Load(Message, frozen=True):
     max_input_bytes: int
 
 
-class Trial(Message, frozen=True):
+class Trial(FrontMessage, frozen=True):
     """Read these test payloads and say which of them arrived intact."""
 
     producer: str
-    parcels: tuple[Parcel, ...]
+    refs: tuple[PayloadRef, ...]
 
 
-class UseConnector(Message, frozen=True):
+class UseConnector(FrontMessage, frozen=True):
     connector: ConnectorName
 
 
-class Published(Message, frozen=True):
+class Published(FrontMessage, frozen=True):
     values: dict[str, Any]
 
 
-class Forget(Message, frozen=True):
+class ForgetProducer(FrontMessage, frozen=True):
     """This producer is gone and none of its slots is in use: unmap them."""
 
     producer: str
 
 
-class ReleaseMemory(Message, frozen=True):
+class ReleaseMemory(FrontMessage, frozen=True):
     """A worker that may be on the same card needs memory: give back the blocks that are only cached."""
 
     asker: str
 
 
-class NeighboursReleased(Message, frozen=True):
+class NeighboursReleased(FrontMessage, frozen=True):
     """The answer to OutOfMemory."""
 
 
-class Assign(Message, frozen=True, kw_only=True):
+class Assign(FrontMessage, frozen=True, kw_only=True):
     attempt: int
     job: str
     request: ResolvedRequest
-    inputs: tuple[Parcel, ...]
+    inputs: tuple[PayloadRef, ...]
     slots: tuple[int, ...]
     """Reserved for the output. Chunk `i` goes to `slots[i % len(slots)]`."""
     is_first: bool
@@ -158,32 +158,32 @@ class Assign(Message, frozen=True, kw_only=True):
     warm_up: bool = False
 
 
-class Feed(Message, frozen=True):
+class InputChunk(FrontMessage, frozen=True):
     """The next chunk of a streamed input is ready."""
 
     attempt: int
-    parcel: Parcel
+    ref: PayloadRef
     warnings: tuple[str, ...] = ()
 
 
-class Room(Message, frozen=True):
+class ChunkAck(FrontMessage, frozen=True):
     """The consumer has let go of this many chunks in all."""
 
     attempt: int
     consumed: int
 
 
-class Watch(Message, frozen=True):
+class SetWatched(FrontMessage, frozen=True):
     """Whether anyone is listening for previews."""
 
     attempt: int
     watched: bool
 
 
-class Stop(Message, frozen=True):
+class Stop(FrontMessage, frozen=True):
     """Work that has not begun is always given back. For work that has:
 
-    `abort` drops it, and `pause` saves what it can first. `hand_over` waits for a step at which nothing is lost, which
+    `abort` drops it, and `pause` saves what it can first. `preempt` waits for a step at which nothing is lost, which
     may be the end. `recall` does nothing.
     """
 
@@ -191,11 +191,11 @@ class Stop(Message, frozen=True):
     mode: StopMode
 
 
-class Pong(Message, frozen=True):
+class Pong(FrontMessage, frozen=True):
     pass
 
 
-class Dismissed(Message, frozen=True):
+class Dismissed(FrontMessage, frozen=True):
     """The worker, which is on another host, is no longer a member. This keeps its form in every protocol version."""
 
     reason: str
@@ -203,6 +203,8 @@ class Dismissed(Message, frozen=True):
     after_s: float = 0.0
 
 
-TaskOrder = Assign | Feed | Room | Watch | Stop
-MemoryOrder = ReleaseMemory | NeighboursReleased
-ToWorker = Setup | Load | Trial | UseConnector | Published | Forget | TaskOrder | MemoryOrder | Pong | Dismissed
+TaskCommand = Assign | InputChunk | ChunkAck | SetWatched | Stop
+MemoryCommand = ReleaseMemory | NeighboursReleased
+ToWorker = (
+    Setup | Load | Trial | UseConnector | Published | ForgetProducer | TaskCommand | MemoryCommand | Pong | Dismissed
+)

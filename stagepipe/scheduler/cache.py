@@ -9,7 +9,7 @@ _LEAST_BYTES = 16 * 1024
 
 
 @dataclass
-class _Entry:
+class _IndexEntry:
     nbytes: int
     is_written: bool = False
     holders: int = 1
@@ -21,7 +21,7 @@ class CacheIndex:
         self.nbytes = 0
         self._max_bytes = max_bytes
         self._on_drop = on_drop
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _IndexEntry] = {}
         self._evictable: OrderedDict[str, None] = OrderedDict()
         """The least recently used first."""
         self._held_bytes = 0
@@ -38,7 +38,7 @@ class CacheIndex:
             return False
         while self.nbytes + nbytes > self._max_bytes:
             self._drop(next(iter(self._evictable)))
-        self._entries[key] = _Entry(nbytes)
+        self._entries[key] = _IndexEntry(nbytes)
         self.nbytes += nbytes
         self._held_bytes += nbytes
         return True

@@ -3,13 +3,13 @@
 from msgspec import Struct
 
 from stagepipe.protocol.from_worker import Fragment, Preview, Text
-from stagepipe.protocol.jobs import Failure, FileFacts, Usage
-from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop, Watch
+from stagepipe.protocol.jobs import Failure, FileInfo, Usage
+from stagepipe.protocol.to_worker import Assign, ChunkAck, InputChunk, SetWatched, Stop
 
 
 class Send(Struct, frozen=True):
     worker: str
-    message: Assign | Feed | Room | Watch | Stop
+    message: Assign | InputChunk | ChunkAck | SetWatched | Stop
 
 
 class Kill(Struct, frozen=True):
@@ -46,7 +46,7 @@ class DropCacheEntry(Struct, frozen=True):
     key: str
 
 
-class JobBegan(Struct, frozen=True):
+class JobStarted(Struct, frozen=True):
     """A worker has begun to compute it. One JobLeft follows, at the latest just before the end."""
 
     job: str
@@ -56,7 +56,7 @@ class JobBegan(Struct, frozen=True):
     """In this pool's queue, and behind the worker's other jobs."""
 
 
-class JobLeft(Struct, frozen=True):
+class JobLeftWorker(Struct, frozen=True):
     job: str
     pool: str
     was_preempted: bool
@@ -70,7 +70,7 @@ class JobProgressed(Struct, frozen=True):
     fraction: float
 
 
-class JobShowed(Struct, frozen=True):
+class JobLiveOutput(Struct, frozen=True):
     """Live output from an attempt that is still current."""
 
     job: str
@@ -86,7 +86,7 @@ class JobCompleted(Struct, frozen=True):
     job: str
     attempt: int
     """Names the output file."""
-    file: FileFacts
+    file: FileInfo
     warnings: tuple[str, ...]
     usage: Usage
 
@@ -103,5 +103,5 @@ class Stuck(Struct, frozen=True):
     reason: str
 
 
-JobNews = JobBegan | JobLeft | JobProgressed | JobShowed | JobRetried | JobCompleted | JobFailed
-Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | DropCacheEntry | JobNews | Stuck
+JobUpdate = JobStarted | JobLeftWorker | JobProgressed | JobLiveOutput | JobRetried | JobCompleted | JobFailed
+Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | DropCacheEntry | JobUpdate | Stuck

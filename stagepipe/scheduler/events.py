@@ -27,7 +27,7 @@ class Submit(Struct, frozen=True, kw_only=True):
     warm_up: bool = False
 
 
-class Listeners(Struct, frozen=True):
+class WatchersChanged(Struct, frozen=True):
     job: str
     any: bool
 
@@ -72,4 +72,4 @@ class Tick(Struct, frozen=True):
     """`Scheduler.next_deadline` has passed."""
 
 
-Event = Submit | Listeners | Cancel | WorkerReady | Report | WorkerExited | Drain | Suspend | Tick
+Event = Submit | WatchersChanged | Cancel | WorkerReady | Report | WorkerExited | Drain | Suspend | Tick

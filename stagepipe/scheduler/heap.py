@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
-Rank = TypeVar("Rank", float, tuple[float, ...])
+Key = TypeVar("Key", float, tuple[float, ...])
 
 
-class KeyedHeap(Generic[Item, Rank]):
+class KeyedHeap(Generic[Item, Key]):
     def __init__(self) -> None:
-        self._live: dict[Item, tuple[Rank, int, Item]] = {}
-        self._heap: list[tuple[Rank, int, Item]] = []
+        self._live: dict[Item, tuple[Key, int, Item]] = {}
+        self._heap: list[tuple[Key, int, Item]] = []
         self._order = itertools.count()
 
     def __len__(self) -> int:
@@ -24,10 +24,10 @@ class KeyedHeap(Generic[Item, Rank]):
     def __iter__(self) -> Iterator[Item]:
         return iter(self._live)
 
-    def put(self, item: Item, rank: Rank) -> None:
-        if (known := self._live.get(item)) and known[0] == rank:
+    def put(self, item: Item, key: Key) -> None:
+        if (known := self._live.get(item)) and known[0] == key:
             return
-        self._live[item] = entry = (rank, next(self._order), item)
+        self._live[item] = entry = (key, next(self._order), item)
         heapq.heappush(self._heap, entry)
         self._compact()
 
@@ -35,14 +35,14 @@ class KeyedHeap(Generic[Item, Rank]):
         if self._live.pop(item, None):
             self._compact()
 
-    def rank_of(self, item: Item) -> Rank | None:
+    def key_of(self, item: Item) -> Key | None:
         return entry[0] if (entry := self._live.get(item)) else None
 
-    def first(self) -> tuple[Item, Rank] | None:
+    def first(self) -> tuple[Item, Key] | None:
         while self._heap:
-            rank, _, item = entry = self._heap[0]
+            key, _, item = entry = self._heap[0]
             if self._live.get(item) is entry:
-                return item, rank
+                return item, key
             heapq.heappop(self._heap)
         return None
 

@@ -8,89 +8,96 @@ from stagepipe.protocol.jobs import Failure, JobState, state_after
 from stagepipe.scheduler import commands, events, slots
 from stagepipe.scheduler.costs import Shape
 from stagepipe.scheduler.policy import deadlines, retries
-from stagepipe.scheduler.policy.priority import Ranking
-from stagepipe.scheduler.resources import Ledger
-from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
+from stagepipe.scheduler.policy.priority import PriorityPolicy
+from stagepipe.scheduler.resources import ResourceManager
+from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Worker
 from stagepipe.scheduler.timers import Timers
 
 
-class Lifecycle:
-    def __init__(self, pools: Sequence[Pool], policy: Policy, ledger: Ledger, timers: Timers, ranking: Ranking) -> None:
-        self.by_id: OrderedDict[str, Job] = OrderedDict()
+class JobLifecycle:
+    def __init__(
+        self,
+        pools: Sequence[PoolState],
+        policy: Policy,
+        resources: ResourceManager,
+        timers: Timers,
+        priorities: PriorityPolicy,
+    ) -> None:
+        self.by_id: OrderedDict[str, ScheduledJob] = OrderedDict()
         self.now = 0.0
         """The time of the event in hand."""
         self._pools = pools
         self._policy = policy
-        self._ledger = ledger
-        self._commands = ledger.outbox
+        self._resources = resources
+        self._commands = resources.outbox
         self._timers = timers
-        self._ranking = ranking
+        self._priorities = priorities
         self._numbers = itertools.count(1)
 
     def submit(self, spec: events.Submit) -> None:
         route = [pool for pool in self._pools if pool.name not in spec.skipped]
         checkpoints = {pool.index for pool in route if pool.name in spec.checkpoints}
-        job = Job(spec, next(self._numbers), self.now, route, checkpoints, Shape.of(spec.request))
+        job = ScheduledJob(spec, next(self._numbers), self.now, route, checkpoints, Shape.of(spec.request))
         self.by_id[spec.job] = job
         job.waiting_since = self.now
         uses = spec.cache.get(route[0].name, ()) if spec.may_skip_first and len(route) > 1 else ()
-        if uses and route[0].index not in checkpoints and all(self._ledger.cache.query(use.key) for use in uses):
-            self._ledger.set_cached_input(job, uses)
+        if uses and route[0].index not in checkpoints and all(self._resources.cache.query(use.key) for use in uses):
+            self._resources.set_cached_input(job, uses)
             skipped = route.pop(0)
             skipped.cache_hits += 1
             job.usage.stage_durations[skipped.name] = 0.0
-        self._ranking.admit(job)
+        self._priorities.admit(job)
         self.restart(job)
 
-    def enqueue(self, job: Job, pool: Pool) -> None:
+    def enqueue(self, job: ScheduledJob, pool: PoolState) -> None:
         job.queued_in = pool
-        self._ranking.set_waiting(job, True)
+        self._priorities.set_waiting(job, True)
         if source := job.next_input:
             source.reader = None
             slots.set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
-        self.rerank(job)
+        self.reprioritize(job)
 
-    def rerank(self, job: Job) -> None:
-        self._ranking.rank(job)
-        if deadlines.pressed_at(job) <= self.now:
-            job.is_pressed = True
-            self._ranking.rank(job)
+    def reprioritize(self, job: ScheduledJob) -> None:
+        self._priorities.update_key(job)
+        if deadlines.urgent_at(job) <= self.now:
+            job.is_urgent = True
+            self._priorities.update_key(job)
         if job.queued_in:
-            job.queued_in.queue.put(job, job.rank)
-            job.queued_in.has_news = True
+            job.queued_in.queue.put(job, job.priority_key)
+            job.queued_in.needs_dispatch = True
         for task in job.tasks:
-            task.worker.touch()
+            task.worker.mark_changed()
         if source := job.next_input:
-            source.producer.touch()
+            source.producer.mark_changed()
         self._timers.retime(job, self.now)
 
-    def revise_ranks(self) -> None:
-        if self._ranking.needs_revision(len(self.by_id)):
-            self._ranking.revise(self.by_id.values())
+    def revise_priorities(self) -> None:
+        if self._priorities.needs_revision(len(self.by_id)):
+            self._priorities.revise(self.by_id.values())
             for job in self.by_id.values():
-                self.rerank(job)
+                self.reprioritize(job)
 
-    def send_to_back(self, job: Job) -> None:
-        self._ranking.send_to_back(job, next(self._numbers))
+    def send_to_back(self, job: ScheduledJob) -> None:
+        self._priorities.send_to_back(job, next(self._numbers))
 
-    def assign(self, job: Job, worker: Worker) -> Task:
+    def assign(self, job: ScheduledJob, worker: Worker) -> Task:
         self._dequeue(job)
         if not worker.tasks:
             worker.progress_at = self.now
         may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
         slot_count = 0 if worker.pool is job.route[-1] else self._policy.stream_window if may_stream else 1
-        self._ledger.open(task := Task(next(self._numbers), job, worker, self.now), slot_count)
+        self._resources.open(task := Task(next(self._numbers), job, worker, self.now), slot_count)
         self._timers.watch(worker)
         return task
 
-    def lose_cached_input(self, job: Job) -> None:
+    def lose_cached_input(self, job: ScheduledJob) -> None:
         for use in job.cached_input:
-            self._ledger.cache.report_lost(use.key)
-        self._ledger.set_cached_input(job, ())
+            self._resources.cache.report_lost(use.key)
+        self._resources.set_cached_input(job, ())
         job.route = [pool for pool in self._pools if pool.name not in job.spec.skipped]
 
-    def retry(self, job: Job, cause: Failure, blame: bool = True) -> None:
-        job.setbacks[cause.code] += blame
+    def retry(self, job: ScheduledJob, cause: Failure, blame: bool = True) -> None:
+        job.failure_counts[cause.code] += blame
         if retries.may_retry(job, cause, self._policy):
             job.usage.attempts += 1
             self.restart(job)
@@ -98,7 +105,7 @@ class Lifecycle:
         else:
             self.fail(job, cause)
 
-    def restart(self, job: Job) -> None:
+    def restart(self, job: ScheduledJob) -> None:
         """Queue the job at the furthest point that survives: a kept input, a checkpoint, or its request."""
         self._withdraw(job)
         start = max(job.checkpoints, default=job.route[0].index)
@@ -106,56 +113,56 @@ class Lifecycle:
         if reader and reader.index >= start:
             start = reader.index
         else:
-            self._ledger.set_input(job, None)
+            self._resources.set_input(job, None)
         for pool in job.route:
             is_midway = pool.index == start == job.furthest[0] and start in job.checkpoints
-            self._ranking.set_done(job, pool, min(job.furthest[1], 0.99) if is_midway else float(pool.index < start))
+            self._priorities.set_done(job, pool, min(job.furthest[1], 0.99) if is_midway else float(pool.index < start))
             if pool.index != start:
                 pool.paused.discard(job)
         self.enqueue(job, self._pools[start])
 
-    def fail(self, job: Job, failure: Failure) -> None:
+    def fail(self, job: ScheduledJob, failure: Failure) -> None:
         self.end(job, state_after(failure))
         self._commands.append(commands.JobFailed(job.id, failure, job.usage))
 
-    def end(self, job: Job, state: JobState) -> None:
+    def end(self, job: ScheduledJob, state: JobState) -> None:
         job.move_to(state)
         del self.by_id[job.id]
         self._withdraw(job)
-        self._ledger.set_input(job, None)
-        self._ledger.set_cached_input(job, ())
-        self._ranking.dismiss(job)
+        self._resources.set_input(job, None)
+        self._resources.set_cached_input(job, ())
+        self._priorities.dismiss(job)
         for pool in job.route:
             if job in pool.paused:
                 pool.paused.remove(job)
-                pool.has_news = True
+                pool.needs_dispatch = True
         self._timers.retime(job, self.now)
         job.usage.inference_time_s = job.ran_s
         job.usage.queue_wait_s = max(self.now - job.submitted_at - job.ran_s, 0.0)
         self.drop_checkpoints(job)
 
-    def drop_checkpoints(self, job: Job) -> None:
+    def drop_checkpoints(self, job: ScheduledJob) -> None:
         """In every pool, because a worker may die between writing one and reporting it."""
         self._commands.extend(commands.DropCheckpoint(job.id, pool.name) for pool in self._pools)
 
     def note_leaving(self, task: Task, was_preempted: bool = False) -> None:
         if task.started:
             task.job.waiting_since = self.now
-            self._commands.append(commands.JobLeft(task.job.id, task.worker.pool.name, was_preempted))
+            self._commands.append(commands.JobLeftWorker(task.job.id, task.worker.pool.name, was_preempted))
 
-    def _dequeue(self, job: Job) -> None:
+    def _dequeue(self, job: ScheduledJob) -> None:
         if job.queued_in:
             job.queued_in.queue.discard(job)
-            job.queued_in.has_news = True
+            job.queued_in.needs_dispatch = True
             job.queued_in = None
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: ScheduledJob) -> None:
         """Stop all that is being done for the job. From here on, reports about those attempts are stale."""
         self._dequeue(job)
         for task in reversed(job.tasks):
             if task.blocked:  # The wait for the other end was no step, and it ends here.
                 task.worker.progress_at = self.now
-            self._ledger.stop(task, "abort")
+            self._resources.stop(task, "abort")
             self.note_leaving(task)
         job.tasks.clear()
-        self._ledger.drop_streams(job)
+        self._resources.drop_streams(job)

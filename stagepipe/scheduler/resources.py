@@ -9,10 +9,10 @@ from stagepipe.protocol.to_worker import Assign, Stop, StopMode
 from stagepipe.scheduler import commands, slots
 from stagepipe.scheduler.cache import CacheIndex
 from stagepipe.scheduler.policy import retries
-from stagepipe.scheduler.state import Job, Output, Task, Worker, WorkerState
+from stagepipe.scheduler.state import OutputBuffer, ScheduledJob, Task, Worker, WorkerState
 
 
-class Ledger:
+class ResourceManager:
     def __init__(self, cache_bytes: int) -> None:
         self.workers: dict[str, Worker] = {}
         """One that has exited stays until nothing refers to its slots."""
@@ -25,7 +25,7 @@ class Ledger:
         job, worker, source = task.job, task.worker, task.job.next_input
         worker.tasks[task.attempt] = task
         worker.assigned_last = task.attempt
-        worker.touch()
+        worker.mark_changed()
         self.open_tasks += 1
         job.tasks.append(task)
         task.is_resumed = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
@@ -41,7 +41,7 @@ class Ledger:
             attempt=task.attempt,
             job=job.id,
             request=job.spec.request,
-            inputs=tuple(source.parcels) if source else (),
+            inputs=tuple(source.refs) if source else (),
             slots=task.output.slots if task.output else (),
             is_first=worker.pool is job.route[0],
             next=following.name if following else None,
@@ -61,14 +61,14 @@ class Ledger:
     def close(self, task: Task, keep_file: bool = False) -> None:
         """The worker has let go of the task: its credit returns."""
         del task.worker.tasks[task.attempt]
-        task.worker.touch()
+        task.worker.mark_changed()
         self.open_tasks -= 1
         while task.to_cache:
             self.cache.finish(task.to_cache.pop(), None)
         if task.current:
             task.job.tasks.remove(task)
         for output in filter(None, (task.input, task.output)):
-            self._let_go(output, task)
+            self._release_hold(output, task)
         if task.output is None and not keep_file:
             self.outbox.append(commands.DropOutputFile(task.attempt))
 
@@ -81,40 +81,40 @@ class Ledger:
             elif use.key in task.expected_in_cache and use.key not in sizes:
                 self.cache.report_lost(use.key)
 
-    def set_cached_input(self, job: Job, uses: tuple[CacheUse, ...]) -> None:
+    def set_cached_input(self, job: ScheduledJob, uses: tuple[CacheUse, ...]) -> None:
         for use in uses:
             self.cache.hold(use.key)
         for use in job.cached_input:
             self.cache.release(use.key)
         job.cached_input = uses
 
-    def take_back(self, task: Task, mode: StopMode) -> None:
+    def reclaim(self, task: Task, mode: StopMode) -> None:
         task.leaving = mode
         self.stop(task, mode)
 
     def stop(self, task: Task, mode: StopMode) -> None:
-        task.worker.touch()
+        task.worker.mark_changed()
         if task.worker.state is WorkerState.READY:
             self.outbox.append(commands.Send(task.worker.id, Stop(task.attempt, mode)))
 
-    def keep_stream(self, job: Job, stream: Output) -> None:
+    def keep_stream(self, job: ScheduledJob, stream: OutputBuffer) -> None:
         stream.holders.add(job)
         job.streams.append(stream)
 
-    def set_input(self, job: Job, output: Output | None) -> None:
+    def set_input(self, job: ScheduledJob, output: OutputBuffer | None) -> None:
         """Keep this output in place of all that led up to it."""
         self.drop_streams(job)
         if job.input:
-            self._let_go(job.input, job)
+            self._release_hold(job.input, job)
         job.input = output
         if output:
             output.holders.add(job)
 
-    def drop_streams(self, job: Job) -> None:
+    def drop_streams(self, job: ScheduledJob) -> None:
         while job.streams:
-            self._let_go(job.streams.pop(), job)
+            self._release_hold(job.streams.pop(), job)
 
-    def bury(self, worker: Worker) -> None:
+    def release_worker(self, worker: Worker) -> None:
         """The process is gone, so its tasks no longer need their slots."""
         for task in list(worker.tasks.values()):
             self.close(task)
@@ -129,8 +129,8 @@ class Ledger:
             return replace(use, save=True)
         return use
 
-    def _let_go(self, output: Output, holder: Job | Task) -> None:
-        slots.let_go(output, holder)
+    def _release_hold(self, output: OutputBuffer, holder: ScheduledJob | Task) -> None:
+        slots.release(output, holder)
         self._forget_if_unused(output.producer)
 
     def _forget_if_unused(self, worker: Worker) -> None:

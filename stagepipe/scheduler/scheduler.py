@@ -4,30 +4,36 @@ from collections.abc import Sequence
 
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure
-from stagepipe.protocol.to_worker import Watch
+from stagepipe.protocol.to_worker import SetWatched
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.dispatch import Dispatcher
-from stagepipe.scheduler.lifecycle import Lifecycle
+from stagepipe.scheduler.lifecycle import JobLifecycle
 from stagepipe.scheduler.policy import deadlines, retries
-from stagepipe.scheduler.policy.priority import Ranking
-from stagepipe.scheduler.resources import Ledger
-from stagepipe.scheduler.state import Job, Policy, Pool, PoolSpec, Worker, WorkerState
-from stagepipe.scheduler.task_reports import TaskReports
+from stagepipe.scheduler.policy.priority import PriorityPolicy
+from stagepipe.scheduler.resources import ResourceManager
+from stagepipe.scheduler.state import Policy, PoolSpec, PoolState, ScheduledJob, Worker, WorkerState
+from stagepipe.scheduler.task_reports import TaskReportHandler
 from stagepipe.scheduler.timers import Timers
 
 
 class Scheduler:
     def __init__(self, pools: Sequence[PoolSpec], policy: Policy) -> None:
-        self.pools = [Pool(index, spec) for index, spec in enumerate(pools)]
+        self.pools = [PoolState(index, spec) for index, spec in enumerate(pools)]
         self.policy = policy
         self._by_name = {pool.name: pool for pool in self.pools}
-        self._ledger, self._timers, ranking = Ledger(policy.cache_bytes), Timers(policy), Ranking(self.pools, policy)
-        self._jobs = Lifecycle(self.pools, policy, self._ledger, self._timers, ranking)
-        self._reports = TaskReports(self._jobs, self._ledger, self._timers, ranking)
-        self.workers, self.jobs, self._commands = self._ledger.workers, self._jobs.by_id, self._ledger.outbox
-        self.cache = self._ledger.cache
+        self._resources, self._timers, priorities = (
+            ResourceManager(policy.cache_bytes),
+            Timers(policy),
+            PriorityPolicy(self.pools, policy),
+        )
+        self._jobs = JobLifecycle(self.pools, policy, self._resources, self._timers, priorities)
+        self._reports = TaskReportHandler(self._jobs, self._resources, self._timers, priorities)
+        self.workers, self.jobs, self._commands = self._resources.workers, self._jobs.by_id, self._resources.outbox
+        self.cache = self._resources.cache
         # The last pool first, because a hand-off makes room in the pool before it.
-        self._dispatchers = [Dispatcher(pool, policy, self._ledger, self._jobs.assign) for pool in reversed(self.pools)]
+        self._dispatchers = [
+            Dispatcher(pool, policy, self._resources, self._jobs.assign) for pool in reversed(self.pools)
+        ]
         self._draining: list[Worker] = []
         self._suspended = False
 
@@ -37,7 +43,7 @@ class Scheduler:
 
     @property
     def is_working(self) -> bool:
-        return self._ledger.open_tasks > 0
+        return self._resources.open_tasks > 0
 
     def handle(self, event: events.Event, now: float, more: bool = False) -> list[commands.Command]:
         """With `more`, another event follows at once, so giving out work can wait for it."""
@@ -52,15 +58,15 @@ class Scheduler:
                 self._jobs.submit(event)
             case events.Cancel(job, reason) if job in self.jobs:
                 self._jobs.fail(self.jobs[job], reason)
-            case events.Listeners(job, watched) if job in self.jobs:
+            case events.WatchersChanged(job, watched) if job in self.jobs:
                 self.jobs[job].watched = watched
                 self._commands.extend(
-                    commands.Send(t.worker.id, Watch(t.attempt, watched)) for t in self.jobs[job].tasks
+                    commands.Send(t.worker.id, SetWatched(t.attempt, watched)) for t in self.jobs[job].tasks
                 )
             case events.WorkerReady(name, pool, streams, can_pause):
                 ready = self.workers[name] = Worker(name, self._by_name[pool], streams, can_pause)
                 ready.pool.workers[ready] = None
-                ready.touch()
+                ready.mark_changed()
                 ready.pool.busy.update(0, len(ready.pool.workers), now)
             case events.WorkerExited(worker, reason) if worker in self.workers:
                 self._on_exit(self.workers[worker], reason)
@@ -78,9 +84,9 @@ class Scheduler:
         return self._commands.copy()
 
     def _dispatch(self) -> None:
-        self._jobs.revise_ranks()
+        self._jobs.revise_priorities()
         for dispatcher in self._dispatchers:
-            if dispatcher.pool.has_news and not dispatcher.pool.backing_off:
+            if dispatcher.pool.needs_dispatch and not dispatcher.pool.backing_off:
                 dispatcher.run()
         if self.jobs and not self.is_working and all(pool.workers and not pool.backing_off for pool in self.pools):
             self._commands.append(commands.Stuck(f"{len(self.jobs)} jobs are waiting while every worker is idle"))
@@ -102,7 +108,7 @@ class Scheduler:
             if task.current:
                 self._reports.handle(task, message)
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
-                self._ledger.close(task)
+                self._resources.close(task)
             self._update_busy(worker)
         if len(worker.tasks) != held:  # Otherwise its deadline has only moved later, which its timer will find.
             self._timers.watch(worker)
@@ -122,7 +128,7 @@ class Scheduler:
     def _fence(self, worker: Worker, reason: str) -> None:
         """Move the worker's jobs elsewhere. Its tasks keep their slots until it has exited."""
         worker.move_to(WorkerState.FENCED)
-        self._unlist(worker)
+        self._stop_routing_to(worker)
         if worker in self._draining:
             self._draining.remove(worker)
         self._update_busy(worker)
@@ -134,7 +140,7 @@ class Scheduler:
                 task.job.suspect = True
                 self._jobs.retry(task.job, cause, blame=len(worker.tasks) == 1)
         for output in list(worker.outputs):
-            job = next((holder for holder in output.holders if isinstance(holder, Job)), None)
+            job = next((holder for holder in output.holders if isinstance(holder, ScheduledJob)), None)
             if job and job.queued_in and output.lost and output is job.next_input:
                 self._jobs.retry(job, Failure("input_lost", cause.message, name), blame=False)
 
@@ -143,39 +149,39 @@ class Scheduler:
             self._fence(worker, reason)
         if worker.state is WorkerState.FENCED:
             jobs = [task.job for task in worker.tasks.values()]
-            self._ledger.bury(worker)
+            self._resources.release_worker(worker)
             for job in jobs:
                 if job.state.ended:  # The worker may have saved it since, and never said so.
                     self._jobs.drop_checkpoints(job)
 
     def _on_drain(self, worker: Worker) -> None:
         if worker in worker.pool.workers:
-            self._unlist(worker)
+            self._stop_routing_to(worker)
             self._draining.append(worker)
             for task in reversed(worker.tasks.values()):  # The running one last, so that it starts none of the others.
-                self._ledger.stop(task, "hand_over")
+                self._resources.stop(task, "preempt")
 
-    def _unlist(self, worker: Worker) -> None:
+    def _stop_routing_to(self, worker: Worker) -> None:
         worker.pool.workers.pop(worker, None)
-        worker.touch()
+        worker.mark_changed()
         worker.pool.busy.update(0, len(worker.pool.workers), self._jobs.now)
 
     def _on_suspend(self) -> None:
         self._suspended = True
         for job in self.jobs.values():
             for task in job.tasks:
-                self._ledger.stop(task, "pause")
+                self._resources.stop(task, "pause")
 
     def _on_tick(self) -> None:
         for due in self._timers.take_due(self._jobs.now):
-            if isinstance(due, Pool):
+            if isinstance(due, PoolState):
                 due.backing_off = False
             elif isinstance(due, Worker):
                 self._check_on(due)
             elif (deadline := deadlines.job_deadline(due, self.policy))[0] <= self._jobs.now:
                 self._jobs.fail(due, deadlines.failure_of(due, deadline[1]))
             else:
-                self._jobs.rerank(due)
+                self._jobs.reprioritize(due)
 
     def _check_on(self, worker: Worker) -> None:
         if any(task.blocked for task in worker.tasks.values()):

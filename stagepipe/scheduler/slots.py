@@ -6,33 +6,33 @@ consumer's credit takes over.
 
 import heapq
 
-from stagepipe.scheduler.state import Job, Output, Task
+from stagepipe.scheduler.state import OutputBuffer, ScheduledJob, Task
 
 
-def reserve(task: Task, count: int) -> Output:
+def reserve(task: Task, count: int) -> OutputBuffer:
     """The lowest free slots, so that the pages in use stay few and warm. Slot 0 is for trial transfers."""
     worker = task.worker
     while len(worker.free_slots) < count:
         worker.slot_count += 1
         heapq.heappush(worker.free_slots, worker.slot_count)
     slots = tuple(heapq.heappop(worker.free_slots) for _ in range(count))
-    output = Output(worker, task.job, slots, {task}, writer=task)
+    output = OutputBuffer(worker, task.job, slots, {task}, writer=task)
     worker.outputs[output] = None
     set_waiting(output, True)
     return output
 
 
-def set_waiting(output: Output, is_waiting: bool) -> None:
+def set_waiting(output: OutputBuffer, is_waiting: bool) -> None:
     worker = output.producer
     if is_waiting:
         worker.waiting_outputs[output] = None
     else:
         worker.waiting_outputs.pop(output, None)
-        worker.most_handed_off = max(worker.most_handed_off, len(worker.outputs) - len(worker.waiting_outputs))
-    worker.touch()
+        worker.peak_handed_off = max(worker.peak_handed_off, len(worker.outputs) - len(worker.waiting_outputs))
+    worker.mark_changed()
 
 
-def let_go(output: Output, holder: Job | Task) -> None:
+def release(output: OutputBuffer, holder: ScheduledJob | Task) -> None:
     output.holders.remove(holder)
     if output.writer is holder:
         output.writer = None

@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.jobs import JOB_TRANSITIONS, JobState, Usage
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.policies import Order, Routing
 from stagepipe.protocol.to_worker import StopMode
 from stagepipe.scheduler.busy import BusyMeter
@@ -16,7 +16,7 @@ from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.scheduler.events import Submit
 from stagepipe.scheduler.heap import KeyedHeap
 
-Rank = tuple[float, ...]
+PriorityKey = tuple[float, ...]
 """The lower goes first."""
 
 
@@ -60,16 +60,16 @@ WORKER_TRANSITIONS: dict[WorkerState, set[WorkerState]] = {
 
 
 @dataclass(eq=False)
-class Pool:
+class PoolState:
     index: int
     spec: PoolSpec
-    queue: KeyedHeap[Job, Rank] = field(default_factory=KeyedHeap)
+    queue: KeyedHeap[ScheduledJob, PriorityKey] = field(default_factory=KeyedHeap)
     workers: dict[Worker, None] = field(default_factory=dict)
     """Those that take new work. Here and below, a dict is a set that keeps its order."""
     changed: dict[Worker, None] = field(default_factory=dict)
-    has_news: bool = False
+    needs_dispatch: bool = False
     """Its queue or a worker has changed since it last gave out work."""
-    paused: set[Job] = field(default_factory=set)
+    paused: set[ScheduledJob] = field(default_factory=set)
     costs: CostModel = field(default_factory=CostModel)
     jobs_ahead: int = 0
     backlog_s: float = 0.0
@@ -91,18 +91,18 @@ class Pool:
 @dataclass(eq=False)
 class Worker:
     id: str
-    pool: Pool
+    pool: PoolState
     streams: bool
     can_pause: bool
     state: WorkerState = WorkerState.READY
     tasks: dict[int, Task] = field(default_factory=dict)
     """By attempt, in the order in which the worker runs them. Each holds one credit."""
-    outputs: dict[Output, None] = field(default_factory=dict)
-    waiting_outputs: dict[Output, None] = field(default_factory=dict)
+    outputs: dict[OutputBuffer, None] = field(default_factory=dict)
+    waiting_outputs: dict[OutputBuffer, None] = field(default_factory=dict)
     """Those that no consumer's credit pays for."""
     free_slots: list[int] = field(default_factory=list)
     slot_count: int = 0
-    most_handed_off: int = 0
+    peak_handed_off: int = 0
     """Outputs that consumers have held at once. As many can come back, when those are drained or make way."""
     costs: CostModel = field(default_factory=CostModel)
     """Of its own steps alone. It is kept only under routing by cost."""
@@ -115,10 +115,10 @@ class Worker:
     def is_needed(self) -> bool:
         return bool(self.tasks) or any(output.needs_producer for output in self.outputs)
 
-    def touch(self) -> None:
+    def mark_changed(self) -> None:
         """Call it when anything has changed that decides which jobs the worker can take."""
         self.pool.changed[self] = None
-        self.pool.has_news = True
+        self.pool.needs_dispatch = True
 
     def move_to(self, state: WorkerState) -> None:
         assert state in WORKER_TRANSITIONS[self.state], f"{self.id}: {self.state} -> {state}"
@@ -126,14 +126,14 @@ class Worker:
 
 
 @dataclass(eq=False)
-class Output:
+class OutputBuffer:
     """Slots in a producer's output space. They are free again when the last holder lets go."""
 
     producer: Worker
-    job: Job
+    job: ScheduledJob
     slots: tuple[int, ...]
-    holders: set[Job | Task]
-    parcels: list[Parcel] = field(default_factory=list)
+    holders: set[ScheduledJob | Task]
+    refs: list[PayloadRef] = field(default_factory=list)
     """Those not yet consumed."""
     produced: int = 0
     complete: bool = False
@@ -143,12 +143,12 @@ class Output:
 
     @property
     def consumed(self) -> int:
-        return self.produced - len(self.parcels)
+        return self.produced - len(self.refs)
 
     @property
     def needs_producer(self) -> bool:
         """It would die with its producer, and is neither copied out, nor saved, nor cheap to make again."""
-        if all(parcel.outlives_producer for parcel in self.parcels):
+        if all(ref.outlives_producer for ref in self.refs):
             return False
         job, pool = self.job, self.producer.pool
         is_saved = any(index > pool.index for index in job.checkpoints)
@@ -158,7 +158,7 @@ class Output:
     @property
     def lost(self) -> bool:
         gone = self.producer.state is not WorkerState.READY
-        return gone and not all(parcel.outlives_producer for parcel in self.parcels)
+        return gone and not all(ref.outlives_producer for ref in self.refs)
 
 
 @dataclass(eq=False)
@@ -166,11 +166,11 @@ class Task:
     """One attempt at one pool's part of a job."""
 
     attempt: int
-    job: Job
+    job: ScheduledJob
     worker: Worker
     heard_at: float
-    input: Output | None = None
-    output: Output | None = None
+    input: OutputBuffer | None = None
+    output: OutputBuffer | None = None
     started: bool = False
     has_stepped: bool = False
     leaving: StopMode | None = None
@@ -207,17 +207,17 @@ class Task:
     @property
     def blocked(self) -> bool:
         """It waits for the other end of a stream."""
-        starved = self.input is not None and not self.input.parcels and not self.input.complete
-        full = self.output is not None and len(self.output.parcels) >= len(self.output.slots)
+        starved = self.input is not None and not self.input.refs and not self.input.complete
+        full = self.output is not None and len(self.output.refs) >= len(self.output.slots)
         return self.current and self.started and (starved or full)
 
 
 @dataclass(eq=False)
-class Job:
+class ScheduledJob:
     spec: Submit
     order: int
     submitted_at: float
-    route: list[Pool]
+    route: list[PoolState]
     checkpoints: set[int]
     shape: Shape
     work: tuple[float, ...] = ()
@@ -225,22 +225,22 @@ class Job:
     """For each pool: the predicted seconds, and the fraction of them that lies behind the job."""
     remaining_s: float = 0.0
     arrival_age: float = 0.0
-    is_pressed: bool = False
+    is_urgent: bool = False
     """Its deadline is near."""
-    rank: Rank = ()
-    bar: Rank = ()
+    priority_key: PriorityKey = ()
+    preempt_threshold: PriorityKey = ()
     """The rank that another job must beat to displace it."""
     state: JobState = JobState.WAITING
-    input: Output | None = None
+    input: OutputBuffer | None = None
     """The last whole output. It is kept until the next whole output or the file exists."""
     cached_input: tuple[CacheUse, ...] = ()
     """The entries that stand for the first pool's output. While there are any, that pool is not on the route."""
-    streams: list[Output] = field(default_factory=list)
+    streams: list[OutputBuffer] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     """More than one only while pools are joined by a stream."""
-    queued_in: Pool | None = None
+    queued_in: PoolState | None = None
     waiting_since: float = 0.0
-    setbacks: Counter[str] = field(default_factory=Counter)
+    failure_counts: Counter[str] = field(default_factory=Counter)
     watched: bool = False
     suspect: bool = False
     """It was on a worker that died, so it runs alone until it gets past that pool."""
@@ -253,17 +253,17 @@ class Job:
     def id(self) -> str:
         return self.spec.job
 
-    def left_s(self, pool: Pool) -> float:
+    def left_s(self, pool: PoolState) -> float:
         return self.work[pool.index] * (1 - self.done[pool.index])
 
-    def pool_after(self, pool: Pool) -> Pool | None:
+    def pool_after(self, pool: PoolState) -> PoolState | None:
         for later in self.route:
             if later.index > pool.index:
                 return later
         return None
 
     @property
-    def next_input(self) -> Output | None:
+    def next_input(self) -> OutputBuffer | None:
         return self.streams[-1] if self.streams else self.input
 
     def move_to(self, state: JobState) -> None:

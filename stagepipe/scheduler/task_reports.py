@@ -1,25 +1,27 @@
 """What a worker's report about a current attempt means for the job."""
 
 from stagepipe.protocol import from_worker as reports
-from stagepipe.protocol.jobs import Failure, FileFacts, JobState
-from stagepipe.protocol.manifest import Parcel
-from stagepipe.protocol.to_worker import Feed, Room
+from stagepipe.protocol.jobs import Failure, FileInfo, JobState
+from stagepipe.protocol.manifest import PayloadRef
+from stagepipe.protocol.to_worker import ChunkAck, InputChunk
 from stagepipe.scheduler import commands
-from stagepipe.scheduler.lifecycle import Lifecycle
+from stagepipe.scheduler.lifecycle import JobLifecycle
 from stagepipe.scheduler.policy import retries
-from stagepipe.scheduler.policy.priority import Ranking
-from stagepipe.scheduler.resources import Ledger
+from stagepipe.scheduler.policy.priority import PriorityPolicy
+from stagepipe.scheduler.resources import ResourceManager
 from stagepipe.scheduler.state import Task
 from stagepipe.scheduler.timers import Timers
 
 
-class TaskReports:
-    def __init__(self, jobs: Lifecycle, ledger: Ledger, timers: Timers, ranking: Ranking) -> None:
+class TaskReportHandler:
+    def __init__(
+        self, jobs: JobLifecycle, resources: ResourceManager, timers: Timers, priorities: PriorityPolicy
+    ) -> None:
         self._jobs = jobs
-        self._ledger = ledger
-        self._commands = ledger.outbox
+        self._resources = resources
+        self._commands = resources.outbox
         self._timers = timers
-        self._ranking = ranking
+        self._priorities = priorities
 
     def handle(self, task: Task, message: reports.TaskReport) -> None:
         job, pool = task.job, task.worker.pool
@@ -27,11 +29,11 @@ class TaskReports:
             case reports.Progress():
                 self._mark_started(task)
                 self._on_progress(task, message)
-            case reports.Chunk():
+            case reports.OutputChunk():
                 self._mark_started(task)
-                self._on_parcel(task, message.parcel)
+                self._on_payload(task, message.ref)
             case reports.Preview() | reports.Text() | reports.Fragment():
-                self._commands.append(commands.JobShowed(job.id, message))
+                self._commands.append(commands.JobLiveOutput(job.id, message))
             case reports.Consumed():
                 self._on_consumed(task, message.count)
             case reports.Finished():
@@ -53,13 +55,13 @@ class TaskReports:
         if message.fraction > 0:
             if (pool.index, message.fraction) > job.furthest:
                 job.furthest = (pool.index, message.fraction)
-                del job.setbacks[retries.CRASH]  # A job that gets further each time is not what kills workers.
-            self._ranking.set_done(job, pool, message.fraction)
-            self._ranking.rank(job)
+                del job.failure_counts[retries.CRASH]  # A job that gets further each time is not what kills workers.
+            self._priorities.set_done(job, pool, message.fraction)
+            self._priorities.update_key(job)
         task.has_stepped |= message.step > 0
         if message.step and not job.spec.warm_up:
-            self._ranking.learn_step(task, message)
-            self._ranking.age(task, message.seconds, self._jobs.now)
+            self._priorities.learn_step(task, message)
+            self._priorities.age(task, message.seconds, self._jobs.now)
         self._commands.append(commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction))
 
     def _mark_started(self, task: Task) -> None:
@@ -68,20 +70,20 @@ class TaskReports:
         job, worker = task.job, task.worker
         task.started, task.leaving = True, None  # A recall has come too late.
         worker.pool.paused.discard(job)
-        worker.touch()
+        worker.mark_changed()
         if not job.queued_in:
-            self._ranking.set_waiting(job, False)
+            self._priorities.set_waiting(job, False)
         if job.state is JobState.WAITING:
             job.move_to(JobState.RUNNING)
         self._timers.retime(job, self._jobs.now)
         self._commands.append(
-            commands.JobBegan(job.id, worker.pool.name, worker.id, self._jobs.now - job.waiting_since)
+            commands.JobStarted(job.id, worker.pool.name, worker.id, self._jobs.now - job.waiting_since)
         )
 
     def _close(self, task: Task, keep_file: bool = False, was_preempted: bool = False) -> None:
         if task.current:
             self._jobs.note_leaving(task, was_preempted)
-        self._ledger.close(task, keep_file)
+        self._resources.close(task, keep_file)
 
     def _on_finished(self, task: Task, message: reports.Finished) -> None:
         job, pool = task.job, task.worker.pool
@@ -90,10 +92,10 @@ class TaskReports:
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
         pool.paused.discard(job)
-        self._ranking.set_done(job, pool, 1.0)
-        self._ranking.learn_task(task)
-        self._ledger.settle_cache(task, message.cached)
-        if isinstance(message.output, FileFacts):
+        self._priorities.set_done(job, pool, 1.0)
+        self._priorities.learn_task(task)
+        self._resources.settle_cache(task, message.cached)
+        if isinstance(message.output, FileInfo):
             self._close(task, keep_file=True)
             self._jobs.end(job, JobState.COMPLETED)
             self._commands.append(
@@ -102,30 +104,30 @@ class TaskReports:
         else:
             assert task.output
             task.output.warnings = message.warnings
-            self._on_parcel(task, message.output, message.warnings)
+            self._on_payload(task, message.output, message.warnings)
             self._close(task)
             self._timers.retime(job, self._jobs.now)
 
-    def _on_parcel(self, task: Task, parcel: Parcel, warnings: tuple[str, ...] = ()) -> None:
+    def _on_payload(self, task: Task, ref: PayloadRef, warnings: tuple[str, ...] = ()) -> None:
         job, output, pool = task.job, task.output, task.worker.pool
         assert output
-        if parcel.index < output.produced:
+        if ref.index < output.produced:
             return  # A repeat.
-        if parcel.index > output.produced:
+        if ref.index > output.produced:
             self._jobs.retry(job, Failure("input_lost", f"a chunk from stage '{pool.name}' went missing", pool.name))
             return
-        output.parcels.append(parcel)
+        output.refs.append(ref)
         output.produced += 1
-        output.complete = parcel.last
+        output.complete = ref.last
         if output.reader:
-            self._wake(output.reader, Feed(output.reader.attempt, parcel, warnings))
-        if parcel.index == 0:
-            if not parcel.last:
-                self._ledger.keep_stream(job, output)
+            self._wake(output.reader, InputChunk(output.reader.attempt, ref, warnings))
+        if ref.index == 0:
+            if not ref.last:
+                self._resources.keep_stream(job, output)
             else:
-                self._ledger.set_input(job, output)
+                self._resources.set_input(job, output)
                 job.suspect = False
-                del job.setbacks["out_of_memory"]
+                del job.failure_counts["out_of_memory"]
             following = job.pool_after(pool)
             assert following
             job.waiting_since = self._jobs.now
@@ -135,11 +137,11 @@ class TaskReports:
         stream = task.input
         if stream and stream in task.job.streams and count > stream.consumed:
             self._mark_started(task)
-            del stream.parcels[: count - stream.consumed]
+            del stream.refs[: count - stream.consumed]
             if stream.writer:
-                self._wake(stream.writer, Room(stream.writer.attempt, count))
+                self._wake(stream.writer, ChunkAck(stream.writer.attempt, count))
 
-    def _wake(self, task: Task, message: Feed | Room) -> None:
+    def _wake(self, task: Task, message: InputChunk | ChunkAck) -> None:
         if task.started:
             task.worker.progress_at = self._jobs.now
         self._commands.append(commands.Send(task.worker.id, message))
@@ -152,7 +154,7 @@ class TaskReports:
             if job.cached_input and pool is job.route[0]:
                 self._jobs.lose_cached_input(job)
             if not job.streams:
-                self._ledger.set_input(job, None)
+                self._resources.set_input(job, None)
         elif message.kind == "storage":
             self._timers.back_off(pool, self._jobs.now)
             self._jobs.send_to_back(job)  # A smaller result may fit where this one does not.

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 
 from stagepipe.scheduler.heap import KeyedHeap
 from stagepipe.scheduler.policy import deadlines, retries
-from stagepipe.scheduler.state import Job, Policy, Pool, Worker, WorkerState
+from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Worker, WorkerState
 
 
 class Timers:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._heap: KeyedHeap[Job | Worker | Pool, float] = KeyedHeap()
+        self._heap: KeyedHeap[ScheduledJob | Worker | PoolState, float] = KeyedHeap()
 
     @property
     def next_deadline(self) -> float | None:
         first = self._heap.first()
         return first[1] if first else None
 
-    def take_due(self, now: float) -> Iterator[Job | Worker | Pool]:
+    def take_due(self, now: float) -> Iterator[ScheduledJob | Worker | PoolState]:
         while (first := self._heap.first()) and first[1] <= now:
             self._heap.discard(first[0])
             yield first[0]
@@ -29,17 +29,17 @@ class Timers:
         else:
             self._heap.discard(worker)
 
-    def retime(self, job: Job, now: float) -> None:
+    def retime(self, job: ScheduledJob, now: float) -> None:
         """Call it whenever the job may have begun or ceased to run."""
         deadlines.update_run_clock(job, now)
         if job.state.ended:
             self._heap.discard(job)
         else:  # A timer that is too early only has the job looked at again.
-            when = min(deadlines.job_deadline(job, self._policy)[0], deadlines.pressed_at(job))
-            if when < (self._heap.rank_of(job) or math.inf):
+            when = min(deadlines.job_deadline(job, self._policy)[0], deadlines.urgent_at(job))
+            if when < (self._heap.key_of(job) or math.inf):
                 self._heap.put(job, when)
 
-    def back_off(self, pool: Pool, now: float) -> None:
+    def back_off(self, pool: PoolState, now: float) -> None:
         pool.storage_failures += 1
         pool.backing_off = True
         self._heap.put(pool, now + retries.storage_wait_s(pool.storage_failures))

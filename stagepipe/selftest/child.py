@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from stagepipe.selftest.comparison import StockAnswer, StockQuestion
-from stagepipe.selftest.report import TorchFacts
+from stagepipe.selftest.report import TorchInfo
 from stagepipe.selftest.stock import StockPipeline, dtypes_of, room_on
 from stagepipe.stages.loading.components import cpu_has_bfloat16, library
 from stagepipe.stages.model_files import ModelFiles
@@ -25,9 +25,9 @@ _SCHNELL_TOKENS = 256
 _PROBE_TOKENS = 1024
 
 
-def torch_facts() -> TorchFacts:
+def torch_facts() -> TorchInfo:
     cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return TorchFacts(
+    return TorchInfo(
         version=str(torch.__version__),
         cuda=torch.version.cuda,
         cudnn=torch.backends.cudnn.version() if cards else None,

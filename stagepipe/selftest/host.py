@@ -14,7 +14,7 @@ import msgspec
 from stagepipe.config import devices
 from stagepipe.engine.replicas.launcher import describe_exit
 from stagepipe.errors import StagepipeError
-from stagepipe.selftest.report import Gpu, Host
+from stagepipe.selftest.report import GpuInfo, Host
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def describe_host() -> Host:
         system=platform.platform(),
         cores=os.cpu_count() or 1,
         driver=_driver_version(),
-        cards=[Gpu(card.name, card.memory_mib) for card in devices.visible_cards() if card.present],
+        cards=[GpuInfo(card.name, card.memory_mib) for card in devices.visible_cards() if card.present],
         versions={"python": platform.python_version()} | {name: _installed_version(name) for name in _PACKAGES},
         torch=None,
     )

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.config.plan import Plan, Pool, load_plan
+from stagepipe.config.plan import Plan, PoolPlan, load_plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.fitting import fitted
 from stagepipe.engine.jobs.service import Submission
-from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.engine.telemetry.metrics import PREFIX
 from stagepipe.engine.telemetry.status import status_of
@@ -67,7 +67,7 @@ async def try_connector(name: str, connector: str, device: str, logs: LogSetting
     return Check(name, "passed", f"{_HAND_OFFS} hand-offs of 6 MiB between two processes on {device} arrived intact")
 
 
-def denoiser_of(engine: Engine) -> Pool:
+def denoiser_of(engine: Engine) -> PoolPlan:
     """The first pool that describes the model."""
     facts = engine.require_ready().facts
     return next(pool for pool in engine.plan.pools if facts[pool.name].rules)
@@ -76,7 +76,7 @@ def denoiser_of(engine: Engine) -> Pool:
 def small_job(engine: Engine) -> dict[str, object]:
     """The config's default job, cut down in size, length and steps."""
     admission = engine.require_ready().admission
-    rules, usual = admission.rules, admission.usual_job
+    rules, usual = admission.rules, admission.default_job
     fields: dict[str, object] = {"prompt": "a red circle moving left", "seed": 1, "n": 1, "output_format": "npy"}
     fields |= {"enhance_prompt": False, "enable_frame_interpolation": False}
     if not rules.fixed_steps and not usual.sigmas:
@@ -122,7 +122,7 @@ async def _generate_with_kill(engine: Engine, fields: Fields, pool: str) -> tupl
     """Also returns the last step that was reported before the kill."""
     killed_at = None
     async with engine.jobs.blocking(Submission(parse_fields(GenerationRequest, fields))) as job:
-        async for event in Follower(job, previews=False, chunks=False):
+        async for event in JobSubscription(job, previews=False, chunks=False):
             if killed_at or not isinstance(event, ProgressEvent) or event.stage != pool:
                 continue
             if _KILL_AFTER_STEP <= event.step < event.steps:

@@ -21,12 +21,12 @@ class Check(Struct):
     figures: dict[str, float | None] = {}
 
 
-class Gpu(Struct):
+class GpuInfo(Struct):
     name: str | None
     memory_mib: int | None
 
 
-class TorchFacts(Struct):
+class TorchInfo(Struct):
     version: str
     cuda: str | None
     cudnn: int | None
@@ -43,9 +43,9 @@ class Host(Struct):
     system: str
     cores: int
     driver: str | None
-    cards: list[Gpu]
+    cards: list[GpuInfo]
     versions: dict[str, str | None]
-    torch: TorchFacts | None
+    torch: TorchInfo | None
 
 
 class PoolSummary(Struct):
@@ -56,7 +56,7 @@ class PoolSummary(Struct):
     """Only the names, because the values of a user's own stage may be secret."""
 
 
-class Report(Struct, kw_only=True):
+class SelfTestReport(Struct, kw_only=True):
     version: int = REPORT_VERSION
     passed: bool = False
     host: Host

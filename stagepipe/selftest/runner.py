@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stagepipe.config import devices
-from stagepipe.config.plan import Plan, Pool, load_plan
+from stagepipe.config.plan import Plan, PoolPlan, load_plan
 from stagepipe.engine.replicas.launcher import LogSettings, thread_variables
 from stagepipe.errors import StagepipeError
 from stagepipe.protocol.events import Result
 from stagepipe.selftest import comparison, pools
 from stagepipe.selftest.comparison import StockAnswer, StockQuestion
 from stagepipe.selftest.host import ask_torch, describe_host
-from stagepipe.selftest.report import Check, PoolSummary, Report, TorchFacts, redact
+from stagepipe.selftest.report import Check, PoolSummary, SelfTestReport, TorchInfo, redact
 
 
 @dataclass
-class _Run:
+class _JobRun:
     """The small job, as one of the two numerics ran it."""
 
     plan: Plan
-    denoiser: Pool
+    denoiser: PoolPlan
     fields: pools.Fields
     result: Result
 
@@ -51,9 +51,9 @@ class SelfTest:
             PoolSummary(pool.name, pool.settings.uses, pool.settings.device, sorted(pool.settings.options))
             for pool in self._fast.pools
         ]
-        self.report = Report(host=describe_host(), model=redact(self._fast.served_name), pools=summaries)
+        self.report = SelfTestReport(host=describe_host(), model=redact(self._fast.served_name), pools=summaries)
 
-    async def run(self) -> Report:
+    async def run(self) -> SelfTestReport:
         await self.check_host()
         await self.check_connectors()
         await self.check_model()
@@ -62,7 +62,7 @@ class SelfTest:
     async def check_host(self) -> None:
         host = self.report.host
         with self._failing("torch"):
-            facts = host.torch = await asyncio.to_thread(ask_torch, "torch_facts", TorchFacts)
+            facts = host.torch = await asyncio.to_thread(ask_torch, "torch_facts", TorchInfo)
             detail = f"torch {facts.version} can use {len(facts.capabilities)} of {len(host.cards)} visible cards"
             self._add(Check("torch", "failed" if len(facts.capabilities) < len(host.cards) else "passed", detail))
 
@@ -82,7 +82,7 @@ class SelfTest:
         with self._failing("generate"):
             async with pools.running(self._fast, self._logs) as engine:
                 fields = pools.small_job(engine)
-                fast = _Run(engine.plan, pools.denoiser_of(engine), fields, await pools.generate(engine, fields))
+                fast = _JobRun(engine.plan, pools.denoiser_of(engine), fields, await pools.generate(engine, fields))
                 self._note_job(fast)
                 with self._failing("recovery"):
                     self._add(await pools.try_recovery("recovery", engine, fields, fast.result))
@@ -91,7 +91,7 @@ class SelfTest:
         else:
             self._skip("the pipeline made no result", "recovery", "fast", "reference")
 
-    async def _check_against_stock(self, fast: _Run) -> None:
+    async def _check_against_stock(self, fast: _JobRun) -> None:
         why_not, stock = comparison.why_stock_differs(fast.plan, fast.result.request), None
         reference = self._reference_plan(fast)
         with self._failing("fast", "stock Diffusers could not be run: "):
@@ -112,14 +112,14 @@ class SelfTest:
             self._add(comparison.compare("reference", result.data, stock.npy, most_levels=0))
         return None
 
-    def _reference_plan(self, fast: _Run) -> Plan:
+    def _reference_plan(self, fast: _JobRun) -> Plan:
         """Its default job is the small one: a card that fits the real one in `fast` may not in `reference`."""
         threads = max(pool.settings.threads for pool in self._fast.pools)  # They change the rounding on a CPU.
         settings = [f"stages.{pool.name}.threads={threads}" for pool in self._fast.pools]
         settings += [f"defaults.{name}={fast.fields[name]}" for name in ("size", "num_frames") if name in fast.fields]
         return load_plan(self._config, self._model, [*self._settings, *settings, "numerics=reference"])
 
-    def _note_job(self, run: _Run) -> None:
+    def _note_job(self, run: _JobRun) -> None:
         request = run.result.request
         shape = ("width", "height", "num_frames", "audio_length")
         names = (*shape, "num_inference_steps", "guidance_scale", "flow_shift", "sampler", "seed")
@@ -147,7 +147,7 @@ class SelfTest:
         self._on_check(check)
 
 
-def _ask_stock(reference: Plan, fast: _Run, should_generate: bool) -> StockAnswer:
+def _ask_stock(reference: Plan, fast: _JobRun, should_generate: bool) -> StockAnswer:
     denoiser = next(pool for pool in reference.pools if pool.name == fast.denoiser.name)
     image = fast.fields.get("image")
     question = StockQuestion(

@@ -11,7 +11,7 @@ import torch
 
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.stages.loading.components import Component, library
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 
 _WEIGHTS_SHARE = 0.7
 """Of a card's free memory. The rest is left for activations."""
@@ -108,9 +108,9 @@ def room_on(device: str) -> float:
 def dtypes_of(pools: Sequence[PoolSettings]) -> dict[str, torch.dtype]:
     """The dtype in which these pools load each of the checkpoint's models in `numerics: reference`."""
     dtypes = {}
-    for link in (link for pool in pools for link in build_links(pool)):
-        context = link.stage.context
-        for name in link.stage.components():
+    for bound in (bound for pool in pools for bound in build_stages(pool)):
+        context = bound.stage.context
+        for name in bound.stage.components():
             if name.startswith(("text_encoder", "transformer", "vae", "image_encoder")):
                 is_wan = context.model.read_json("model_index.json")["_class_name"].startswith("Wan")
                 recommended = torch.float32 if is_wan and name in ("vae", "image_encoder") else torch.bfloat16

@@ -14,7 +14,7 @@ from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.testing import differences
-from stagepipe.testing.harness import Case, Rig
+from stagepipe.testing.harness import Case, StageHarness
 
 _FIRST_JOB = {"prompt": "a red circle moving left", "seed": 1}
 _SECOND_JOB = {"prompt": "the blue square is going to the top", "seed": 2}
@@ -57,18 +57,18 @@ def check_stage(
     threads = torch.get_num_threads()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            rig = Rig(plan, stage, Path(folder))
+            rig = StageHarness(plan, stage, Path(folder))
             cases = rig.case(_FIRST_JOB | settings), rig.case({**settings, **_SECOND_JOB, **(second or {})})
-            field = rig.link.stage.only_if
+            field = rig.stage_index.stage.only_if
             if field and not all(getattr(case.request, field) for case in cases):
-                raise RequestError(f"{field}: jobs skip {rig.link.name} unless it is set", param=field)
-            return _Check(rig).run(*cases)
+                raise RequestError(f"{field}: jobs skip {rig.stage_index.name} unless it is set", param=field)
+            return _StageChecker(rig).run(*cases)
     finally:
         torch.set_num_threads(threads)
 
 
-class _Check:
-    def __init__(self, rig: Rig) -> None:
+class _StageChecker:
+    def __init__(self, rig: StageHarness) -> None:
         self._rig = rig
 
     def run(self, first: Case, second: Case) -> Checked:
@@ -86,26 +86,26 @@ class _Check:
         return Checked(steps, len(checkpoints))
 
     def _run_and_save(self, case: Case) -> tuple[dict[str, object], int, dict[int, Path]]:
-        chain, steps, checkpoints = self._rig.fresh(), 0, {}
-        run = self._rig.start(chain, case)
+        runner, steps, checkpoints = self._rig.fresh(), 0, {}
+        run = self._rig.start(runner, case)
         originals = [values | {"request_id": run.job.id} for values in case.inputs]
-        for steps, stepped in enumerate(run.steps, 1):
+        for steps, result in enumerate(run.steps, 1):
             with self._blaming("input_changed", f"after step {steps}"):
                 _compare({"inputs": originals}, {"inputs": run.inputs})
-            if len(case.inputs) == 1 and chain.can_save(0) and stepped.output is None:
+            if len(case.inputs) == 1 and runner.can_save(0) and result.output is None:
                 with self._blaming("resume_differs", f"saving the state after step {steps}"):
-                    checkpoints[steps] = self._rig.save(chain, run.job, stepped)
+                    checkpoints[steps] = self._rig.save(runner, run.job, result)
         return run.finish(), steps, checkpoints
 
     def _check_leaks(self, jobs: list[tuple[Case, dict[str, object]]]) -> None:
-        rig, chain = self._rig, self._rig.fresh()
-        chain.warm_up(minimal_request(rig.admission.rules))
+        rig, runner = self._rig, self._rig.fresh()
+        runner.warm_up(minimal_request(rig.admission.rules))
         turns = ("a job after the warm-up", "a job after another job", "a job that is run a second time")
         for turn, (case, expected) in zip(turns, itertools.cycle(jobs)):
             with self._blaming("state_leaks", turn):
-                _compare(expected, rig.start(chain, case).finish())
+                _compare(expected, rig.start(runner, case).finish())
         with self._blaming("state_leaks", "two jobs that take turns step by step"):
-            runs = [rig.start(chain, case) for case, _ in jobs]
+            runs = [rig.start(runner, case) for case, _ in jobs]
             for _ in itertools.zip_longest(*(run.steps for run in runs)):
                 pass
             for run, (_, expected) in zip(runs, jobs, strict=True):
@@ -122,7 +122,7 @@ class _Check:
             raise self._error(code, f"{situation}: {type(error).__name__}: {error}") from error
 
     def _error(self, code: str, problem: str) -> StageCheckError:
-        return StageCheckError(f"{self._rig.link.name}: {problem}. {_ADVICE[code]}", code=code)
+        return StageCheckError(f"{self._rig.stage_index.name}: {problem}. {_ADVICE[code]}", code=code)
 
 
 class _DifferenceError(Exception):

@@ -17,9 +17,9 @@ from stagepipe.payload.flat import Flat, map_tensors
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.inline import links_of
+from stagepipe.worker.inline import stages_of
 from stagepipe.worker.io import checkpoint_file
-from stagepipe.worker.stage_runner import Chain, Link, Position, Stepped, describe
+from stagepipe.worker.stage_runner import BoundStage, ResumePoint, StageRunner, StepResult, describe
 
 
 @dataclass
@@ -31,16 +31,16 @@ class Case:
     inputs: list[Flat] = field(default_factory=list)
 
 
-class Run:
+class HarnessRun:
     """One job on one instance of the stage. It works on copies of the inputs, and keeps copies of the outputs."""
 
-    def __init__(self, chain: Chain, job: Job, starts: list[Position]) -> None:
+    def __init__(self, runner: StageRunner, job: Job, starts: list[ResumePoint]) -> None:
         self.job = job
         self.outputs: list[Flat] = []
-        device = chain.links[0].stage.context.device
+        device = runner.stages[0].stage.context.device
         self.inputs = [map_tensors(start.values, lambda tensor: tensor.to(device, copy=True)) for start in starts]
-        copies = [Position(0, start.step, values) for start, values in zip(starts, self.inputs, strict=True)]
-        self.steps = self._take_steps(chain, copies)
+        copies = [ResumePoint(0, start.step, values) for start, values in zip(starts, self.inputs, strict=True)]
+        self.steps = self._take_steps(runner, copies)
 
     def finish(self) -> dict[str, object]:
         """All that the job gave. Ids differ from job to job, so they are left out."""
@@ -49,33 +49,33 @@ class Run:
         outputs = [output | {"request_id": None} for output in self.outputs]
         return {"outputs": outputs, "warnings": list(dict.fromkeys(self.job.warnings))}
 
-    def _take_steps(self, chain: Chain, starts: list[Position]) -> Iterator[Stepped]:
+    def _take_steps(self, runner: StageRunner, starts: list[ResumePoint]) -> Iterator[StepResult]:
         for start in starts:
-            for stepped in chain.run([self.job], start):
-                if stepped.output is not None:
-                    self.outputs.append(map_tensors(stepped.output, torch.clone))
-                yield stepped
+            for result in runner.run([self.job], start):
+                if result.output is not None:
+                    self.outputs.append(map_tensors(result.output, torch.clone))
+                yield result
 
 
-class Rig:
+class StageHarness:
     def __init__(self, plan: Plan, stage: str, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._numbers = itertools.count()
-        pools = {pool.name: links_of(plan, pool) for pool in plan.pools}
-        self.admission = plan.admission({name: describe(links) for name, links in pools.items()})
-        links = [link for its_links in pools.values() for link in its_links]
-        index = _find(stage, links)
-        self.link, self._earlier = links[index], Chain(links[:index])
-        self._place_in_pool = pools[self.link.pool.name].index(self.link)
-        Chain(links[: index + 1]).download()
+        pools = {pool.name: stages_of(plan, pool) for pool in plan.pools}
+        self.admission = plan.admission({name: describe(stages) for name, stages in pools.items()})
+        stages = [bound for its_stages in pools.values() for bound in its_stages]
+        index = _find(stage, stages)
+        self.stage_index, self._earlier = stages[index], StageRunner(stages[:index])
+        self._place_in_pool = pools[self.stage_index.pool.name].index(self.stage_index)
+        StageRunner(stages[: index + 1]).download()
         self._earlier.load()
 
-    def fresh(self) -> Chain:
+    def fresh(self) -> StageRunner:
         """A new instance, loaded, as a worker that has just started would have it."""
-        pool = next(pool for pool in self._plan.pools if pool.name == self.link.pool.name)
-        chain = Chain([links_of(self._plan, pool)[self._place_in_pool]])
-        chain.load()
-        return chain
+        pool = next(pool for pool in self._plan.pools if pool.name == self.stage_index.pool.name)
+        runner = StageRunner([stages_of(self._plan, pool)[self._place_in_pool]])
+        runner.load()
+        return runner
 
     def case(self, fields: Mapping[str, object]) -> Case:
         request = parse_fields(GenerationRequest, {**fields, "image": image_bytes(fields.get("image"))})
@@ -84,32 +84,32 @@ class Rig:
         resolved, _ = self.admission.resolve(request, image_size)
         case = Case(resolved.for_output(0), self._new_path())
         case.image_file.write_bytes(image or b"")
-        if not (earlier := self._earlier).links:
+        if not (earlier := self._earlier).stages:
             case.inputs.append({})
             return case
-        for stepped in earlier.run(earlier.views_of(self._job(case)), Position(0, 0, {})):
-            if stepped.output is not None and stepped.link == len(earlier.links) - 1:
-                case.inputs.append(map_tensors(stepped.output, torch.clone))
+        for result in earlier.run(earlier.jobs_per_stage(self._job(case)), ResumePoint(0, 0, {})):
+            if result.output is not None and result.stage_index == len(earlier.stages) - 1:
+                case.inputs.append(map_tensors(result.output, torch.clone))
         return case
 
-    def start(self, chain: Chain, case: Case) -> Run:
+    def start(self, runner: StageRunner, case: Case) -> HarnessRun:
         job = self._job(case)
-        return Run(chain, job, [Position(0, 0, values | {"request_id": job.id}) for values in case.inputs])
+        return HarnessRun(runner, job, [ResumePoint(0, 0, values | {"request_id": job.id}) for values in case.inputs])
 
-    def save(self, chain: Chain, job: Job, stepped: Stepped) -> Path:
-        manifest, pieces = packing.lay_out(chain.position_after([job], stepped).values)
+    def save(self, runner: StageRunner, job: Job, result: StepResult) -> Path:
+        manifest, pieces = packing.lay_out(runner.resume_point_after([job], result).values)
         packing.copy_pieces(pieces, body := torch.empty(manifest.nbytes, dtype=torch.uint8))
         header = checkpoint_file.Header(
-            fingerprint="", job=job.id, link=0, step=stepped.step, warnings=tuple(job.warnings), manifest=manifest
+            fingerprint="", job=job.id, stage_index=0, step=result.step, warnings=tuple(job.warnings), manifest=manifest
         )
         checkpoint_file.write(path := self._new_path(), self._new_path(), header, body, sync=False)
         return path
 
-    def resume(self, chain: Chain, case: Case, checkpoint: Path) -> Run:
+    def resume(self, runner: StageRunner, case: Case, checkpoint: Path) -> HarnessRun:
         header, body = checkpoint_file.read(checkpoint)
         job = self._job(case)
         job.id, job.warnings = header.job, list(header.warnings)
-        return Run(chain, job, [Position(0, header.step, packing.views(header.manifest, body))])
+        return HarnessRun(runner, job, [ResumePoint(0, header.step, packing.views(header.manifest, body))])
 
     def _job(self, case: Case) -> Job:
         job = Job(f"job-{next(self._numbers)}", case.request, image_file=case.image_file)
@@ -121,12 +121,12 @@ class Rig:
         return self._folder / str(next(self._numbers))
 
 
-def _find(stage: str, links: list[Link]) -> int:
-    found = [index for index, link in enumerate(links) if stage in (link.name, link.pool.name)]
+def _find(stage: str, stages: list[BoundStage]) -> int:
+    found = [index for index, bound in enumerate(stages) if stage in (bound.name, bound.pool.name)]
     if not found:
-        names = dict.fromkeys(name for link in links for name in (link.pool.name, link.name))
+        names = dict.fromkeys(name for bound in stages for name in (bound.pool.name, bound.name))
         raise ConfigError(f"the config has no stage {schema.show(stage)}; {schema.suggest(stage, names)}")
     if len(found) > 1:
-        meant = ", ".join(f"{links[index].name} in the pool {links[index].pool.name}" for index in found)
+        meant = ", ".join(f"{stages[index].name} in the pool {stages[index].pool.name}" for index in found)
         raise ConfigError(f"{schema.show(stage)} could mean {meant}; name one by its pool or its `uses` entry")
     return found[0]

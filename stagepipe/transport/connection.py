@@ -24,7 +24,7 @@ _BREAKS: dict[int, str] = {
 }
 
 
-class Line:
+class Connection:
     """For one thread at a time. Whatever goes wrong is an OSError, after which it can only be closed."""
 
     def __init__(

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from stagepipe.worker import failures
 from stagepipe.worker.device import Stopwatch
-from stagepipe.worker.stage_runner import Upcoming
-from stagepipe.worker.task_queue import Board, Task
-from stagepipe.worker.task_run import TaskRun, Tools
+from stagepipe.worker.stage_runner import PendingStep
+from stagepipe.worker.task_queue import AssignedTask, TaskQueue
+from stagepipe.worker.task_run import TaskRun, WorkerContext
 
 logger = logging.getLogger(__name__)
 
@@ -15,12 +15,12 @@ _IDLE_AFTER_S = 0.1
 """A job that follows sooner finds the blocks of the one before it still cached."""
 
 
-class Runner:
-    def __init__(self, tools: Tools, board: Board) -> None:
-        self._tools = tools
-        self._board = board
-        self._max_batch = tools.setup.pool.max_batch
-        self._batch: dict[TaskRun, tuple[Iterator[Upcoming], Upcoming]] = {}
+class ComputeLoop:
+    def __init__(self, context: WorkerContext, tasks: TaskQueue) -> None:
+        self._context = context
+        self._tasks = tasks
+        self._max_batch = context.setup.pool.max_batch
+        self._batch: dict[TaskRun, tuple[Iterator[PendingStep], PendingStep]] = {}
         """Tasks that stand before a step that can be shared. Without batching a task never stops there."""
         self._passes = 0
         """Tasks that have joined ahead of the first in line."""
@@ -29,38 +29,38 @@ class Runner:
         """Until the board is closed."""
         while first := self._next_task():
             self._passes = 0
-            self._tools.memory.reset()
+            self._context.memory.reset()
             self._begin(first)
             while self._batch:
                 while len(self._batch) < self._max_batch and (task := self._next_to_join(first)):
                     self._begin(task)
                 self._take_steps()
 
-    def _next_task(self) -> Task | None:
+    def _next_task(self) -> AssignedTask | None:
         """An idle worker keeps only its weights, since it cannot know who else is on its card."""
-        if self._tools.device.type == "cuda" and self._board.stays_idle(_IDLE_AFTER_S):
-            self._tools.card.release()
-        return self._board.next_task()
+        if self._context.device.type == "cuda" and self._tasks.stays_idle(_IDLE_AFTER_S):
+            self._context.card.release()
+        return self._tasks.next_task()
 
-    def _next_to_join(self, first: Task) -> Task | None:
+    def _next_to_join(self, first: AssignedTask) -> AssignedTask | None:
         """One that does not fit may be passed by a batch's worth of tasks. Then the batch runs out, and it is next."""
-        for place, task in enumerate(self._board.waiting()):
+        for place, task in enumerate(self._tasks.waiting()):
             if place and self._passes >= self._max_batch:
                 break
             is_ready = task.assign.request.batch_key == first.assign.request.batch_key and task.inputs[0].done()
-            if is_ready and self._board.take(task):
+            if is_ready and self._tasks.take(task):
                 self._passes += place > 0
                 return task
         return None
 
-    def _begin(self, task: Task) -> None:
-        run = TaskRun(task, self._tools, self._board)
+    def _begin(self, task: AssignedTask) -> None:
+        run = TaskRun(task, self._context, self._tasks)
         self._advance(run, run.steps())
 
     def _take_steps(self) -> None:
         batch, self._batch = self._batch, {}
-        stopwatch = Stopwatch(self._tools.device)
-        self._share([upcoming for run, (_, upcoming) in batch.items() if run.task.stop != "abort"])
+        stopwatch = Stopwatch(self._context.device)
+        self._share([pending for run, (_, pending) in batch.items() if run.task.stop != "abort"])
         share_s = stopwatch.lap_s() / len(batch)
         # Only one checkpoint is written at a time, so the task that has gone longest without one asks first.
         for run in sorted(batch, key=lambda run: run.saved_at):
@@ -70,19 +70,19 @@ class Runner:
             run: self._batch[run] for run in batch if run in self._batch
         }  # A steady order saves the stage work.
 
-    def _share(self, upcoming: list[Upcoming]) -> None:
+    def _share(self, pending: list[PendingStep]) -> None:
         """If that fails, each takes its step alone, so that only a job that is to blame fails."""
         try:
-            self._tools.chain.batch(upcoming)
+            self._context.runner.batch(pending)
             return
         except Exception as error:
             if failures.breaks_the_device(error):
                 raise
-            logger.warning("%d jobs take this step one by one: %s", len(upcoming), failures.explain(error))
+            logger.warning("%d jobs take this step one by one: %s", len(pending), failures.explain(error))
         failures.free_memory()
 
-    def _advance(self, run: TaskRun, steps: Iterator[Upcoming]) -> None:
-        if upcoming := next(steps, None):
-            self._batch[run] = steps, upcoming
+    def _advance(self, run: TaskRun, steps: Iterator[PendingStep]) -> None:
+        if pending := next(steps, None):
+            self._batch[run] = steps, pending
         elif run.ran_out_of_memory:
             failures.free_memory()  # Only now, with the exception gone, are its tensors unreferenced.

@@ -18,7 +18,7 @@ from stagepipe.protocol.rules import SizeRule
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import Job, Stage
-from stagepipe.worker.stage_runner import build_links, describe
+from stagepipe.worker.stage_runner import build_stages, describe
 from stagepipe.worker.tracing import tracing
 
 logger = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 def count_pools(pools: Sequence[PoolSettings], defaults: Settings) -> dict[str, PoolCount]:
     """Counts them as they would run on a GPU. The count is exact for the default shape, and a line through it."""
     pools = [replace(pool, device="meta", rank=None) for pool in pools]
-    facts = {pool.name: describe(build_links(pool)) for pool in pools}
-    job = Admission(facts, defaults, pools[0].limits, lambda wanted: ()).heaviest_usual_job
+    facts = {pool.name: describe(build_stages(pool)) for pool in pools}
+    job = Admission(facts, defaults, pools[0].limits, lambda wanted: ()).heaviest_default_job
     return {
         pool.name: PoolCount(facts[pool.name], tuple(_count_stage(pool, index, job) for index in range(len(pool.uses))))
         for pool in pools
@@ -43,14 +43,14 @@ def traced_peak(stage: Stage, request: ResolvedRequest) -> int:
 
 
 def _count_stage(pool: PoolSettings, index: int, job: ResolvedRequest) -> StageCount:
-    uses, stage = pool.uses[index], build_links(pool)[index].stage
+    uses, stage = pool.uses[index], build_stages(pool)[index].stage
     plain = Footprint(stage.weight_bytes(), _working_memory(stage, job))
     measures: list[tuple[Measure, Footprint]] = []
     for measure in stage.memory_measures():
         if not pool.options.keys().isdisjoint(measure.options):
             continue  # The user's own setting wins.
         try:
-            changed = build_links(replace(pool, fitted_options={uses: measure.options}))[index].stage
+            changed = build_stages(replace(pool, fitted_options={uses: measure.options}))[index].stage
         except FieldError:
             continue  # It does not go with the user's other options.
         # A measure saves either weights or working memory, and only the second takes another trace.

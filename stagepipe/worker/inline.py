@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stagepipe import schema
-from stagepipe.config.plan import Plan, Pool
+from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.errors import JobError
 from stagepipe.media.uploads import inspect_image
 from stagepipe.payload.trajectory import Trajectory
@@ -18,27 +18,27 @@ from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker import failures, memory
 from stagepipe.worker.io.output_file import OutputFile
-from stagepipe.worker.stage_runner import Chain, Link, Position, build_links, describe
+from stagepipe.worker.stage_runner import BoundStage, ResumePoint, StageRunner, build_stages, describe
 
 OnProgress = Callable[[ProgressEvent], None]
 
 
-def links_of(plan: Plan, pool: Pool) -> list[Link]:
+def stages_of(plan: Plan, pool: PoolPlan) -> list[BoundStage]:
     try:
-        return build_links(pool.settings)
+        return build_stages(pool.settings)
     except schema.FieldError as error:
         raise plan.stage_error(pool.name, error.path, error.problem) from None
 
 
 class InlinePipeline:
     def __init__(self, plan: Plan) -> None:
-        pools = {pool.name: links_of(plan, pool) for pool in plan.pools}
-        facts = {name: describe(links) for name, links in pools.items()}
+        pools = {pool.name: stages_of(plan, pool) for pool in plan.pools}
+        facts = {name: describe(stages) for name, stages in pools.items()}
         self._name = plan.served_name
         self._admission = plan.admission(facts)
-        self._chain = Chain([link for links in pools.values() for link in links])
-        self._chain.download()
-        self._chain.load()
+        self._runner = StageRunner([bound for stages in pools.values() for bound in stages])
+        self._runner.download()
+        self._runner.load()
 
     def generate(self, request: GenerationRequest, on_progress: OnProgress | None = None) -> Result:
         image_size = inspect_image(request.image, self._admission.limits.max_image_pixels) if request.image else None
@@ -58,7 +58,7 @@ class InlinePipeline:
                     file.discard()
                     raise JobError(failures.explain(error), code=failures.kind_of(error)) from error
             record.warnings = list(dict.fromkeys(warnings))
-            record.usage.peak_memory_mb = memory.PeakMemory(self._chain.links[-1].stage.context.device).megabytes()
+            record.usage.peak_memory_mb = memory.PeakMemory(self._runner.stages[-1].stage.context.device).megabytes()
             paths = {
                 record.file_name(kind, index): files.output_file(folder, index, kind)
                 for index in range(resolved.n)
@@ -67,12 +67,12 @@ class InlinePipeline:
             return result_of(record, lambda name: paths[name].read_bytes())
 
     def _run(self, job: Job, record: JobRecord, file: OutputFile, on_progress: OnProgress | None) -> None:
-        links, durations = self._chain.links, record.usage.stage_durations
+        stages, durations = self._runner.stages, record.usage.stage_durations
         before = time.monotonic()
-        for stepped in self._chain.run(self._chain.views_of(job), Position(0, 0, {})):
-            pool, now = links[stepped.link].pool.name, time.monotonic()
+        for result in self._runner.run(self._runner.jobs_per_stage(job), ResumePoint(0, 0, {})):
+            pool, now = stages[result.stage_index].pool.name, time.monotonic()
             durations[pool], before = durations.get(pool, 0.0) + now - before, now
-            if stepped.output is not None and stepped.link == len(links) - 1:
-                file.put(stepped.output)
-            if on_progress and (fraction := self._chain.fraction_done(stepped)) is not None:
-                on_progress(ProgressEvent(job.id, pool, stepped.step, stepped.steps, int(100 * fraction)))
+            if result.output is not None and result.stage_index == len(stages) - 1:
+                file.put(result.output)
+            if on_progress and (fraction := self._runner.fraction_done(result)) is not None:
+                on_progress(ProgressEvent(job.id, pool, result.step, result.steps, int(100 * fraction)))

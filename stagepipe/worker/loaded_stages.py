@@ -15,19 +15,19 @@ from stagepipe.protocol.from_worker import Phase
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.worker.memory import return_free_pages
-from stagepipe.worker.stage_runner import Chain, build_links, describe
+from stagepipe.worker.stage_runner import StageRunner, build_stages, describe
 
 _BUILT_INTO_STAGES = ("model", "revision", "uses", "options", "device", "dtype", "threads", "max_batch", "numerics")
 
 
-class Resident:
+class LoadedStages:
     def __init__(self, setup: Setup) -> None:
         self._pool = pool = setup.pool
         self.device = _check_device(pool.device)
-        self.chain = Chain(build_links(replace(pool, revision=setup.commit or pool.revision)))
+        self.runner = StageRunner(build_stages(replace(pool, revision=setup.commit or pool.revision)))
         if "huggingface_hub" in sys.modules:
             logs.adopt("huggingface_hub")
-        self.facts = describe(self.chain.links)
+        self.facts = describe(self.runner.stages)
         self._published: dict[str, Any] | None = None
 
     def adapt_to(self, setup: Setup) -> None:
@@ -35,8 +35,8 @@ class Resident:
         for name in (*_BUILT_INTO_STAGES, "parallel", "weights"):
             if (ours := getattr(self._pool, name)) != (theirs := getattr(setup.pool, name)):
                 raise StartupError(f"it was loaded with {name} {ours!r}, but the pipeline has {theirs!r}; restart it")
-        self.chain = Chain([dataclasses.replace(link, pool=setup.pool) for link in self.chain.links])
-        self.facts = replace(describe(self.chain.links), weights=self.facts.weights)  # The files may have changed.
+        self.runner = StageRunner([dataclasses.replace(bound, pool=setup.pool) for bound in self.runner.stages])
+        self.facts = replace(describe(self.runner.stages), weights=self.facts.weights)  # The files may have changed.
 
     def load(self, warm_up: ResolvedRequest, report: Callable[[Phase], None]) -> dict[str, Any]:
         """Returns what the stages publish. Only the first call does any work."""
@@ -44,14 +44,14 @@ class Resident:
             report(Phase("warming up"))
             return self._published
         report(Phase("downloading"))
-        self.chain.download()
+        self.runner.download()
         report(Phase("loading"))
-        self.chain.load()
+        self.runner.load()
         gc.collect()
         gc.freeze()  # What is loaded now stays for good, and scanning it again would stall a step.
         gc.enable()
         report(Phase("warming up"))
-        self._published = self.chain.warm_up(warm_up)
+        self._published = self.runner.warm_up(warm_up)
         return_free_pages()
         return self._published
 

@@ -6,41 +6,41 @@ from collections.abc import Callable, Sequence
 from stagepipe.media.pictures import encode_picture
 from stagepipe.protocol.from_worker import Preview, Text
 from stagepipe.stages.base import Job
-from stagepipe.worker.stage_runner import Chain, Stepped
+from stagepipe.worker.stage_runner import StageRunner, StepResult
 
 _COST_SHARE = 0.1
 _AT_LEAST = 4
 """One in each quarter of the steps, whatever it costs."""
 
 
-class Previews:
+class PreviewSender:
     """For one task."""
 
-    def __init__(self, chain: Chain, attempt: int, send: Callable[[Preview | Text], None]) -> None:
-        self._chain = chain
+    def __init__(self, runner: StageRunner, attempt: int, send: Callable[[Preview | Text], None]) -> None:
+        self._runner = runner
         self._attempt = attempt
         self._send = send
         self._due_at = 0.0
         self._quarter = 0
         self._text = Text(attempt, "")
 
-    def offer(self, jobs: Sequence[Job], stepped: Stepped, is_watched: bool) -> None:
-        job, stage, text = jobs[stepped.link], self._chain.links[stepped.link].stage, self._text
+    def offer(self, jobs: Sequence[Job], result: StepResult, is_watched: bool) -> None:
+        job, stage, text = jobs[result.stage_index], self._runner.stages[result.stage_index].stage, self._text
         if job.revised_prompt is not None:  # Every pool says it, since the front process may have restarted.
             text = Text(self._attempt, job.revised_prompt, is_whole=True)
-        elif is_watched and not stepped.last and (so_far := stage.text_so_far(job, stepped.state)):
+        elif is_watched and not result.last and (so_far := stage.text_so_far(job, result.state)):
             text = Text(self._attempt, so_far)
         if text != self._text:
             self._text = text
             self._send(text)
         if is_watched:
-            self._offer_picture(jobs, stepped)
+            self._offer_picture(jobs, result)
 
-    def _offer_picture(self, jobs: Sequence[Job], stepped: Stepped) -> None:
-        began, quarter = time.monotonic(), _AT_LEAST * stepped.step // stepped.steps
+    def _offer_picture(self, jobs: Sequence[Job], result: StepResult) -> None:
+        began, quarter = time.monotonic(), _AT_LEAST * result.step // result.steps
         if began < self._due_at and quarter == self._quarter:
             return
-        if (picture := self._chain.preview(jobs, stepped)) is not None:
+        if (picture := self._runner.preview(jobs, result)) is not None:
             png = encode_picture(picture.cpu().numpy(), "png")
             self._send(Preview(self._attempt, png, picture.shape[1], picture.shape[0]))
             self._due_at, self._quarter = began + (time.monotonic() - began) / _COST_SHARE, quarter

@@ -8,23 +8,23 @@ from typing import NoReturn, TypeVar
 
 from stagepipe.protocol import to_worker
 from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, MemoryReleased, Released
-from stagepipe.transport.connectors.connector_set import Connectors
+from stagepipe.transport.connectors.connector_set import ConnectorSet
 from stagepipe.transport.connectors.tcp import TcpConnector
 from stagepipe.transport.control.server import Control, ControlClient, DisconnectedError
-from stagepipe.worker.compute_loop import Runner
+from stagepipe.worker.compute_loop import ComputeLoop
 from stagepipe.worker.failures import run_or_exit
-from stagepipe.worker.io.cache import KeyedConnector
-from stagepipe.worker.io.checkpoints import Checkpoints
+from stagepipe.worker.io.cache import CacheStore
+from stagepipe.worker.io.checkpoints import Checkpointer
 from stagepipe.worker.io.folders import SharedFolders
-from stagepipe.worker.io.inputs import Inputs
-from stagepipe.worker.loaded_stages import Resident
+from stagepipe.worker.io.inputs import InputPrefetcher
+from stagepipe.worker.loaded_stages import LoadedStages
 from stagepipe.worker.memory import CardMemory, PeakMemory
 from stagepipe.worker.outbox import Outbox
-from stagepipe.worker.stage_runner import Chain
-from stagepipe.worker.task_queue import Board, Task
-from stagepipe.worker.task_run import Tools
+from stagepipe.worker.stage_runner import StageRunner
+from stagepipe.worker.task_queue import AssignedTask, TaskQueue
+from stagepipe.worker.task_run import WorkerContext
 
-M = TypeVar("M", bound=to_worker.Message)
+M = TypeVar("M", bound=to_worker.FrontMessage)
 
 
 def serve_on_this_host(worker: str, address: str) -> None:
@@ -33,7 +33,7 @@ def serve_on_this_host(worker: str, address: str) -> None:
     def join() -> None:
         setup = await_message(control, to_worker.Setup)
         folders = SharedFolders(*map(Path, (setup.work_folder, setup.cache_folder, setup.checkpoint_folder)))
-        serve(worker, control, setup, Resident(setup), folders)
+        serve(worker, control, setup, LoadedStages(setup), folders)
 
     run_or_exit(control.send, join)
 
@@ -42,36 +42,36 @@ def serve(
     worker: str,
     control: Control,
     setup: to_worker.Setup,
-    resident: Resident,
+    loaded: LoadedStages,
     folders: SharedFolders,
     on_ready: Callable[[], None] = lambda: None,
 ) -> None:
     """Once disconnected, it returns or raises DisconnectedError, with nothing held but the weights."""
-    pool, chain, device, facts = setup.pool, resident.chain, resident.device, resident.facts
+    pool, runner, device, facts = setup.pool, loaded.runner, loaded.device, loaded.facts
     control.send(Described(facts))
     load = await_message(control, to_worker.Load)
-    published = resident.load(load.warm_up, control.send)
+    published = loaded.load(load.warm_up, control.send)
 
-    board = Board()
+    tasks = TaskQueue()
     tcp = TcpConnector(worker, facts.slot_bytes, setup.network, load.max_input_bytes) if setup.network else None
-    connectors = Connectors(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket, tcp)
+    connectors = ConnectorSet(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket, tcp)
     outbox = Outbox(control.send)
-    checkpoints = Checkpoints(worker, setup, folders, load.fingerprint, outbox.send)
-    cache = KeyedConnector(folders)
-    inputs = Inputs(pool, connectors, cache, checkpoints)
-    card = CardMemory(chain.links[0].stage.context.ranks, control.send)
-    listener = _Listener(control, outbox, chain, board, connectors, inputs, card)
+    checkpoints = Checkpointer(worker, setup, folders, load.fingerprint, outbox.send)
+    cache = CacheStore(folders)
+    inputs = InputPrefetcher(pool, connectors, cache, checkpoints)
+    card = CardMemory(runner.stages[0].stage.context.ranks, control.send)
+    listener = _Listener(control, outbox, runner, tasks, connectors, inputs, card)
     control.send(Loaded(connectors.send_trials(pool.output_connectors), published))
     listen = (control.send, listener.listen, setup.heartbeat_s)
     threading.Thread(target=run_or_exit, args=listen, name="control", daemon=True).start()
     on_ready()
     memory = PeakMemory(device)
-    tools = Tools(
-        setup, folders, device, chain, connectors, cache, checkpoints, memory, card, outbox.send, control.send
+    context = WorkerContext(
+        setup, folders, device, runner, connectors, cache, checkpoints, memory, card, outbox.send, control.send
     )
-    Runner(tools, board).run()
+    ComputeLoop(context, tasks).run()
 
-    tools.file_thread.shutdown()
+    context.file_thread.shutdown()
     inputs.thread.shutdown(cancel_futures=True)
     checkpoints.close()
     connectors.close()
@@ -88,16 +88,16 @@ class _Listener:
         self,
         control: Control,
         outbox: Outbox,
-        chain: Chain,
-        board: Board,
-        connectors: Connectors,
-        inputs: Inputs,
+        runner: StageRunner,
+        tasks: TaskQueue,
+        connectors: ConnectorSet,
+        inputs: InputPrefetcher,
         card: CardMemory,
     ) -> None:
         self._control = control
         self._outbox = outbox
-        self._chain = chain
-        self._board = board
+        self._runner = runner
+        self._tasks = tasks
         self._connectors = connectors
         self._inputs = inputs
         self._card = card
@@ -107,13 +107,13 @@ class _Listener:
         try:
             self._listen(heartbeat_s)
         except DisconnectedError:
-            self._board.close()
+            self._tasks.close()
             self._card.stop_waiting()
 
     def _listen(self, heartbeat_s: float) -> NoReturn:
         beat_at = 0.0
         while True:
-            attempts, now = self._board.attempts(), time.monotonic()
+            attempts, now = self._tasks.attempts(), time.monotonic()
             if attempts and now >= beat_at:
                 self._outbox.send(Heartbeat(attempts))
                 beat_at = now + heartbeat_s
@@ -125,19 +125,21 @@ class _Listener:
         match message:
             case to_worker.Assign() if message.attempt > self._newest_attempt:
                 self._newest_attempt = message.attempt
-                new = Task(message, list(message.warnings), message.watched)
+                new = AssignedTask(message, list(message.warnings), message.watched)
                 self._inputs.prefetch_all(new)
-                self._board.add(new)
-            case to_worker.Feed() | to_worker.Room() | to_worker.Stop() if task := self._board.get(message.attempt):
+                self._tasks.add(new)
+            case to_worker.InputChunk() | to_worker.ChunkAck() | to_worker.Stop() if task := self._tasks.get(
+                message.attempt
+            ):
                 self._update(task, message)
-                self._board.wake()
-            case to_worker.Watch() if task := self._board.get(message.attempt):
+                self._tasks.wake()
+            case to_worker.SetWatched() if task := self._tasks.get(message.attempt):
                 task.watched = message.watched
             case to_worker.Published():
-                self._chain.learn(message.values)
+                self._runner.learn(message.values)
             case to_worker.Trial():
                 self._after_prefetches(lambda: self._control.send(self._inputs.judge(message)))
-            case to_worker.Forget():
+            case to_worker.ForgetProducer():
                 self._after_prefetches(lambda: self._connectors.forget(message.producer))
             case to_worker.UseConnector():
                 self._connectors.output = self._connectors[message.connector]
@@ -151,25 +153,25 @@ class _Listener:
         self._card.release()
         self._control.send(MemoryReleased(asker))
 
-    def _update(self, task: Task, message: to_worker.Feed | to_worker.Room | to_worker.Stop) -> None:
-        if isinstance(message, to_worker.Feed):
+    def _update(self, task: AssignedTask, message: to_worker.InputChunk | to_worker.ChunkAck | to_worker.Stop) -> None:
+        if isinstance(message, to_worker.InputChunk):
             if not task.stop:
                 task.warnings.extend(message.warnings)
-                self._inputs.prefetch(task, message.parcel)
-        elif isinstance(message, to_worker.Room):
+                self._inputs.prefetch(task, message.ref)
+        elif isinstance(message, to_worker.ChunkAck):
             task.consumed = max(task.consumed, message.consumed)
-        elif self._board.take(task):
+        elif self._tasks.take(task):
             task.stop = "abort"  # So that no further chunk is fetched for it.
             self._after_prefetches(lambda: self._give_back(task))
-        elif message.mode == "hand_over":
-            task.hand_over = True
+        elif message.mode == "preempt":
+            task.preempt = True
         elif message.mode != "recall":
             task.stop = message.mode
 
-    def _give_back(self, task: Task) -> None:
+    def _give_back(self, task: AssignedTask) -> None:
         """Until now it had to stay in the heartbeats, or the wait for its prefetch would look like silence."""
         self._outbox.send(Released(task.assign.attempt))
-        self._board.remove(task)
+        self._tasks.remove(task)
 
     def _after_prefetches(self, work: Callable[[], None]) -> None:
         self._inputs.thread.submit(run_or_exit, self._control.send, work)

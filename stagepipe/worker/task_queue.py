@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stagepipe.protocol.to_worker import Assign
-from stagepipe.worker.stage_runner import Position
+from stagepipe.worker.stage_runner import ResumePoint
 
 
 class StoppedError(Exception):
@@ -16,51 +16,51 @@ class StoppedError(Exception):
 
 
 @dataclass(eq=False)
-class Task:
+class AssignedTask:
     assign: Assign
     warnings: list[str]
     watched: bool
-    inputs: deque[Future[Position]] = field(default_factory=deque)
-    parcels_heard_of: int = 1
+    inputs: deque[Future[ResumePoint]] = field(default_factory=deque)
+    chunks_announced: int = 1
     receive_s: float = 0.0
     consumed: int = 0
     """Chunks of its output that the consumer has let go of."""
     stop: Literal["abort", "pause"] | None = None
-    hand_over: bool = False
+    preempt: bool = False
 
 
-class Board:
+class TaskQueue:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._held: dict[int, Task] = {}
-        self._waiting: deque[Task] = deque()
+        self._held: dict[int, AssignedTask] = {}
+        self._waiting: deque[AssignedTask] = deque()
         self._is_closed = False
 
     def attempts(self) -> tuple[int, ...]:
         with self._changed:
             return tuple(self._held)
 
-    def get(self, attempt: int) -> Task | None:
+    def get(self, attempt: int) -> AssignedTask | None:
         return self._held.get(attempt)
 
-    def add(self, task: Task) -> None:
+    def add(self, task: AssignedTask) -> None:
         with self._changed:
             self._held[task.assign.attempt] = task
             self._waiting.append(task)
             self._changed.notify()
 
-    def waiting(self) -> list[Task]:
+    def waiting(self) -> list[AssignedTask]:
         with self._changed:
             return list(self._waiting)
 
-    def take(self, task: Task) -> bool:
+    def take(self, task: AssignedTask) -> bool:
         """True if the task was still waiting. It is now the caller's, to begin or to give back."""
         with self._changed:
             if waiting := task in self._waiting:
                 self._waiting.remove(task)
             return waiting
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: AssignedTask) -> None:
         with self._changed:
             del self._held[task.assign.attempt]
 
@@ -84,12 +84,12 @@ class Board:
             self._changed.wait_for(lambda: self._waiting or self._is_closed, seconds)
             return not self._waiting
 
-    def next_task(self) -> Task | None:
+    def next_task(self) -> AssignedTask | None:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)
             return self._waiting.popleft() if self._waiting else None
 
-    def wait(self, task: Task, condition: Callable[[], object]) -> None:
+    def wait(self, task: AssignedTask, condition: Callable[[], object]) -> None:
         with self._changed:
             self._changed.wait_for(lambda: task.stop or condition())
         if task.stop:

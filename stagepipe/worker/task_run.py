@@ -13,22 +13,22 @@ import torch
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol import files, from_worker
 from stagepipe.protocol.from_worker import Failed, Finished, Progress, Released
-from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.jobs import FileInfo
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
-from stagepipe.transport.connectors.connector_set import Connectors
+from stagepipe.transport.connectors.connector_set import ConnectorSet
 from stagepipe.worker import failures
 from stagepipe.worker.device import Stopwatch
 from stagepipe.worker.failures import run_or_exit
-from stagepipe.worker.io.cache import JobCache, KeyedConnector
-from stagepipe.worker.io.checkpoints import Checkpoints
+from stagepipe.worker.io.cache import CacheStore, JobCache
+from stagepipe.worker.io.checkpoints import Checkpointer
 from stagepipe.worker.io.folders import SharedFolders
 from stagepipe.worker.io.output_file import OutputFile
 from stagepipe.worker.memory import CardMemory, PeakMemory, return_free_pages
-from stagepipe.worker.previews import Previews
-from stagepipe.worker.stage_runner import Chain, Position, Stepped, Upcoming
-from stagepipe.worker.task_queue import Board, StoppedError, Task
+from stagepipe.worker.previews import PreviewSender
+from stagepipe.worker.stage_runner import PendingStep, ResumePoint, StageRunner, StepResult
+from stagepipe.worker.task_queue import AssignedTask, StoppedError, TaskQueue
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +37,16 @@ _FEW_CHUNKS = 4
 
 
 @dataclass
-class Tools:
+class WorkerContext:
     """What all of a worker's tasks use."""
 
     setup: Setup
     folders: SharedFolders
     device: torch.device
-    chain: Chain
-    connectors: Connectors
-    cache: KeyedConnector
-    checkpoints: Checkpoints
+    runner: StageRunner
+    connectors: ConnectorSet
+    cache: CacheStore
+    checkpoints: Checkpointer
     memory: PeakMemory
     card: CardMemory
     send: Callable[[from_worker.WorkReport], None]
@@ -56,22 +56,22 @@ class Tools:
 
 
 class TaskRun:
-    def __init__(self, task: Task, tools: Tools, board: Board) -> None:
+    def __init__(self, task: AssignedTask, context: WorkerContext, tasks: TaskQueue) -> None:
         self.task = task
         self.ran_out_of_memory = False
-        self._tools, self._chain, self._send, self._board = tools, tools.chain, tools.send, board
+        self._context, self._runner, self._send, self._tasks = context, context.runner, context.send, tasks
         self._attempt = task.assign.attempt
-        self._cache = JobCache(tools.cache, task.assign.cache, tools.device)
+        self._cache = JobCache(context.cache, task.assign.cache, context.device)
         self._job = self._make_job()
         self._file = self._make_file() if task.assign.next is None else None
         self._began = self.saved_at = time.monotonic()
-        self._stopwatch = Stopwatch(tools.device)
+        self._stopwatch = Stopwatch(context.device)
         self._unreported_s = self._send_s = self._fraction = 0.0
         self._batch_size = 1
         self._has_checkpoint = self._has_just_resumed = self._is_streaming = False
-        self._last_parcel: Parcel | None = None
+        self._last_ref: PayloadRef | None = None
 
-    def steps(self) -> Iterator[Upcoming]:
+    def steps(self) -> Iterator[PendingStep]:
         """Does the whole task, stopping before each step that may be shared with others."""
         outcome: Failed | Released | None = None
         try:
@@ -87,18 +87,20 @@ class TaskRun:
                 raise
             outcome = self._failed(error)
             self.ran_out_of_memory = outcome.kind == "out_of_memory"
-        if self.ran_out_of_memory and self._tools.device.type == "cuda" and not self.task.stop:
+        if self.ran_out_of_memory and self._context.device.type == "cuda" and not self.task.stop:
             # The job is tried again as soon as it is reported, and the try after that may change its result.
-            self._tools.card.ask_neighbours(self.task.assign.step_limit_s)
+            self._context.card.ask_neighbours(self.task.assign.step_limit_s)
         if self.task.stop == "pause":
-            self._tools.checkpoints.flush()
+            self._context.checkpoints.flush()
         if self.task.inputs:
             wait(self.task.inputs)  # A prefetch must not read a slot after it has been given back.
-        peak_mb = self._tools.memory.megabytes()
+        peak_mb = self._context.memory.megabytes()
         if self._file:
-            self._tools.file_thread.submit(run_or_exit, self._tools.send_fatal, self._conclude, outcome, peak_mb)
+            self._context.file_thread.submit(
+                run_or_exit, self._context.send_fatal, self._report_outcome, outcome, peak_mb
+            )
         else:
-            self._conclude(outcome, peak_mb)
+            self._report_outcome(outcome, peak_mb)
 
     def join_round(self, share_s: float, batch_size: int) -> None:
         """A step costs its share of the batch's time, and nothing of the time spent on other tasks."""
@@ -109,7 +111,7 @@ class TaskRun:
         assign = self.task.assign
         job = Job(assign.job, assign.request, self.task.warnings, assign.low_memory, assign.warm_up, cache=self._cache)
         if job.request.wants_trajectory:
-            folders = self._tools.folders
+            folders = self._context.folders
             job.trajectory = folders.trajectory(files.checkpoint_file(folders.checkpoints, job.id, files.TRAJECTORY))
         return job
 
@@ -118,7 +120,7 @@ class TaskRun:
         with contextlib.ExitStack() as stack:
             try:
                 path = stack.enter_context(
-                    self._tools.folders.reading(self._tools.folders.checkpoints / Path(name).name)
+                    self._context.folders.reading(self._context.folders.checkpoints / Path(name).name)
                 )
             except OSError as error:
                 raise failures.InputLostError(f"cannot fetch the reference image: {error.strerror}") from None
@@ -126,42 +128,44 @@ class TaskRun:
 
     def _make_file(self) -> OutputFile:
         def on_fragment(end: int) -> None:
-            self._tools.folders.deliver_part(files.output_file(folder, self._attempt, "stream"), end)
+            self._context.folders.deliver_part(files.output_file(folder, self._attempt, "stream"), end)
             self._send(from_worker.Fragment(self._attempt, end))
 
-        folder, thread = self._tools.folders.work, self._tools.file_thread
+        folder, thread = self._context.folders.work, self._context.file_thread
         return OutputFile(folder, self._attempt, self._job, thread, on_fragment if self.task.assign.live else None)
 
-    def _compute(self) -> Iterator[Upcoming]:
-        task, jobs = self.task, self._chain.views_of(self._job)
-        previews = Previews(self._chain, self._attempt, self._send)
+    def _compute(self) -> Iterator[PendingStep]:
+        task, jobs = self.task, self._runner.jobs_per_stage(self._job)
+        previews = PreviewSender(self._runner, self._attempt, self._send)
         for start in self._inputs():
-            if start.step or start.link:
+            if start.step or start.stage_index:
                 logger.info("resuming after step %d", start.step, extra={"job": self._job.id})
                 self._has_checkpoint = self._has_just_resumed = True
-            for stepped in self._chain.run_in_batch(jobs, start):
-                if isinstance(stepped, Upcoming):
+            for result in self._runner.run_in_batch(jobs, start):
+                if isinstance(result, PendingStep):
                     if not self._is_streaming:
-                        yield stepped
+                        yield result
                     if task.stop == "abort":
                         raise StoppedError
                     continue
-                self._report(stepped)
-                previews.offer(jobs, stepped, task.watched)
-                if stepped.output is not None and stepped.link == len(jobs) - 1:
-                    self._emit(stepped.output)
+                self._report(result)
+                previews.offer(jobs, result, task.watched)
+                if result.output is not None and result.stage_index == len(jobs) - 1:
+                    self._emit(result.output)
                 stop = task.stop  # Read once: a pause that came after the decision to save would lose steps.
-                is_leaving = stop == "pause" or task.hand_over
-                is_saved = stop != "abort" and self._save_if_due(jobs, stepped, is_leaving)
-                if stepped.last and stepped.link == len(jobs) - 1:
+                is_leaving = stop == "pause" or task.preempt
+                is_saved = stop != "abort" and self._save_if_due(jobs, result, is_leaving)
+                if result.last and result.stage_index == len(jobs) - 1:
                     continue
                 # With the disk full, the job is better finished here.
-                if stop or (is_leaving and is_saved and self._tools.checkpoints.flush()):
+                if stop or (is_leaving and is_saved and self._context.checkpoints.flush()):
                     raise StoppedError
 
-    def _inputs(self) -> Iterator[Position]:
-        steps = self._chain.links[0].stage.count_steps(self._job)
-        self._send(Progress(attempt=self._attempt, step=0, steps=steps, fraction=0.0, steps_run=self._tools.steps_run))
+    def _inputs(self) -> Iterator[ResumePoint]:
+        steps = self._runner.stages[0].stage.count_steps(self._job)
+        self._send(
+            Progress(attempt=self._attempt, step=0, steps=steps, fraction=0.0, steps_run=self._context.steps_run)
+        )
         while True:
             if not self.task.inputs or self.task.stop:
                 self._wait(lambda: self.task.inputs)
@@ -177,67 +181,67 @@ class TaskRun:
     def _wait(self, condition: Callable[[], object]) -> None:
         """For another worker, which is no part of a step's time."""
         self._unreported_s += self._stopwatch.lap_s()
-        self._board.wait(self.task, condition)
+        self._tasks.wait(self.task, condition)
         self._stopwatch.restart()
 
-    def _report(self, stepped: Stepped) -> None:
+    def _report(self, result: StepResult) -> None:
         if not self._is_streaming:
-            self._fraction = self._chain.fraction_done(stepped) or self._fraction
-        self._tools.steps_run += not self._job.warm_up
+            self._fraction = self._runner.fraction_done(result) or self._fraction
+        self._context.steps_run += not self._job.warm_up
         progress = Progress(
             attempt=self._attempt,
-            step=stepped.step,
-            steps=stepped.steps,
+            step=result.step,
+            steps=result.steps,
             fraction=self._fraction,
-            steps_run=self._tools.steps_run,
+            steps_run=self._context.steps_run,
             seconds=self._unreported_s + self._stopwatch.lap_s(),
-            repeats=self._chain.counts_as_inference_step(stepped),
+            repeats=self._runner.counts_as_inference_step(result),
             resumed=self._has_just_resumed,
         )
         self._send(progress)
         self._unreported_s, self._has_just_resumed = 0.0, False
 
     def _emit(self, output: Flat) -> None:
-        if output["meta.chunk_index"] >= _FEW_CHUNKS and self._tools.device.type == "cpu":
+        if output["meta.chunk_index"] >= _FEW_CHUNKS and self._context.device.type == "cpu":
             return_free_pages()
         if self._file:
             self._file.put(output)
             return
-        task, slots, connectors = self.task, self.task.assign.slots, self._tools.connectors
+        task, slots, connectors = self.task, self.task.assign.slots, self._context.connectors
         index, last = output["meta.chunk_index"], output["meta.last_chunk"]
         if index >= len(slots):
             self._wait(lambda: index - task.consumed < len(slots))
-        began, had_trials = time.monotonic(), task.assign.next == self._tools.setup.pool.next
-        parcel = connectors.send(slots[index % len(slots)], output, index, last, had_trials)
+        began, had_trials = time.monotonic(), task.assign.next == self._context.setup.pool.next
+        ref = connectors.send(slots[index % len(slots)], output, index, last, had_trials)
         self._send_s += time.monotonic() - began
         if last:
-            self._last_parcel = parcel
+            self._last_ref = ref
         else:
-            self._send(from_worker.Chunk(self._attempt, parcel))
+            self._send(from_worker.OutputChunk(self._attempt, ref))
 
-    def _save_if_due(self, jobs: list[Job], stepped: Stepped, is_leaving: bool) -> bool:
-        checkpoints, job = self._tools.checkpoints, self._job
-        is_wanted = checkpoints.enabled or self.task.hand_over
-        if self._is_streaming or job.warm_up or not (is_wanted and self._chain.can_save(stepped.link)):
+    def _save_if_due(self, jobs: list[Job], result: StepResult, is_leaving: bool) -> bool:
+        checkpoints, job = self._context.checkpoints, self._job
+        is_wanted = checkpoints.enabled or self.task.preempt
+        if self._is_streaming or job.warm_up or not (is_wanted and self._runner.can_save(result.stage_index)):
             return False
         is_due = is_leaving or checkpoints.is_due(time.monotonic() - self.saved_at, self._batch_size)
-        if stepped.output is None:
+        if result.output is None:
             if is_due:
-                checkpoints.save(job, self._chain.position_after(jobs, stepped))
+                checkpoints.save(job, self._runner.resume_point_after(jobs, result))
                 self.saved_at, self._has_checkpoint = time.monotonic(), True
             return is_due
-        if stepped.link + 1 < len(self._chain.links):
-            checkpoints.save(job, Position(stepped.link + 1, 0, stepped.output))
+        if result.stage_index + 1 < len(self._runner.stages):
+            checkpoints.save(job, ResumePoint(result.stage_index + 1, 0, result.output))
             return True
-        if self._last_parcel and (is_due or self._has_checkpoint or not self._last_parcel.outlives_producer):
-            checkpoints.save(job, Position(0, 0, stepped.output), self.task.assign.next)
+        if self._last_ref and (is_due or self._has_checkpoint or not self._last_ref.outlives_producer):
+            checkpoints.save(job, ResumePoint(0, 0, result.output), self.task.assign.next)
         return False
 
-    def _conclude(self, outcome: Finished | Failed | Released | None, peak_mb: float) -> None:
+    def _report_outcome(self, outcome: Finished | Failed | Released | None, peak_mb: float) -> None:
         """For the last pool this runs on the file's thread, so that the next job need not wait for the encoder."""
         if outcome is None:
             try:
-                output = self._finish_file(self._file) if self._file else self._last_parcel
+                output = self._finish_file(self._file) if self._file else self._last_ref
                 assert output is not None
                 outcome = Finished(
                     attempt=self._attempt,
@@ -253,18 +257,18 @@ class TaskRun:
                 outcome = self._failed(error)
         if self._file and not isinstance(outcome, Finished):
             self._file.discard()
-            self._tools.folders.drop_outputs(self._attempt)
+            self._context.folders.drop_outputs(self._attempt)
         if self._job.trajectory:
-            self._tools.folders.drop(self._job.trajectory.folder)
+            self._context.folders.drop(self._job.trajectory.folder)
         if self._job.trajectory and not isinstance(outcome, Finished):
             # It may have been written after the job's end.
             self._send(from_worker.Checkpointed(self._job.id, files.TRAJECTORY))
         self._send(outcome)
-        self._board.remove(self.task)
+        self._tasks.remove(self.task)
 
-    def _finish_file(self, file: OutputFile) -> FileFacts:
+    def _finish_file(self, file: OutputFile) -> FileInfo:
         facts = file.finish()
-        self._tools.folders.deliver_outputs(self._attempt)
+        self._context.folders.deliver_outputs(self._attempt)
         return facts
 
     def _failed(self, error: Exception) -> Failed:

@@ -108,7 +108,7 @@ def test_an_adapters_defaults_lie_between_the_configs_and_the_request():
 def test_a_default_adapter_brings_its_defaults_until_a_request_names_others():
     admission = admitting({"fast": FAST}, defaults={"num_inference_steps": 9, "lora": {"name": "fast"}})
     assert (sampling(admission), sampling(admission, lora=[])) == ((2, 1, 3), (9, 5, 3))
-    assert admission.defaults["num_inference_steps"] == admission.usual_job.num_inference_steps == 2
+    assert admission.defaults["num_inference_steps"] == admission.default_job.num_inference_steps == 2
 
 
 def test_a_remix_finds_the_same_files_on_the_hub():

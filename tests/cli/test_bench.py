@@ -9,7 +9,7 @@ import uvloop
 from aiohttp import test_utils, web
 from PIL import Image
 
-from stagepipe.cli.load_generator import Load
+from stagepipe.cli.load_generator import LoadGenerator
 from stagepipe.errors import StagepipeError
 from stagepipe.planner.summary import summarise
 from stagepipe.planner.workload import JobShape, Workload
@@ -119,7 +119,7 @@ def send_to_stub(answer, key, jobs):
         app = web.Application()
         app.add_routes([web.get("/ready", ready), web.post("/v1/videos/sync", answer)])
         async with test_utils.TestServer(app) as server:
-            load = Load(str(server.make_url("/v1")), key, None, lambda: None)
+            load = LoadGenerator(str(server.make_url("/v1")), key, None, lambda: None)
             await load.send(Workload(jobs=jobs, clients=1))
         return summarise(load.outcomes)
 

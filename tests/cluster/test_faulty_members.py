@@ -14,10 +14,10 @@ import zmq
 from stagepipe.protocol import file_transfer, from_worker, to_worker
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.from_worker import PROTOCOL_VERSION, Join
-from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.manifest import Manifest, Parcel, TensorEntry
-from stagepipe.transport.connection import Line
-from stagepipe.worker.stage_runner import build_links, describe
+from stagepipe.protocol.jobs import FileInfo
+from stagepipe.protocol.manifest import Manifest, PayloadRef, TensorEntry
+from stagepipe.transport.connection import Connection
+from stagepipe.worker.stage_runner import build_stages, describe
 from tests.support.outside import KEY, WITH_KEY
 from tests.support.server import Server, free_port, wait_for
 
@@ -60,7 +60,7 @@ def server(tmp_path_factory):
 class Member(contextlib.closing):
     def __init__(self, server, stage="denoiser", **changes):
         self.id = f"{stage}-{secrets.token_hex(4)}"
-        self.line = Line(server.context, server.address, bytes.fromhex(KEY), 2**24, self.id)
+        self.line = Connection(server.context, server.address, bytes.fromhex(KEY), 2**24, self.id)
         super().__init__(self.line)
         self.send(
             Join(**{"protocol": PROTOCOL_VERSION, "stage": stage, "host": "h", "pid": 1, "device": "cpu"} | changes)
@@ -88,20 +88,20 @@ class Member(contextlib.closing):
 
     def become_ready(self):
         pool = self.hear(to_worker.Setup).pool
-        self.send(from_worker.Described(describe(build_links(pool))))
+        self.send(from_worker.Described(describe(build_stages(pool))))
         self.hear(to_worker.Load)
         self.send(from_worker.Phase("warming up"))
         self.send(from_worker.Loaded((), {}))
         self.send(from_worker.Ping())
         self.hear(to_worker.Pong)
 
-    def parcel(self, slot):
+    def ref(self, slot):
         manifest = Manifest({"latent": TensorEntry("uint8", (64,), 0, 64)}, 64)
-        return Parcel(producer=self.id, connector="shm", slot=slot, handle=bytes(8), manifest=manifest)
+        return PayloadRef(producer=self.id, connector="shm", slot=slot, handle=bytes(8), manifest=manifest)
 
     def ask(self, request):
         self.send(request)
-        return self.hear(file_transfer.Answer)
+        return self.hear(file_transfer.FileReply)
 
 
 def mutated(value, chance):
@@ -113,24 +113,24 @@ def mutated(value, chance):
 
 
 def reports_about(assign, member):
-    attempt, parcel = assign.attempt, member.parcel(assign.slots[0] if assign.slots else 1)
+    attempt, ref = assign.attempt, member.ref(assign.slots[0] if assign.slots else 1)
     return [
         from_worker.Progress(attempt=attempt, step=1, steps=4, fraction=0.25, steps_run=1, seconds=0.1, repeats=True),
-        from_worker.Chunk(attempt, msgspec.structs.replace(parcel, last=False)),
+        from_worker.OutputChunk(attempt, msgspec.structs.replace(ref, last=False)),
         from_worker.Consumed(attempt, 1),
         from_worker.Preview(attempt, b"", 1, 1),
         from_worker.Fragment(attempt, 10),
-        from_worker.Finished(attempt=attempt, output=parcel, cached={"x": 1}),
-        from_worker.Finished(attempt=attempt, output=FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=1)),
+        from_worker.Finished(attempt=attempt, output=ref, cached={"x": 1}),
+        from_worker.Finished(attempt=attempt, output=FileInfo(width=2, height=2, num_frames=1, fps=1, nbytes=1)),
         from_worker.Failed(attempt, "input_lost", "x"),
         from_worker.Released(attempt),
         from_worker.Heartbeat((attempt,)),
         from_worker.Checkpointed(assign.job, "decoder"),
         from_worker.TrialResult(member.id, {}),
         from_worker.Phase("loading"),
-        file_transfer.Put(f"work/{attempt}.output", 0, b"junk", True),
-        file_transfer.Put(f"checkpoints/{assign.job}.decoder", 0, b"junk", True),
-        file_transfer.Get(f"checkpoints/{assign.job}.denoiser", 0),
+        file_transfer.PutFile(f"work/{attempt}.output", 0, b"junk", True),
+        file_transfer.PutFile(f"checkpoints/{assign.job}.decoder", 0, b"junk", True),
+        file_transfer.GetFile(f"checkpoints/{assign.job}.denoiser", 0),
     ]
 
 
@@ -174,11 +174,13 @@ def test_a_member_reaches_no_file_but_those_of_its_work(server):
     with Member(server) as member:
         member.hear(to_worker.Setup)
         for name in names:
-            assert member.ask(file_transfer.Get(name, 0)).errno == errno.EPERM
-            assert member.ask(file_transfer.Put(name, 0, b"x", True)).errno == errno.EPERM
-        assert member.ask(file_transfer.Put("checkpoints/video_1._image", 0, b"x", True)).errno == errno.EPERM
-        assert member.ask(file_transfer.Put("checkpoints/video_1.denoiser", 2**40, b"x", True)).errno == errno.EINVAL
-        assert member.ask(file_transfer.Put("checkpoints/video_1.denoiser", 0, b"x", False)).errno == 0
+            assert member.ask(file_transfer.GetFile(name, 0)).errno == errno.EPERM
+            assert member.ask(file_transfer.PutFile(name, 0, b"x", True)).errno == errno.EPERM
+        assert member.ask(file_transfer.PutFile("checkpoints/video_1._image", 0, b"x", True)).errno == errno.EPERM
+        assert (
+            member.ask(file_transfer.PutFile("checkpoints/video_1.denoiser", 2**40, b"x", True)).errno == errno.EINVAL
+        )
+        assert member.ask(file_transfer.PutFile("checkpoints/video_1.denoiser", 0, b"x", False)).errno == 0
     server.assert_at_rest()
 
 
@@ -189,7 +191,7 @@ def test_the_late_result_of_a_worker_that_was_given_up_is_dropped(server):
         job, assign = server.submit(), member.hear(to_worker.Assign)
         assert member.hear(to_worker.Dismissed).then == "rejoin"
         dropped = server.status()["dropped_control_messages"]
-        assert member.ask(file_transfer.Put(f"work/{assign.attempt}.output", 0, b"late", True)).errno == errno.EPERM
+        assert member.ask(file_transfer.PutFile(f"work/{assign.attempt}.output", 0, b"late", True)).errno == errno.EPERM
         member.send(reports_about(assign, member)[6])
         wait_for(lambda: server.status()["dropped_control_messages"] > dropped)
     assert server.content(job) == expected

@@ -16,7 +16,7 @@ from stagepipe.engine.fitting import fitted
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.planner.sources import load_profile
 from stagepipe.protocol.request import GenerationRequest
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 from tests.cli.test_cli import invoke
 from tests.support.checkpoints import tiny
 from tests.support.real_shapes import MODELS, write_configs
@@ -108,7 +108,7 @@ def test_a_request_that_cannot_fit_is_told_the_largest_that_would(fit, counts):
 
 def test_measures_reach_the_stages_and_keep_checkpoints_valid(fit, counts):
     plain, tight = (fit(gigabytes).fitted_plan() for gigabytes in (80, 9.5))
-    assert [build_links(pool.settings)[0].stage.context.options.offload for pool in tight.pools[:2]] == [True, True]
+    assert [build_stages(pool.settings)[0].stage.context.options.offload for pool in tight.pools[:2]] == [True, True]
     assert [plan.pools[1].settings.output_connectors for plan in (plain, tight)] == [("cuda_ipc", "shm"), ("shm",)]
     assert ServedModel(plain, facts_of(counts)).fingerprint == ServedModel(tight, facts_of(counts)).fingerprint
 

@@ -3,7 +3,7 @@
 import pytest
 
 from stagepipe import ConfigError
-from stagepipe.engine.replicas.autoscaling import Autoscaling
+from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
 from tests.config.test_devices import machine, placement  # noqa: F401
 from tests.engine import test_scaling
 
@@ -57,7 +57,7 @@ class TestOnFiveCards:
 
     async def test_the_autoscaler_adds_only_replicas_that_have_all_their_cards(self, launch):
         engine = await launch(**dict(self.SETTINGS), **{"stages.denoiser.autoscale": {"max": 5}})
-        autoscaling = Autoscaling(engine.plan, engine.orchestrator, engine.scaling)
+        autoscaling = AutoscalingLoop(engine.plan, engine.orchestrator, engine.scaling)
         denoiser = engine.orchestrator.scheduler.pools[1]
         denoiser.jobs_ahead, denoiser.backlog_s = 100, 1000.0
         for _ in range(10):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stagepipe.engine.replicas.memory_broker import Neighbours
+from stagepipe.engine.replicas.memory_broker import MemoryBroker
 from stagepipe.protocol.to_worker import NeighboursReleased, ReleaseMemory
 from tests.support.pretend_gpu import pretend_environment
 from tests.support.server import Server, wait_for
@@ -58,7 +58,7 @@ def test_only_possible_neighbours_are_asked_and_none_is_awaited_past_its_exit():
         replica("deaf", "cuda:1", phase="loading"),
     ]
     sent = []
-    neighbours = Neighbours({one.id: one for one in (full, *others)}, lambda *pair: sent.append(pair))
+    neighbours = MemoryBroker({one.id: one for one in (full, *others)}, lambda *pair: sent.append(pair))
     neighbours.on_out_of_memory(full)
     neighbours.on_released("ranks", "full")
     assert dict(sent) == dict.fromkeys(["ranks", "outside"], ReleaseMemory("full"))

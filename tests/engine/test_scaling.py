@@ -8,7 +8,7 @@ from stagepipe.config import devices
 from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.replicas import manager
-from stagepipe.engine.replicas.autoscaling import Autoscaling
+from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
 from stagepipe.engine.replicas.launcher import LogSettings
 from tests.cli.test_cli import invoke
 from tests.support.server import Server, is_gone, wait_for
@@ -117,21 +117,21 @@ class TestPlacementOnGpus:
             await engine.open()
             engine.orchestrator.has_started = True
             engine.orchestrator.fleet.reconcile()
-            engine.at_start = len(engine.orchestrator.fleet.seats_of("denoiser"))
+            engine.at_start = len(engine.orchestrator.fleet.slots_of("denoiser"))
             engine.scaling.settle()
             return engine
 
         engines = []
-        monkeypatch.setattr(devices, "visible_cards", lambda: [devices.Card(str(n), f"GPU-{n}") for n in range(5)])
+        monkeypatch.setattr(devices, "visible_cards", lambda: [devices.Gpu(str(n), f"GPU-{n}") for n in range(5)])
         monkeypatch.setattr(devices, "why_no_gpu", lambda cards: None)
         monkeypatch.setattr("stagepipe.engine.orchestrator.LocalProcess", process)
-        monkeypatch.setattr(manager.Fleet, "close", lambda self: self.replicas.clear())
+        monkeypatch.setattr(manager.ReplicaManager, "close", lambda self: self.replicas.clear())
         yield launch
         await engines.pop().close()
 
     @staticmethod
     def cards(engine):
-        return sorted(seat.replica.device for seat in engine.orchestrator.fleet.seats_of("denoiser"))
+        return sorted(slot.replica.device for slot in engine.orchestrator.fleet.slots_of("denoiser"))
 
     async def test_new_replicas_take_free_cards_until_the_config_says_otherwise(self, launch):
         engine = await launch()
@@ -146,7 +146,7 @@ class TestPlacementOnGpus:
         rules = {f"stages.{pool}.autoscale": {"max": 5} for pool in ("encoder", "denoiser")}
         engine = await launch(**rules)
         await engine.scaling.scale("encoder", 3)
-        autoscaling = Autoscaling(engine.plan, engine.orchestrator, engine.scaling)
+        autoscaling = AutoscalingLoop(engine.plan, engine.orchestrator, engine.scaling)
         denoiser = engine.orchestrator.scheduler.pools[1]
         denoiser.jobs_ahead, denoiser.backlog_s = 100, 1000.0
         for _ in range(10):

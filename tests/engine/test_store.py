@@ -8,7 +8,7 @@ from stagepipe import StartupError
 from stagepipe.config.keys import Retention
 from stagepipe.engine.storage.database import Database
 from stagepipe.engine.storage.job_store import JobStore
-from stagepipe.protocol.jobs import FileFacts, JobRecord, JobState
+from stagepipe.protocol.jobs import FileInfo, JobRecord, JobState
 from stagepipe.protocol.request import ResolvedRequest
 
 FIRST = "CREATE TABLE t (a)"
@@ -46,7 +46,7 @@ async def test_a_crash_between_deleting_a_row_and_its_file_leaves_no_file(tmp_pa
     await store.insert(record)
     (tmp_path / "output").write_bytes(b"clip")
     record.state, record.ended_at = JobState.COMPLETED, 1
-    record.files = (FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=4),)
+    record.files = (FileInfo(width=2, height=2, num_frames=1, fps=1, nbytes=4),)
     await store.finish(record, {"video_1.mp4": tmp_path / "output"})
     assert await store.get("video_1") == record
     monkeypatch.setattr(store, "empty_trash", lambda: asyncio.sleep(0))

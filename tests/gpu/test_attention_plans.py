@@ -7,8 +7,8 @@ import transformers
 from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
-from stagepipe.worker.inline import links_of
-from stagepipe.worker.stage_runner import Chain
+from stagepipe.worker.inline import stages_of
+from stagepipe.worker.stage_runner import StageRunner
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import tiny_images
 from tests.support.stock import START, Ours
@@ -33,7 +33,7 @@ def test_an_encoder_that_skips_padding_builds_no_plan(gpu, tmp_path_factory, pre
     ours = Ours(model, preset, numerics="fast", device=gpu)
     with Attention() as attention:
         for prompt in ("a fox", "a red fox in the snow"):
-            next(ours.chain.run(ours.jobs(prompt=prompt), START))
+            next(ours.runner.run(ours.jobs(prompt=prompt), START))
     if preset == "wan_t2v" and not ours.stages["encoder"]._model._supports_sdpa:
         pytest.skip("in this release of Transformers, UMT5 does not use torch's attention")
     assert len(attention.without) >= 2 and not attention.with_cudnn
@@ -48,10 +48,10 @@ def test_the_rewriter_builds_no_plan_for_each_token(gpu, wan21, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     settings = {"options": {"model": str(tmp_path)}, "devices": gpu, "threads": 1}
     plan = load_plan("wan_t2v_enhanced", "demo", {f"stages.rewriter.{key}": settings[key] for key in settings})
-    (chain := Chain(links_of(plan, plan.pools[0]))).load()
+    (runner := StageRunner(stages_of(plan, plan.pools[0]))).load()
     shape = {"width": 32, "height": 32, "num_frames": 1, "fps": 1, "num_inference_steps": 1}
     request = ResolvedRequest(prompt="a fox", seed=0, enhance_prompt=True, max_tokens=4, modality="text", **shape)
     with Attention() as attention:
-        *_, last = chain.run([Job("job", request)], START)
+        *_, last = runner.run([Job("job", request)], START)
     assert last.output["tokens.written"] == 4
     assert len(attention.without) >= 4 and not attention.with_cudnn

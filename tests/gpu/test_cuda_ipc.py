@@ -10,7 +10,7 @@ import torch
 
 from stagepipe import PayloadError
 from stagepipe.payload import packing
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.transport.connectors import connector_set
 from stagepipe.transport.connectors.cuda_driver import CudaDriver
 from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
@@ -52,7 +52,7 @@ class SenderProcess:
         packing.copy_pieces(pieces, buffer := torch.zeros(manifest.nbytes, dtype=torch.uint8))
         self.process.stdin.write(msgspec.json.encode([slot, manifest, buffer.numpy().tobytes()]) + b"\n")
         self.process.stdin.flush()
-        reply = msgspec.json.decode(self.process.stdout.readline(), type=Parcel | str)
+        reply = msgspec.json.decode(self.process.stdout.readline(), type=PayloadRef | str)
         if isinstance(reply, str):
             raise PayloadError(reply)
         return reply
@@ -104,46 +104,46 @@ def test_tensors_of_every_width_arrive_on_the_card_unchanged(pair):
 def test_full_slots_do_not_overlap(pair):
     producer, consumer = pair
     slots = (1, 2, 3, 12)
-    parcels = [producer.send(slot, {"latent": torch.full([SLOT_BYTES], slot, dtype=torch.uint8)}) for slot in slots]
-    assert [consumer.receive(parcel)["latent"].unique().tolist() for parcel in parcels] == [[slot] for slot in slots]
+    refs = [producer.send(slot, {"latent": torch.full([SLOT_BYTES], slot, dtype=torch.uint8)}) for slot in slots]
+    assert [consumer.receive(ref)["latent"].unique().tolist() for ref in refs] == [[slot] for slot in slots]
 
 
 def test_a_trial_passes_only_if_the_bytes_arrive(pair):
     producer, consumer = pair
-    parcel = producer.send_trial()
-    consumer.check_trial(parcel)
+    ref = producer.send_trial()
+    consumer.check_trial(ref)
     with pytest.raises(PayloadError, match="arrived changed"):
-        consumer.check_trial(producer.send(1, {"trial": torch.zeros(parcel.manifest.nbytes, dtype=torch.uint8)}))
+        consumer.check_trial(producer.send(1, {"trial": torch.zeros(ref.manifest.nbytes, dtype=torch.uint8)}))
 
 
 def test_what_does_not_fit_in_a_slot_is_refused_at_both_ends(pair):
     producer, consumer = pair
     with pytest.raises(PayloadError, match=f"only {SLOT_BYTES} are available"):
         producer.send(1, {"latent": torch.zeros(SLOT_BYTES + 1, dtype=torch.uint8)})
-    parcel = producer.send(1, {"latent": torch.ones(4)})
-    huge = msgspec.structs.replace(parcel, manifest=msgspec.structs.replace(parcel.manifest, nbytes=2**50))
+    ref = producer.send(1, {"latent": torch.ones(4)})
+    huge = msgspec.structs.replace(ref, manifest=msgspec.structs.replace(ref.manifest, nbytes=2**50))
     with pytest.raises(PayloadError, match="outside"):
         consumer.receive(huge)
 
 
 @pytest.mark.gpu
 def test_a_read_ends_while_the_step_is_still_running(sender):
-    consumer, parcel = connector_of("consumer", 0), sender.send(1, {"latent": torch.ones(4)})
-    consumer.receive(parcel)  # Opening a block and allocating may wait for the whole card, but happen once.
+    consumer, ref = connector_of("consumer", 0), sender.send(1, {"latent": torch.ones(4)})
+    consumer.receive(ref)  # Opening a block and allocating may wait for the whole card, but happen once.
     torch.cuda.synchronize(0)
     with torch.cuda.device(0):
         torch.cuda._sleep(5 * 10**9)  # These are cycles, and make some seconds.
-    received = consumer.receive(parcel)
+    received = consumer.receive(ref)
     assert not torch.cuda.default_stream(0).query()
     assert received["latent"].tolist() == [1] * 4
     consumer.close()
 
 
 def test_a_consumer_neither_uses_nor_waits_for_the_stream_that_computes(pretend, library):
-    parcel, consumer = connector_of("producer", 0).send(1, {"latent": torch.ones(4)}), connector_of("consumer", 1)
+    ref, consumer = connector_of("producer", 0).send(1, {"latent": torch.ones(4)}), connector_of("consumer", 1)
     library.streams_used.clear()
     pretend.streams_waited_for.clear()
-    consumer.receive(parcel)
+    consumer.receive(ref)
     consumer.forget("producer")
     (stream,) = pretend.streams_waited_for
     assert stream not in pretend.default_streams and library.streams_used == {stream.cuda_stream}
@@ -151,17 +151,17 @@ def test_a_consumer_neither_uses_nor_waits_for_the_stream_that_computes(pretend,
 
 def test_a_worker_that_joins_again_frees_no_open_block_and_serves_no_stale_reader(library):
     def membership(owner):
-        return connector_set.Connectors(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused")
+        return connector_set.ConnectorSet(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused")
 
-    consumer, parcels = connector_of("consumer", 1), []
+    consumer, refs = connector_of("consumer", 1), []
     for number in range(3):
         producer = membership(f"producer-{number}")
-        parcels.append(producer["cuda_ipc"].send(1, {"latent": torch.full([4], number)}))
-        assert consumer.receive(parcels[-1])["latent"].tolist() == [number] * 4
+        refs.append(producer["cuda_ipc"].send(1, {"latent": torch.full([4], number)}))
+        assert consumer.receive(refs[-1])["latent"].tolist() == [number] * 4
         producer.close()
     assert len(library.blocks) == 1
     with pytest.raises(OSError, match="producer-0 has left"):
-        consumer.receive(parcels[0])
+        consumer.receive(refs[0])
 
 
 def test_a_block_that_cannot_be_exported_is_freed(library):

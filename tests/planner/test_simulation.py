@@ -7,7 +7,7 @@ from stagepipe.planner.advice import predict
 from stagepipe.planner.placements import PlacedPool, monolith, one_pool_each, splits
 from stagepipe.planner.simulation import Simulation
 from stagepipe.planner.sizing import mean_seconds, replicas_for
-from stagepipe.planner.summary import Spread
+from stagepipe.planner.summary import Percentiles
 from stagepipe.planner.workload import JobShape, Workload
 from tests.planner.profiles import profile_with
 
@@ -24,8 +24,8 @@ def test_a_seed_fixes_the_arrivals_and_the_mix_does_not_depend_on_the_loop():
 
 
 def test_percentiles_are_by_nearest_rank():
-    assert Spread.of(range(100, 0, -1)) == Spread(100, 50.5, 50, 95, 99, 100)
-    assert Spread.of([7]) == Spread(1, 7, 7, 7, 7, 7)
+    assert Percentiles.of(range(100, 0, -1)) == Percentiles(100, 50.5, 50, 95, 99, 100)
+    assert Percentiles.of([7]) == Percentiles(1, 7, 7, 7, 7, 7)
 
 
 def test_one_worker_waits_as_queueing_theory_says():

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from stagepipe.protocol import from_worker as reports
-from stagepipe.protocol.to_worker import Assign, Feed
+from stagepipe.protocol.to_worker import Assign, InputChunk
 from stagepipe.scheduler import commands, events
 from tests.scheduler.scenario import ENTRY_BYTES, Order, undisturbed_outputs
 
@@ -37,26 +37,26 @@ class Audit:
 
     # What workers do
 
-    def write(self, assign, parcel, digest):
-        readers = self._users[parcel.producer, parcel.slot, "read"]
-        require(not readers, "two owners: {} was written while attempts {} may read it", parcel, readers)
-        self._arenas[parcel.producer][parcel.slot] = (assign.job, parcel.index, digest)
+    def write(self, assign, ref, digest):
+        readers = self._users[ref.producer, ref.slot, "read"]
+        require(not readers, "two owners: {} was written while attempts {} may read it", ref, readers)
+        self._arenas[ref.producer][ref.slot] = (assign.job, ref.index, digest)
 
-    def read(self, assign, parcel, keep):
-        require(parcel.producer in self._arenas, "{} was read after its arena was dropped", parcel)
-        job, index, digest = self._arenas[parcel.producer][parcel.slot]
-        require((job, index) == (assign.job, parcel.index), "{} found chunk {} of {}", assign, index, job)
+    def read(self, assign, ref, keep):
+        require(ref.producer in self._arenas, "{} was read after its arena was dropped", ref)
+        job, index, digest = self._arenas[ref.producer][ref.slot]
+        require((job, index) == (assign.job, ref.index), "{} found chunk {} of {}", assign, index, job)
         if not keep:
-            self._users[parcel.producer, parcel.slot, "read"].discard(assign.attempt)
+            self._users[ref.producer, ref.slot, "read"].discard(assign.attempt)
         return digest
 
-    def let_go(self, attempt):
+    def release(self, attempt):
         for use in self._touching.pop(attempt, ()):
             self._users[use].discard(attempt)
 
     def died(self, worker):
         for attempt in self.world.assigned[worker]:
-            self.let_go(attempt)
+            self.release(attempt)
 
     def saved(self, worker, job, pool):
         if job in self.world.ends:
@@ -98,11 +98,11 @@ class Audit:
                 require(worker in self._credits and worker not in self._killed, "{} to a lost worker", command)
                 if isinstance(message, Assign):
                     self._check_assign(self.world.workers[worker], message)
-                elif isinstance(message, Feed):
-                    self._use(message.attempt, (message.parcel.producer, message.parcel.slot, "read"))
-            case commands.JobBegan(job, pool) | commands.JobLeft(job, pool):
+                elif isinstance(message, InputChunk):
+                    self._use(message.attempt, (message.ref.producer, message.ref.slot, "read"))
+            case commands.JobStarted(job, pool) | commands.JobLeftWorker(job, pool):
                 was_running = (job, pool) in self._running
-                require(was_running == isinstance(command, commands.JobLeft), "{} out of turn", command)
+                require(was_running == isinstance(command, commands.JobLeftWorker), "{} out of turn", command)
                 self._running ^= {(job, pool)}
             case commands.JobProgressed() | commands.JobRetried():
                 require(command.job not in self.world.ends, "{} after the job's end", command)
@@ -137,8 +137,8 @@ class Audit:
             self._touching[assign.attempt] = []
         for slot in assign.slots:
             self._use(assign.attempt, (worker.id, slot, "write"))
-        for parcel in assign.inputs:
-            self._use(assign.attempt, (parcel.producer, parcel.slot, "read"))
+        for ref in assign.inputs:
+            self._use(assign.attempt, (ref.producer, ref.slot, "read"))
 
     def _use(self, attempt, use):
         if attempt in self._touching:

@@ -6,13 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 from stagepipe.protocol import from_worker as reports
-from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.manifest import Manifest, Parcel
-from stagepipe.protocol.to_worker import Assign, Feed, Room, Stop
+from stagepipe.protocol.jobs import FileInfo
+from stagepipe.protocol.manifest import Manifest, PayloadRef
+from stagepipe.protocol.to_worker import Assign, ChunkAck, InputChunk, Stop
 from tests.scheduler.scenario import HEARTBEAT_S, Stage, first_digest, mix, undisturbed_outputs
 
 MANIFEST = Manifest({}, nbytes=1000)
-_FILE = FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=1)
+_FILE = FileInfo(width=2, height=2, num_frames=1, fps=1, nbytes=1)
 
 
 class Position(NamedTuple):
@@ -32,15 +32,15 @@ class Task:
     stage: Stage
     inputs: deque = field(default_factory=deque)
     """Reads that are done or still to do. Each gives a Position, or None if the input is lost."""
-    parcels_heard_of: int = 1
+    chunks_announced: int = 1
     consumed: int = 0
     stop: str | None = None
-    hand_over: bool = False
-    view: Parcel | None = None
+    preempt: bool = False
+    view: PayloadRef | None = None
     """A whole shm input is not copied, so it is read until the task ends."""
     chunks_made: int = 0
     has_checkpoint: bool = False
-    output: Parcel | FileFacts = _FILE
+    output: PayloadRef | FileInfo = _FILE
 
 
 class ModelWorker:
@@ -98,24 +98,24 @@ class ModelWorker:
         self.held[task.assign.attempt] = task
         self._waiting.append(task)
         self._queue_read(task, partial(self._first, task))
-        for parcel in task.assign.inputs[1:]:
-            self._prefetch(task, parcel)
+        for ref in task.assign.inputs[1:]:
+            self._prefetch(task, ref)
         if not self._beating:
             self._beat()
 
     def _update(self, task, message):
         match message:
-            case Feed():
+            case InputChunk():
                 if not task.stop:
-                    self._prefetch(task, message.parcel)
-            case Room():
+                    self._prefetch(task, message.ref)
+            case ChunkAck():
                 task.consumed = max(task.consumed, message.consumed)
             case Stop() if task in self._waiting:
                 self._waiting.remove(task)
                 del self.held[message.attempt]
                 self._after(self.world.lag(0.05), self._give_back, task)
-            case Stop(mode="hand_over"):
-                task.hand_over = True
+            case Stop(mode="preempt"):
+                task.preempt = True
             case Stop() if message.mode != "recall":
                 task.stop = message.mode
 
@@ -131,10 +131,10 @@ class ModelWorker:
 
     # Inputs. The real prefetch thread reads at some time between the two extremes modelled here.
 
-    def _prefetch(self, task, parcel):
-        if parcel.index >= task.parcels_heard_of:
-            self._queue_read(task, partial(self._read, task, parcel, task.parcels_heard_of))
-            task.parcels_heard_of += 1
+    def _prefetch(self, task, ref):
+        if ref.index >= task.chunks_announced:
+            self._queue_read(task, partial(self._read, task, ref, task.chunks_announced))
+            task.chunks_announced += 1
 
     def _queue_read(self, task, read):
         task.inputs.append(partial(lambda result: result, read()) if self._prefetches_early else read)
@@ -142,7 +142,7 @@ class ModelWorker:
     def _finish_reads(self, task):
         while task.inputs:
             task.inputs.popleft()()
-        self.audit.let_go(task.assign.attempt)
+        self.audit.release(task.assign.attempt)
 
     def _first(self, task):
         assign = task.assign
@@ -155,13 +155,13 @@ class ModelWorker:
             return Position(undisturbed_outputs(self.world.stages, self.world.orders[assign.job])[0][0])
         return None if self.pool else Position(first_digest(assign.job))
 
-    def _read(self, task, parcel, expected):
-        if parcel.index != expected or not (parcel.outlives_producer or self.world.workers[parcel.producer].alive):
+    def _read(self, task, ref, expected):
+        if ref.index != expected or not (ref.outlives_producer or self.world.workers[ref.producer].alive):
             return None
-        if parcel.outlives_producer and parcel.last and not parcel.index:
-            task.view = parcel
-        digest = self.audit.read(task.assign, parcel, keep=task.view is parcel)
-        return Position(digest, 0, parcel.index, parcel.last)
+        if ref.outlives_producer and ref.last and not ref.index:
+            task.view = ref
+        digest = self.audit.read(task.assign, ref, keep=task.view is ref)
+        return Position(digest, 0, ref.index, ref.last)
 
     # The compute thread. It yields how long it is busy, or None to wait for a message.
 
@@ -221,7 +221,7 @@ class ModelWorker:
                     yield from self._emit(task, digest, last)
                 if not is_streaming:
                     self._save_if_due(task, digest, step + 1)
-                if task.hand_over and stage.checkpoints and not (is_streaming or task.chunks_made or last):
+                if task.preempt and stage.checkpoints and not (is_streaming or task.chunks_made or last):
                     self._flush()
                     raise EndedError(None)
                 if task.stop and not last:
@@ -270,7 +270,7 @@ class ModelWorker:
             return
         if index >= len(assign.slots):
             yield from self._wait(task, lambda: index - task.consumed < len(assign.slots))
-        parcel = task.output = Parcel(
+        ref = task.output = PayloadRef(
             producer=self.id,
             connector=self.stage.connector,
             slot=assign.slots[index % len(assign.slots)],
@@ -279,9 +279,9 @@ class ModelWorker:
             index=index,
             last=last,
         )
-        self.audit.write(assign, parcel, digest)
+        self.audit.write(assign, ref, digest)
         if not last:
-            self._send(reports.Chunk(assign.attempt, parcel))
+            self._send(reports.OutputChunk(assign.attempt, ref))
 
     def _conclude(self, task, outcome):
         attempt = task.assign.attempt
@@ -298,7 +298,7 @@ class ModelWorker:
         stage, job = self.stage, task.assign.job
         if not stage.checkpoints or task.stop == "abort":
             return
-        is_due = task.stop == "pause" or task.hand_over or self.world.rng.random() < stage.checkpoints
+        is_due = task.stop == "pause" or task.preempt or self.world.rng.random() < stage.checkpoints
         can_hand_on = stage.streams_from is None and not self.is_last
         if not task.chunks_made:
             if is_due:

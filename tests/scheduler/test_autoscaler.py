@@ -13,7 +13,7 @@ from stagepipe.planner.sizing import replicas_for
 from stagepipe.planner.sources import parse_profile
 from stagepipe.planner.workload import JobShape, Workload
 from stagepipe.protocol.policies import Autoscale
-from stagepipe.scheduler.policy.autoscaler import Autoscaler, Capacity
+from stagepipe.scheduler.policy.autoscaler import Autoscaler, PoolCapacity
 
 LOAD_S = 45
 STAGES = {"encoder": {"once_s": 1.5}, "denoiser": {"step_s": 4.0}, "decoder": {"once_s": 3.5}}
@@ -48,7 +48,7 @@ class Cluster:
         leaving = sum(w.state == "ready" and w not in w.pool.workers for w in self.scheduler.workers.values())
         free = self.cards - sum(counts.values()) - leaving
         assert free >= 0
-        capacities = {name: Capacity(count, LOAD_S, True, count) for name, count in counts.items()}
+        capacities = {name: PoolCapacity(count, LOAD_S, True, count) for name, count in counts.items()}
         for decision in self.autoscaler.decide(self.clock.now, capacities, free, leaving):
             name, pool = decision.pool, self.scheduler.pools[list(STAGES).index(decision.pool)]
             self.history[name].append((self.clock.now, decision.replicas - counts[name]))

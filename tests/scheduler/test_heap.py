@@ -8,10 +8,10 @@ def test_it_agrees_with_a_dict_in_which_ties_go_to_the_oldest():
     for _ in range(5000):
         item = rng.randrange(20)
         if rng.random() < 0.5:
-            if (rank := rng.randrange(5)) != ranks.get(item):
+            if (priority_key := rng.randrange(5)) != ranks.get(item):
                 ranks.pop(item, None)
-            ranks[item] = rank
-            heap.put(item, rank)
+            ranks[item] = priority_key
+            heap.put(item, priority_key)
         else:
             ranks.pop(item, None)
             heap.discard(item)
@@ -23,7 +23,7 @@ def test_it_agrees_with_a_dict_in_which_ties_go_to_the_oldest():
 def test_moving_an_entry_for_ever_takes_bounded_memory():
     heap = KeyedHeap()
     heap.put("first", 0.0)
-    for rank in range(1, 10_000):
-        heap.put("moved", float(rank))
+    for priority_key in range(1, 10_000):
+        heap.put("moved", float(priority_key))
     assert len(heap._heap) < 30
     assert heap.first() == ("first", 0.0)

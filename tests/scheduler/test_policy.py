@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from stagepipe.protocol.from_worker import Checkpointed, Failed, Finished, Progress
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.to_worker import Assign, Stop
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.scheduler import Scheduler
@@ -49,7 +49,7 @@ def all_complete(world):
 
 def bytes_in_flight(world):
     outputs = [output for worker in world.scheduler.workers.values() for output in worker.outputs]
-    return sum(parcel.manifest.nbytes for output in outputs for parcel in output.parcels)
+    return sum(ref.manifest.nbytes for output in outputs for ref in output.refs)
 
 
 # Credits
@@ -321,8 +321,8 @@ def test_final_latents_that_were_saved_during_a_failed_fetch_are_used():
     for pool in ("denoiser", "decoder"):
         assigned(events.WorkerReady(f"{pool}-0", pool, streams=False))
     denoising = assigned(submit_event(Order("job")))
-    parcel = Parcel(producer="denoiser-0", connector="tcp", slot=1, handle=b"", manifest=MANIFEST)
-    decoding = assigned(events.Report("denoiser-0", Finished(attempt=denoising.attempt, output=parcel)))
+    ref = PayloadRef(producer="denoiser-0", connector="tcp", slot=1, handle=b"", manifest=MANIFEST)
+    decoding = assigned(events.Report("denoiser-0", Finished(attempt=denoising.attempt, output=ref)))
     assigned(events.Report("denoiser-0", Checkpointed("job", "decoder")))
     assigned(events.WorkerExited("denoiser-0", "left"))
     again = assigned(events.Report("decoder-0", Failed(decoding.attempt, "input_lost", "it hung up")))

@@ -21,7 +21,7 @@ def sweep(scheduler_class=Scheduler):
 def test_seeds_pass_and_meet_every_kind_of_fault():
     faults = {"death", "freeze", "kill", "report from a fenced worker", "front restart", "suspend", "poison crash"}
     faults |= {"poison hang", "lost", "late", "repeated", "corrupt checkpoint", "resumed from a checkpoint"}
-    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "hand_over")} | {
+    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "preempt")} | {
         "drained",
         "preempted",
         "cache hit",
@@ -67,7 +67,7 @@ def test_slots_freed_before_their_fenced_reader_exits_are_found():
             super()._fence(worker, reason)
             for task in worker.tasks.values():
                 if task.input:
-                    self._ledger._let_go(task.input, task)
+                    self._resources._release_hold(task.input, task)
                     task.input = None
 
     with pytest.raises(ViolationError, match=r"two owners|while it is in use"):

@@ -120,7 +120,7 @@ class World:
         match command:
             case commands.JobProgressed():
                 pass
-            case commands.JobLeft():
+            case commands.JobLeftWorker():
                 self.counts["preempted"] += command.was_preempted
             case commands.Send(name, message):
                 worker = self.workers[name]

@@ -14,7 +14,7 @@ from stagepipe.errors import StartupError
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages.base import Job
 from stagepipe.stages.loading import components
-from stagepipe.worker.stage_runner import build_links, describe
+from stagepipe.worker.stage_runner import build_stages, describe
 from tests.stages import test_hub
 from tests.stages.test_hub import hub  # noqa: F401
 from tests.support import omni_checkpoints
@@ -43,9 +43,11 @@ def options(**values):
     return {f"stages.denoiser.options.{key}": value for key, value in values.items()}
 
 
-def denoiser_links(model, preset="wan_t2v", **overrides):
+def denoiser_stages(model, preset="wan_t2v", **overrides):
     plan = load_plan(preset, str(model), overrides)
-    return [link for pool in plan.pools if "denoiser" in pool.settings.uses[0] for link in build_links(pool.settings)]
+    return [
+        bound for pool in plan.pools if "denoiser" in pool.settings.uses[0] for bound in build_stages(pool.settings)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -68,36 +70,36 @@ def test_a_bad_adapter_in_the_config_stops_the_load(wan21, tmp_path, merge):
         (lambda: Draft().pair("layers.0.attention.qkv", "", SQUARE).save(path), "matches no layer"),
     ):
         write()
-        (link,) = denoiser_links(wan21, **listing(path, merge, "ink"))
+        (bound,) = denoiser_stages(wan21, **listing(path, merge, "ink"))
         with pytest.raises(StartupError, match=f"lora.adapters.ink: {re.escape(str(path))} {problem}"):
-            link.stage.load()
+            bound.stage.load()
 
 
 def test_an_image_model_checks_its_adapters_too(tmp_path_factory, tmp_path):
     path = build_lora(tmp_path / "a.safetensors")
-    (link,) = denoiser_links(tiny_images(tmp_path_factory, "z_image"), "z_image", **listing(path))
+    (bound,) = denoiser_stages(tiny_images(tmp_path_factory, "z_image"), "z_image", **listing(path))
     with pytest.raises(StartupError, match=r"lora.adapters.a: .* matches no layer"):
-        link.stage.load()
+        bound.stage.load()
 
 
 def test_an_expert_that_the_model_lacks_is_refused_before_loading(wan21, everything):
     with pytest.raises(StartupError, match=r"lora.adapters.a: this model has no expert 'low_noise'"):
-        denoiser_links(wan21, **listing({"low_noise": everything[0]}, merge=True))
+        denoiser_stages(wan21, **listing({"low_noise": everything[0]}, merge=True))
 
 
 def test_a_family_that_takes_no_adapters_says_so(tmp_path_factory, everything):
     model = omni_checkpoints.tiny(tmp_path_factory, "stable_audio")
     with pytest.raises(StartupError, match=r"lora.adapters.a: this model takes no adapters"):
-        denoiser_links(model, "stable_audio", **listing(everything[0], merge=True))
+        denoiser_stages(model, "stable_audio", **listing(everything[0], merge=True))
 
 
 def test_counting_memory_reads_no_adapter(wan21, tmp_path):
     path = build_lora(tmp_path / "a.safetensors")
     settings = listing(path) | listing(path, True, "b") | listing("acme/styles/c.safetensors", True, "c")
-    (link,) = denoiser_links(wan21, **settings)
-    admission = load_plan("wan_t2v", str(wan21), settings).admission(dict.fromkeys(POOLS, describe([link])))
+    (bound,) = denoiser_stages(wan21, **settings)
+    admission = load_plan("wan_t2v", str(wan21), settings).admission(dict.fromkeys(POOLS, describe([bound])))
     path.unlink()
-    stage = type(link.stage)(dataclasses.replace(link.stage.context, device=torch.device("meta")))
+    stage = type(bound.stage)(dataclasses.replace(bound.stage.context, device=torch.device("meta")))
     stage.load()
     request, _ = admission.resolve(parse_fields(GenerationRequest, CASE | ASKED), None)
     stage.trace(Job("job", request))
@@ -126,7 +128,7 @@ def test_each_expert_merges_its_own_file(tmp_path_factory, tmp_path):
     assert levels_apart(merged.frames(**CASE), expected) <= 2
 
     def identities(preset, **settings):
-        return {each for link in denoiser_links(model, preset, **settings) for each in link.stage.identities()}
+        return {each for bound in denoiser_stages(model, preset, **settings) for each in bound.stage.identities()}
 
     plain, with_both = identities("wan22_t2v"), identities("wan22_t2v", **listing(files, True))
     assert plain == identities("wan22_t2v", **listing(files)) < with_both
@@ -191,10 +193,10 @@ def test_fp8_weights_are_cast_after_a_merge_and_not_under_a_jobs_adapter(wan21, 
 def test_a_hub_file_is_fetched_once_by_download_and_never_by_a_job(wan21, everything, monkeypatch):
     (path, expected, _), fetched = everything, []
     monkeypatch.setattr(hub_client, "hub_file", lambda name: fetched.append(name) or path)
-    (link,) = denoiser_links(wan21, **listing(name := "acme/styles/ink/a.safetensors", True))
-    assert any(name in identity for identity in describe([link]).weights) and fetched == []
-    link.stage.download()
-    link.stage.load()
+    (bound,) = denoiser_stages(wan21, **listing(name := "acme/styles/ink/a.safetensors", True))
+    assert any(name in identity for identity in describe([bound]).weights) and fetched == []
+    bound.stage.download()
+    bound.stage.load()
     assert fetched == [name]
     ours = Ours(wan21, **listing(name))
     fetched.clear()
@@ -210,7 +212,7 @@ def test_only_the_config_of_a_peft_folder_may_be_missing_from_the_hub(wan21, eve
     monkeypatch.setattr(hub_client, "hub_file", hub_file)
     settings = listing("acme/styles/adapter_model.safetensors") | listing("acme/styles/b.safetensors", name="b")
     with pytest.raises(StartupError, match=r"lora.adapters.b: no file acme/styles/b.safetensors"):
-        denoiser_links(wan21, **settings)[0].stage.download()
+        denoiser_stages(wan21, **settings)[0].stage.download()
 
 
 @pytest.mark.slow

@@ -24,8 +24,8 @@ from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.stages.model_files import ModelFiles
-from stagepipe.worker.inline import links_of
-from stagepipe.worker.stage_runner import Chain, describe
+from stagepipe.worker.inline import stages_of
+from stagepipe.worker.stage_runner import StageRunner, describe
 from tests.support.server import Server, free_port, run_cli
 
 REPOSITORY, TOKEN, COMMIT = "acme/wan", "hf_test", "c" * 40
@@ -116,7 +116,7 @@ def check(*arguments):
 
 def served(*overrides):
     plan = load_plan("demo", REPOSITORY, [CHAINED, *overrides])
-    return ServedModel(plan, {pool.name: describe(links_of(plan, pool)) for pool in plan.pools})
+    return ServedModel(plan, {pool.name: describe(stages_of(plan, pool)) for pool in plan.pools})
 
 
 def weights(names):
@@ -247,10 +247,10 @@ def test_a_replaced_component_is_not_downloaded_and_its_file_may_be_on_the_hub(h
     replaced = served(*files).weights
     assert replaced != served().weights and not weights(hub_here.fetched)
     plan = load_plan("demo", REPOSITORY, [CHAINED, *files])
-    chain = Chain(links_of(plan, plan.pools[0]))
-    chain.download()
+    runner = StageRunner(stages_of(plan, plan.pools[0]))
+    runner.download()
     assert weights(hub_here.fetched) == {"text_encoder", "split"}
-    chain.links[1].stage.load()
+    runner.stages[1].stage.load()
     assert "has no file typo.gguf" in check("demo", "--set", f"weights.vae={REPOSITORY}/typo.gguf").output
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert served(*files).weights == replaced

@@ -11,7 +11,7 @@ from stagepipe.errors import RequestError, StartupError
 from stagepipe.payload.flat import flatten
 from stagepipe.payload.packing import lay_out
 from stagepipe.testing import check_stage
-from stagepipe.worker.stage_runner import Position, build_links, describe
+from stagepipe.worker.stage_runner import ResumePoint, build_stages, describe
 from tests.support.checkpoints import edit_json
 from tests.support.image_checkpoints import PRESETS, StockImages, save_lora, tiny_images
 from tests.support.stock import START, Ours, frames_of, levels_apart
@@ -31,19 +31,19 @@ def family(request, tmp_path_factory):
 
 
 def links_of(preset, model, **overrides):
-    return {pool.name: build_links(pool.settings) for pool in load_plan(preset, str(model), overrides).pools}
+    return {pool.name: build_stages(pool.settings) for pool in load_plan(preset, str(model), overrides).pools}
 
 
 def test_a_job_goes_on_from_any_step_and_previews_change_nothing(family):
     expected, saved, previews = family.frames(**family.case), [], []
     jobs, steps = family.jobs(**family.case), []
-    for stepped in family.chain.run(jobs, START):
+    for stepped in family.runner.run(jobs, START):
         steps.append(stepped)
-        if stepped.link == 1 and not stepped.last:
-            saved.append(Position(1, stepped.step, flatten(stepped.state)))
-            previews.append(family.chain.preview(jobs, stepped))
+        if stepped.stage_index == 1 and not stepped.last:
+            saved.append(ResumePoint(1, stepped.step, flatten(stepped.state)))
+            previews.append(family.runner.preview(jobs, stepped))
     assert levels_apart(frames_of(steps), expected) == 0
-    assert [levels_apart(frames_of(family.chain.run(family.jobs(**family.case), at)), expected) for at in saved] == [
+    assert [levels_apart(frames_of(family.runner.run(family.jobs(**family.case), at)), expected) for at in saved] == [
         0,
         0,
     ]
@@ -53,7 +53,7 @@ def test_a_job_goes_on_from_any_step_and_previews_change_nothing(family):
 
 def test_the_longest_prompts_are_cut_with_a_warning_and_fit_their_buffers(family):
     jobs = family.jobs(**family.case | {"prompt": "fox " * 400, "negative_prompt": "owl " * 400})
-    outputs = [stepped.output for stepped in family.chain.run(jobs, START) if stepped.output]
+    outputs = [stepped.output for stepped in family.runner.run(jobs, START) if stepped.output]
     assert jobs[0].warnings == [f"{field} was cut to the model's 512 tokens" for field in ("prompt", "negative_prompt")]
     for stage, output in zip(family.stages.values(), outputs, strict=True):
         allowed = stage.output_size().bytes_of(jobs[0].request)
@@ -78,7 +78,7 @@ def test_a_job_that_ran_out_of_memory_is_decoded_in_tiles_as_stock_would(family)
         vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = True, 32, 4
     jobs = family.jobs(**family.case)
     jobs[2].low_memory = True
-    tiled = frames_of(family.chain.run(jobs, START))
+    tiled = frames_of(family.runner.run(jobs, START))
     assert levels_apart(tiled, stock(**family.case)) == 0 < levels_apart(tiled, whole)
     assert jobs[0].warnings == [
         "the VAE ran out of memory, so the image was decoded in tiles, which changes it slightly"
@@ -101,7 +101,7 @@ def test_every_stage_refuses_a_checkpoint_of_another_family(family):
     for preset in {"flux", "qwen_image", "z_image", "wan_t2v"} - {PRESETS[family.name]}:
         for pool in load_plan(preset, str(family.model)).pools:
             with pytest.raises(StartupError, match=r"stages serve \w+.* checkpoints, but this is a \w+Pipeline"):
-                build_links(pool.settings)
+                build_stages(pool.settings)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_schnell_has_defaults_of_its_own_and_says_that_it_ignores_guidance(tmp_p
     ours = Ours(tiny_images(tmp_path_factory, "flux_schnell"), "flux")
     assert ours.admission.defaults.items() >= {"num_inference_steps": 4, "guidance_scale": 0}.items()
     jobs = ours.jobs(**CASE, guidance_scale=3.5)
-    assert levels_apart(frames_of(ours.chain.run(jobs, START)), ours.frames(**CASE)) == 0
+    assert levels_apart(frames_of(ours.runner.run(jobs, START)), ours.frames(**CASE)) == 0
     assert [warning.split(" because")[0] for warning in jobs[0].warnings] == ["guidance_scale was ignored"]
 
 
@@ -133,7 +133,7 @@ def test_flux_keeps_no_embedding_that_an_adapter_may_have_changed(tmp_path_facto
     for fields in ({}, {"lora": {"name": "a"}}):
         jobs = ours.jobs(**CASE, **fields)
         jobs[0].cache = lambda job, name, make: asked.append((name, job.request.loras)) or make()
-        next(ours.chain.run(jobs, START))
+        next(ours.runner.run(jobs, START))
     assert asked == [("cache.prompt", ())]
 
 
@@ -153,7 +153,7 @@ def test_buffers_and_weights_at_the_real_shapes(tmp_path_factory, tmp_path, name
     (model / "transformer/config.json").write_text(json.dumps({"guidance_embeds": True} if name == "flux_dev" else {}))
     edit_json(model / "vae/config.json", **vae)
     pools = links_of(PRESETS[name], model)
-    encoder, denoiser, _ = (describe(links).slot_bytes for links in pools.values())
+    encoder, denoiser, _ = (describe(bound_stages).slot_bytes for bound_stages in pools.values())
     assert text_bytes <= encoder <= text_bytes + 2048 and denoiser == 16 * 256 * 256 * 4
     stage = pools["denoiser"][0].stage
     assert stage.component.dtype == torch.bfloat16

@@ -107,6 +107,6 @@ def test_adapters_alone_and_together_equal_stock(tmp_path_factory, tmp_path, nam
         expected = stock(**case)
         assert levels_apart(expected, base) > 5, "the adapter must matter"
         jobs = ours.jobs(**case, lora=[{"name": adapter, "scale": scale} for adapter, scale in scales.items()])
-        assert levels_apart(frames_of(ours.chain.run(jobs, START)), expected) == 0, scales
+        assert levels_apart(frames_of(ours.runner.run(jobs, START)), expected) == 0, scales
         assert jobs[0].warnings == []
     assert levels_apart(ours.frames(**case), base) == 0

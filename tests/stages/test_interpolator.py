@@ -7,23 +7,25 @@ from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker.inline import InlinePipeline
-from stagepipe.worker.stage_runner import Chain, Position, build_links
+from stagepipe.worker.stage_runner import ResumePoint, StageRunner, build_stages
 from tests.support import clips
 
 
 def interpolate(frames, chunk_sizes, exp=1, model=None):
-    chain = Chain(build_links(load_plan("wan_t2v_interpolated").pools[-1].settings))
+    runner = StageRunner(build_stages(load_plan("wan_t2v_interpolated").pools[-1].settings))
     shape = {"width": frames.shape[2], "height": frames.shape[1], "num_frames": len(frames), "fps": 16}
     fields = {
         "enable_frame_interpolation": True,
         "frame_interpolation_exp": exp,
         "frame_interpolation_model_path": model,
     }
-    jobs = chain.views_of(Job("job", ResolvedRequest(prompt="a", **shape, num_inference_steps=1, seed=0, **fields)))
+    jobs = runner.jobs_per_stage(
+        Job("job", ResolvedRequest(prompt="a", **shape, num_inference_steps=1, seed=0, **fields))
+    )
     chunks, made = torch.from_numpy(frames).split(chunk_sizes), []
     for chunk in chunks:
         values = {"media.frames": chunk, "meta.last_chunk": chunk is chunks[-1]}
-        made += [stepped.output for stepped in chain.run(jobs, Position(0, 0, values)) if stepped.output]
+        made += [stepped.output for stepped in runner.run(jobs, ResumePoint(0, 0, values)) if stepped.output]
     assert {output["media.fps"] for output in made} == {16 * 2**exp}
     return torch.cat([output["media.frames"] for output in made]).numpy()
 
@@ -58,9 +60,9 @@ def test_frames_smaller_than_the_filters_blocks():
 
 
 def test_sound_and_actions_pass_in_chunks_that_free_no_frame_or_bring_none():
-    chain = Chain(build_links(load_plan("wan_t2v_interpolated").pools[-1].settings))
+    runner = StageRunner(build_stages(load_plan("wan_t2v_interpolated").pools[-1].settings))
     shape = {"width": 96, "height": 64, "num_frames": 3, "fps": 16, "enable_frame_interpolation": True}
-    jobs = chain.views_of(Job("job", ResolvedRequest(prompt="a", **shape, num_inference_steps=1, seed=0)))
+    jobs = runner.jobs_per_stage(Job("job", ResolvedRequest(prompt="a", **shape, num_inference_steps=1, seed=0)))
     frames, sounds, action = torch.from_numpy(moving_disc(3)), torch.rand(3, 2, 100), torch.rand(2, 7)
     rate = {"media.sample_rate": 24000}
     chunks = [
@@ -69,8 +71,8 @@ def test_sound_and_actions_pass_in_chunks_that_free_no_frame_or_bring_none():
         {"media.frames": frames[1:]},
         {"media.audio": sounds[2], **rate},
     ]
-    starts = [Position(0, 0, chunk | {"meta.last_chunk": chunk is chunks[-1]}) for chunk in chunks]
-    made = [stepped.output for start in starts for stepped in chain.run(jobs, start) if stepped.output]
+    starts = [ResumePoint(0, 0, chunk | {"meta.last_chunk": chunk is chunks[-1]}) for chunk in chunks]
+    made = [stepped.output for start in starts for stepped in runner.run(jobs, start) if stepped.output]
 
     def each(key):
         return [output[key] for output in made if key in output]

@@ -48,7 +48,7 @@ def sampling(job):
 
 
 def usual(folder, **defaults):
-    return sampling(admitting(folder, **defaults).usual_job)
+    return sampling(admitting(folder, **defaults).default_job)
 
 
 @pytest.mark.parametrize("hub_id", AUTHORS)

@@ -7,7 +7,7 @@ import pytest
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import Limits
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 
 EULER = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
 LIMITS = Limits()
@@ -39,7 +39,7 @@ def pools_of(folder, preset, pipeline, scheduler):
 def test_buffers_hold_the_largest_job_with_little_to_spare(tmp_path, family, from_encoder, from_denoiser):
     """1280x1024 and 257 frames at 1 fps, or 600 seconds of sound."""
     for pool, needed in zip(pools_of(tmp_path, *family), (from_encoder, from_denoiser), strict=False):
-        assert needed < build_links(pool.settings)[0].stage.output_size().largest(LIMITS) < 1.2 * needed
+        assert needed < build_stages(pool.settings)[0].stage.output_size().largest(LIMITS) < 1.2 * needed
 
 
 @pytest.mark.parametrize("family", [LTX2, AUDIO, COSMOS], ids=lambda family: family[0])
@@ -47,4 +47,4 @@ def test_every_pool_refuses_a_checkpoint_of_another_family(tmp_path, family):
     preset, pipeline, scheduler = family
     for pool in pools_of(tmp_path, preset, "WanPipeline", scheduler):
         with pytest.raises(StartupError, match=f"{pipeline} checkpoints, but this is a WanPipeline"):
-            build_links(pool.settings)
+            build_stages(pool.settings)

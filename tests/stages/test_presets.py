@@ -125,7 +125,7 @@ def test_wan22_with_no_fields_set_runs_on_its_authors_settings(hub):
     timesteps = safetensors.torch.load(result.trajectory)["timesteps"]
     unshifted = torch.linspace(1, 0.001, 41)[:-1]
     assert torch.allclose(timesteps, 12_000 * unshifted / (1 + 11 * unshifted), atol=1)
-    job = ours._admission.usual_job
+    job = ours._admission.default_job
     assert (job.guidance_scale, job.guidance_scale_2, "blurry" in job.negative_prompt) == (4, 3, True)
 
 

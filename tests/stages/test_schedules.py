@@ -9,7 +9,7 @@ import torch
 
 from stagepipe.gateway.parsing.fields import flatten_fields
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.stage_runner import Chain, Position
+from stagepipe.worker.stage_runner import ResumePoint, StageRunner
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import PRESETS, StockImages, tiny_images
 from tests.support.stock import SMALL, START, Ours, Stock, levels_apart
@@ -110,12 +110,12 @@ def test_an_image_model_takes_sigmas_as_they_are(tmp_path_factory, name):
 )
 def test_a_job_resumes_on_its_own_schedule(tmp_path_factory, tmp_path, name, preset, fields):
     ours = Ours((tiny_images if name in PRESETS else tiny)(tmp_path_factory, name), preset)
-    ours.chain, checkpoints = Chain(ours.chain.links[:-1]), checkpoints_in(tmp_path)
+    ours.runner, checkpoints = StageRunner(ours.runner.stages[:-1]), checkpoints_in(tmp_path)
     resumed, jobs = [], ours.jobs(**fields)
-    for stepped in ours.chain.run(jobs, START):
+    for stepped in ours.runner.run(jobs, START):
         if stepped.output is None:
-            checkpoints.save(jobs[0], Position(stepped.link, stepped.step, flatten(stepped.state)))
+            checkpoints.save(jobs[0], ResumePoint(stepped.stage_index, stepped.step, flatten(stepped.state)))
             checkpoints.flush()
-            resumed.append([*ours.chain.run(ours.jobs(**fields), checkpoints.load("job")[0])][-1])
+            resumed.append([*ours.runner.run(ours.jobs(**fields), checkpoints.load("job")[0])][-1])
     assert len(resumed) >= 2
     assert all(torch.equal(end.output["latent"], stepped.output["latent"]) for end in resumed)

@@ -20,7 +20,7 @@ UNLIKE = [
 
 
 def transformer(ours, expert="high_noise"):
-    return ours.chain.links[1].stage._experts[expert].model
+    return ours.runner.stages[1].stage._experts[expert].model
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.errors import PayloadError, RequestError
 from stagepipe.payload.packing import lay_out
 from stagepipe.schema import FieldError
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 from tests.support.checkpoints import build_lora, build_wan21, tiny
 from tests.support.clips import load_npy
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart, save_picture
@@ -109,13 +109,13 @@ def test_either_experts_pool_may_have_no_step_of_its_own(tmp_path_factory):
     stock, ours = Stock(model), Ours(model, EXPERTS)
     for boundary, counts in {0.0: [4, 1], 0.8: [2, 2], 0.95: [1, 3], 1.0: [1, 4]}.items():
         case = GUIDED | {"num_frames": 1, "boundary_ratio": boundary}
-        steps = list(ours.chain.run(ours.jobs(**case), START))
-        assert [sum(stepped.link == link for stepped in steps) for link in (1, 2)] == counts
+        steps = list(ours.runner.run(ours.jobs(**case), START))
+        assert [sum(stepped.stage_index == bound for stepped in steps) for bound in (1, 2)] == counts
         assert levels_apart(frames_of(steps), stock.frames(**case)) == 0
 
 
 def stages_of(model, preset):
-    return {pool.name: build_links(pool.settings)[0].stage for pool in load_plan(preset, str(model)).pools}
+    return {pool.name: build_stages(pool.settings)[0].stage for pool in load_plan(preset, str(model)).pools}
 
 
 @pytest.mark.parametrize(("pool", "other"), [("high_noise", "transformer_2"), ("low_noise", "transformer")])
@@ -149,8 +149,8 @@ def test_the_warm_up_runs_each_expert_for_one_step(tmp_path_factory):
 def test_the_largest_outputs_just_fit_their_stated_sizes(tmp_path_factory, tmp_path, name, preset):
     ours = Ours(tiny(tmp_path_factory, name), preset)
     case = GUIDED | {"prompt": "a" * 600, "negative_prompt": "b" * 600, "size": "128x64", "num_frames": 9}
-    for stepped in ours.chain.run(ours.jobs(**case, image=save_picture(tmp_path / "first.png")), START):
-        stage = ours.chain.links[stepped.link].stage
+    for stepped in ours.runner.run(ours.jobs(**case, image=save_picture(tmp_path / "first.png")), START):
+        stage = ours.runner.stages[stepped.stage_index].stage
         if stepped.last:
             size = lay_out(stepped.output)[0].nbytes
             assert size <= stage.output_size().bytes_for(128 * 64, 9) <= 1.1 * size

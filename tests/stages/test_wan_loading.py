@@ -9,7 +9,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.stages.model_files import ModelFiles
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 from tests.support.checkpoints import edit_json
 
 WEIGHTS = {
@@ -21,7 +21,7 @@ WEIGHTS = {
 
 def stage_of(model, pool, **settings):
     plan = load_plan("demo", str(model), {f"stages.{pool}.{key}": value for key, value in settings.items()})
-    return build_links(next(found for found in plan.pools if found.name == pool).settings)[0].stage
+    return build_stages(next(found for found in plan.pools if found.name == pool).settings)[0].stage
 
 
 @pytest.fixture

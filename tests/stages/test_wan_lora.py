@@ -79,13 +79,13 @@ def test_nothing_that_ran_before_changes_a_result(wan21, files):
         seen["base"].add(ours.frames(**QUICK).tobytes())
         seen["a"].add(ours.frames(**QUICK, lora=asking(a=1)).tobytes())
         seen["b"].add(ours.frames(**QUICK, lora=asking(b=1)).tobytes())
-        abandoned = ours.chain.run(ours.jobs(**QUICK, lora=asking(a=1)), START)
-        assert [next(abandoned).link, next(abandoned).link] == [0, 1]
+        abandoned = ours.runner.run(ours.jobs(**QUICK, lora=asking(a=1)), START)
+        assert [next(abandoned).stage_index, next(abandoned).stage_index] == [0, 1]
     seen["base"] |= {ours.frames(**QUICK).tobytes(), ours.frames(**QUICK, lora=asking(a=0)).tobytes()}
     assert [len(results) for results in seen.values()] == [1, 1, 1]
     assert len(set.union(*seen.values())) == 3
 
-    runs = [ours.chain.run(ours.jobs(**QUICK, lora=wanted), START) for wanted in ([], asking(a=1), asking(b=1))]
+    runs = [ours.runner.run(ours.jobs(**QUICK, lora=wanted), START) for wanted in ([], asking(a=1), asking(b=1))]
     interleaved = zip(*zip(*runs, strict=True), strict=True)
     assert [{frames_of(steps).tobytes()} for steps in interleaved] == list(seen.values())
 
@@ -124,7 +124,7 @@ def test_a_bad_adapter_is_refused_by_name_and_leaves_the_model_clean(wan21, file
         job = ours.jobs(**QUICK, lora=asking(b=1, a=1))
         files["a"].unlink() if content is None else files["a"].write_bytes(content)
         with pytest.raises(RequestError, match=f"'a' .*{problem}") as refused:
-            frames_of(ours.chain.run(job, START))
+            frames_of(ours.runner.run(job, START))
         assert str(tmp_path) not in str(refused.value)
         assert levels_apart(ours.frames(**QUICK), base) == 0
 
@@ -133,7 +133,7 @@ def test_layers_that_the_model_lacks_are_reported(wan21, files):
     safetensors.torch.save_file(pair(LAYER) | pair("transformer.blocks.0.attn2.add_k_proj"), files["a"])
     ours = serving(wan21, files)
     jobs = ours.jobs(**QUICK, lora=asking(a=1))
-    assert levels_apart(frames_of(ours.chain.run(jobs, START)), ours.frames(**QUICK)) > 0
+    assert levels_apart(frames_of(ours.runner.run(jobs, START)), ours.frames(**QUICK)) > 0
     assert jobs[0].warnings == [
         "lora: this model lacks 1 of the layers of 'a'; those were ignored: transformer.blocks.0.attn2.add_k_proj"
     ]

@@ -10,7 +10,7 @@ from stagepipe.stages.diffusion.pixels import checked_frames
 from stagepipe.stages.loading import components
 from stagepipe.stages.options.no_waiting import no_waiting
 from stagepipe.stages.wan.state import DenoiserState
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 from tests.support.checkpoints import build_lora, tiny
 from tests.support.rounds import Running, run_staggered
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart
@@ -27,7 +27,7 @@ def options(pool="denoiser", **values):
 
 def chained(model, **values):
     stage = {"name": "all", "uses": ["wan.encoder", "wan.denoiser", "wan.decoder"], "devices": "cpu", "options": values}
-    return [link.stage for link in build_links(load_plan("demo", str(model), {"stages": [stage]}).pools[0].settings)]
+    return [bound.stage for bound in build_stages(load_plan("demo", str(model), {"stages": [stage]}).pools[0].settings)]
 
 
 @pytest.fixture
@@ -93,12 +93,12 @@ def test_tiles_equal_diffusers_and_shrink_to_rescue_a_job(wan21):
     whole = stock.frames(**wide)
     stock.pipeline.vae.enable_tiling(64, 64, 48, 48)
     tiled, jobs = stock.frames(**wide), ours.jobs(**wide)
-    assert levels_apart(frames_of(ours.chain.run(jobs, START)), tiled) == 0 < levels_apart(tiled, whole)
+    assert levels_apart(frames_of(ours.runner.run(jobs, START)), tiled) == 0 < levels_apart(tiled, whole)
     assert jobs[0].warnings == []
     assert levels_apart(ours.frames(**STILL), stock.frames(**STILL)) == 0
     jobs = ours.jobs(**wide)
     jobs[2].low_memory = True
-    assert levels_apart(frames_of(ours.chain.run(jobs, START)), tiled) > 0
+    assert levels_apart(frames_of(ours.runner.run(jobs, START)), tiled) > 0
     assert "decoded in tiles" in jobs[0].warnings[0]
 
 

@@ -14,10 +14,10 @@ from tests.support.stock import SMALL, START, Ours, frames_of, levels_apart
 def watch(ours, **fields):
     """The clip, and the denoiser's preview after each of its steps but the last."""
     jobs, steps, pictures = ours.jobs(**fields), [], []
-    for stepped in ours.chain.run(jobs, START):
+    for stepped in ours.runner.run(jobs, START):
         steps.append(stepped)
-        if stepped.link == 1 and not stepped.last:
-            pictures.append(ours.chain.preview(jobs, stepped))
+        if stepped.stage_index == 1 and not stepped.last:
+            pictures.append(ours.runner.preview(jobs, stepped))
     return frames_of(steps), pictures
 
 
@@ -25,8 +25,8 @@ def test_halfway_through_a_demo_job_the_colour_is_right():
     ours, seen = Ours(DEMO_MODEL, numerics="fast"), []
     for seed, colour in enumerate(COLOURS):
         jobs = ours.jobs(prompt=f"a {colour} circle moving left", seed=seed)
-        halfway = next(stepped for stepped in ours.chain.run(jobs, START) if 2 * stepped.step == stepped.steps)
-        picture = ours.chain.preview(jobs, halfway)
+        halfway = next(stepped for stepped in ours.runner.run(jobs, START) if 2 * stepped.step == stepped.steps)
+        picture = ours.runner.preview(jobs, halfway)
         assert (picture.dtype, picture.shape) == (torch.uint8, (64, 64, 3))
         seen.append(colour_of(picture.numpy()))
     assert seen == list(COLOURS)
@@ -52,7 +52,7 @@ def test_a_large_vae_stays_in_the_decoder_which_publishes_a_colour_map(wan21, mo
 
     # Euler's last step goes straight to the predicted result, so that step's preview shows the final latents.
     denoiser, jobs = ours.stages["denoiser"], ours.jobs(**SMALL, sampler="euler")
-    state = next(stepped for stepped in ours.chain.run(jobs, START) if stepped.step == 3).state
+    state = next(stepped for stepped in ours.runner.run(jobs, START) if stepped.step == 3).state
     with torch.inference_mode():
         final = denoiser.step(jobs[1], state, 3).latent
     expected = previews.paint(final[0, :, 1], published[previews.COLOUR_MAP])

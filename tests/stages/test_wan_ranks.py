@@ -9,7 +9,7 @@ import torch
 
 import stagepipe
 from stagepipe.config.plan import load_plan
-from stagepipe.worker.inline import InlinePipeline, links_of
+from stagepipe.worker.inline import InlinePipeline, stages_of
 from tests.cli.test_cli import invoke
 from tests.stages.test_wan_trajectories import record
 from tests.support.checkpoints import build_lora, tiny
@@ -199,7 +199,7 @@ def test_what_cannot_work_is_refused_before_any_weights_load(tmp_path_factory, m
     overrides = {f"stages.{key}": value for key, value in settings.items()}
     plan = load_plan("wan_t2v", str(tiny(tmp_path_factory, model)), overrides)
     with pytest.raises(stagepipe.ConfigError, match=cause):
-        [links_of(plan, pool) for pool in plan.pools]
+        [stages_of(plan, pool) for pool in plan.pools]
 
 
 def test_an_inline_run_computes_alone(wan21):

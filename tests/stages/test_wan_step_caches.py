@@ -7,7 +7,7 @@ import torch
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.payload import packing
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.stage_runner import Position
+from stagepipe.worker.stage_runner import ResumePoint
 from tests.support.checkpoints import tiny
 from tests.support.rounds import count_rows
 from tests.support.stock import SMALL, START, Ours, Stock, frames_of, levels_apart
@@ -24,7 +24,7 @@ def caching(model, method, preset="wan_t2v", numerics="fast", pools=("denoiser",
 
 def outcome(ours, start=START, **fields):
     jobs = ours.jobs(**fields)
-    return frames_of(ours.chain.run(jobs, start)).tobytes(), jobs[0].warnings
+    return frames_of(ours.runner.run(jobs, start)).tobytes(), jobs[0].warnings
 
 
 def saved(state):
@@ -52,7 +52,7 @@ def test_it_skips_what_diffusers_skips_and_says_how_much(wan21, method):
     models = stock.pipeline.transformer, ours.stages["denoiser"]._experts["high_noise"].model
     stocks_passes, our_passes = (count_rows(model.blocks[-1].ffn) for model in models)
     expected, jobs = stock.frames(**CASE), ours.jobs(**CASE)
-    assert levels_apart(frames_of(ours.chain.run(jobs, START)), expected) <= (method == "taylor")
+    assert levels_apart(frames_of(ours.runner.run(jobs, START)), expected) <= (method == "taylor")
     assert levels_apart(expected, exact) > 2
     assert 4 < len(our_passes) == len(stocks_passes) < 20
     assert jobs[0].warnings == [f"the step cache skipped {20 - len(our_passes)} of 20 transformer passes"]
@@ -64,8 +64,8 @@ def test_the_first_job_after_the_warm_up_equals_that_job_sent_later(method):
     ours.warm_up()
     first = outcome(ours, **case)
     assert skipped(first[1]) > 0
-    abandoned = ours.chain.run(ours.jobs(**case | {"seed": 2, "size": "16x16", "guidance_scale": 1.0}), START)
-    assert [next(abandoned).link for _ in range(6)] == [0, 1, 1, 1, 1, 1]
+    abandoned = ours.runner.run(ours.jobs(**case | {"seed": 2, "size": "16x16", "guidance_scale": 1.0}), START)
+    assert [next(abandoned).stage_index for _ in range(6)] == [0, 1, 1, 1, 1, 1]
     assert outcome(ours, **case) == first
 
 
@@ -74,11 +74,11 @@ def test_a_job_is_the_same_when_interleaved_or_resumed_elsewhere_from_a_step(wan
     ours, elsewhere = caching(wan21, method), caching(wan21, method)
     expected = outcome(ours, **CASE)
     assert skipped(expected[1]) > 0
-    jobs, other, steps, pauses = ours.jobs(**CASE), ours.chain.run(ours.jobs(**CASE | {"seed": 2}), START), [], []
-    for stepped, _ in zip(ours.chain.run(jobs, START), other, strict=True):
+    jobs, other, steps, pauses = ours.jobs(**CASE), ours.runner.run(ours.jobs(**CASE | {"seed": 2}), START), [], []
+    for stepped, _ in zip(ours.runner.run(jobs, START), other, strict=True):
         steps.append(stepped)
-        if stepped.link == 1 and stepped.step % 2:
-            pauses.append(Position(1, stepped.step, saved(stepped.state)))
+        if stepped.stage_index == 1 and stepped.step % 2:
+            pauses.append(ResumePoint(1, stepped.step, saved(stepped.state)))
     assert (frames_of(steps).tobytes(), jobs[0].warnings) == expected
     assert [outcome(elsewhere, pause, **CASE) for pause in pauses] == [expected] * 5
 
@@ -91,13 +91,17 @@ def test_a_pool_for_each_expert_changes_neither_the_bytes_nor_the_count(tmp_path
     assert outcome(split, **case) == expected
     high_only = caching(model, method, "wan22_t2v_experts", pools=("high_noise",))
     assert 0 < skipped(outcome(high_only, **case)[1]) < skipped(expected[1])
-    handed = next(step.output for step in split.chain.run(split.jobs(**case), START) if step.link == 1 and step.last)
+    handed = next(
+        step.output for step in split.runner.run(split.jobs(**case), START) if step.stage_index == 1 and step.last
+    )
     assert not any(torch.is_tensor(value) for key, value in handed.items() if "step_cache" in key)
     assert handed["cache.wan_state.step_cache.residuals"] == ()
 
 
 def test_a_state_saved_without_the_caches_fields_still_resumes(wan21):
     ours = Ours(wan21)
-    stepped = next(step for step in ours.chain.run(ours.jobs(**SMALL), START) if (step.link, step.step) == (1, 2))
+    stepped = next(
+        step for step in ours.runner.run(ours.jobs(**SMALL), START) if (step.stage_index, step.step) == (1, 2)
+    )
     values = {key: value for key, value in saved(stepped.state).items() if not key.startswith("step_cache")}
-    assert outcome(ours, Position(1, 2, values), **SMALL) == outcome(ours, **SMALL)
+    assert outcome(ours, ResumePoint(1, 2, values), **SMALL) == outcome(ours, **SMALL)

@@ -12,7 +12,7 @@ CASE = SMALL | {"guidance_scale": 4.0}
 
 def record(ours, folder, **fields):
     jobs = ours.jobs(**fields, trajectory=folder / "steps", return_trajectory_latents=True)
-    frames = frames_of(ours.chain.run(jobs, START))
+    frames = frames_of(ours.runner.run(jobs, START))
     jobs[0].trajectory.write_to(folder / "trajectory")
     return frames, safetensors.torch.load((folder / "trajectory").read_bytes())
 

@@ -83,4 +83,4 @@ def changed(model, changes, scale=1.0):
 def generate(ours, **fields):
     """The frames and the warnings."""
     jobs = ours.jobs(**fields)
-    return frames_of(ours.chain.run(jobs, START)), jobs[0].warnings
+    return frames_of(ours.runner.run(jobs, START)), jobs[0].warnings

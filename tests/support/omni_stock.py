@@ -55,12 +55,12 @@ def made_by(ours, *keys, low_memory=False, **fields):
     """The decoder's values under these keys, and the job's warnings. Each pool's output must fit its size rule."""
     jobs, chunks = ours.jobs(**fields), []
     jobs[-1].low_memory = low_memory
-    for stepped in ours.chain.run(jobs, START):
+    for stepped in ours.runner.run(jobs, START):
         if stepped.output is not None:
-            if stepped.link == len(jobs) - 1:
+            if stepped.stage_index == len(jobs) - 1:
                 chunks.append(stepped.output)
             else:
-                allowed = ours.chain.links[stepped.link].stage.output_size().bytes_of(jobs[0].request)
+                allowed = ours.runner.stages[stepped.stage_index].stage.output_size().bytes_of(jobs[0].request)
                 assert packing.lay_out(stepped.output)[0].nbytes <= allowed
     values = (torch.cat([chunk[key] for chunk in chunks], dim=int(key == "media.audio")) for key in keys)
     return *(value.cpu().numpy() for value in values), jobs[0].warnings

@@ -3,7 +3,7 @@
 import torch
 
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.stage_runner import Position
+from stagepipe.worker.stage_runner import ResumePoint
 from tests.support.stock import START, frames_of
 
 
@@ -12,10 +12,10 @@ class Running:
 
     def __init__(self, ours, **fields):
         self._ours, self._views = ours, ours.jobs(**fields)
-        self.job, self.stage, self.index, self.output = self._views[1], ours.chain.links[1].stage, 0, None
-        encoded = next(ours.chain.run(self._views, START)).output
+        self.job, self.stage, self.index, self.output = self._views[1], ours.runner.stages[1].stage, 0, None
+        encoded = next(ours.runner.run(self._views, START)).output
         with torch.inference_mode():
-            self.state, _ = ours.chain._begin(1, self.job, Position(1, 0, encoded))
+            self.state, _ = ours.runner._begin(1, self.job, ResumePoint(1, 0, encoded))
 
     @torch.inference_mode()
     def step(self):
@@ -23,7 +23,7 @@ class Running:
         self.index += 1
 
     def frames(self):
-        return frames_of(self._ours.chain.run(self._views, Position(2, 0, flatten(self.output))))
+        return frames_of(self._ours.runner.run(self._views, ResumePoint(2, 0, flatten(self.output))))
 
 
 @torch.inference_mode()

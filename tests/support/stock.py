@@ -9,10 +9,10 @@ from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.selftest.stock import StockPipeline
 from stagepipe.stages.base import Job
-from stagepipe.worker.stage_runner import Chain, Position, build_links, describe
+from stagepipe.worker.stage_runner import ResumePoint, StageRunner, build_stages, describe
 
 SMALL = {"prompt": "a red fox", "seed": 1, "size": "64x32", "num_frames": 5, "num_inference_steps": 4}
-START = Position(0, 0, {})
+START = ResumePoint(0, 0, {})
 
 
 class Stock(StockPipeline):
@@ -28,24 +28,24 @@ class Ours:
         each = {"dtype": dtype, "devices": device, "threads": 1}
         overrides |= {f"stages.{pool.name}.{key}": each[key] for pool in load_plan(preset).pools for key in each}
         plan = load_plan(preset, str(folder), {"numerics": numerics, **overrides})
-        pools = {pool.name: build_links(pool.settings) for pool in plan.pools}
-        self.stages = {name: links[0].stage for name, links in pools.items()}
-        self.admission = plan.admission({name: describe(links) for name, links in pools.items()})
-        self.chain = Chain([links[0] for links in pools.values()])
-        self.chain.load()
+        pools = {pool.name: build_stages(pool.settings) for pool in plan.pools}
+        self.stages = {name: bound_stages[0].stage for name, bound_stages in pools.items()}
+        self.admission = plan.admission({name: describe(bound_stages) for name, bound_stages in pools.items()})
+        self.runner = StageRunner([bound_stages[0] for bound_stages in pools.values()])
+        self.runner.load()
 
     def warm_up(self):
-        return self.chain.warm_up(minimal_request(self.admission.rules))
+        return self.runner.warm_up(minimal_request(self.admission.rules))
 
     def jobs(self, image=None, trajectory=None, **fields):
-        """One job, as each link sees it. `image` is a file and `trajectory` a folder."""
+        """One job, as each stage sees it. `image` is a file and `trajectory` a folder."""
         size = image and _read_picture(image).size
         request, warnings = self.admission.resolve(parse_fields(GenerationRequest, fields), size)
         job = Job("job", request, warnings, image_file=image, trajectory=trajectory and Trajectory(trajectory))
-        return self.chain.views_of(job)
+        return self.runner.jobs_per_stage(job)
 
     def frames(self, **fields):
-        return frames_of(self.chain.run(self.jobs(**fields), START))
+        return frames_of(self.runner.run(self.jobs(**fields), START))
 
 
 def frames_of(steps):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from stagepipe import OmniPayload, PayloadError
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.payload.types import Embed, HiddenStates
-from stagepipe.protocol.manifest import Manifest, Parcel, TensorEntry
+from stagepipe.protocol.manifest import Manifest, PayloadRef, TensorEntry
 from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
 from stagepipe.transport.connectors.shm import ShmConnector
 from tests.transport.conftest import HostDriver, tcp_connector
@@ -80,16 +80,16 @@ def comparable(value):
 @given(payload=payloads, slot=st.integers(1, 9))
 def test_any_payload_survives(pair, payload, slot):
     producer, consumer = pair
-    parcel = msgspec.msgpack.decode(msgspec.msgpack.encode(producer.send(slot, flatten(payload))), type=Parcel)
-    received = unflatten(consumer.receive(parcel), OmniPayload)
+    ref = msgspec.msgpack.decode(msgspec.msgpack.encode(producer.send(slot, flatten(payload))), type=PayloadRef)
+    received = unflatten(consumer.receive(ref), OmniPayload)
     assert comparable(flatten(received)) == comparable(flatten(payload))
 
 
 def test_full_slots_do_not_overlap_and_survive_growth(pair):
     producer, consumer = pair
     slots = (1, 2, 3, 12)
-    parcels = [producer.send(slot, {"latent": torch.full([SLOT_BYTES], slot, dtype=torch.uint8)}) for slot in slots]
-    assert [consumer.receive(parcel)["latent"].unique().tolist() for parcel in parcels] == [[slot] for slot in slots]
+    refs = [producer.send(slot, {"latent": torch.full([SLOT_BYTES], slot, dtype=torch.uint8)}) for slot in slots]
+    assert [consumer.receive(ref)["latent"].unique().tolist() for ref in refs] == [[slot] for slot in slots]
 
 
 def test_a_payload_too_large_names_the_bytes_needed_and_available(pair):
@@ -99,17 +99,17 @@ def test_a_payload_too_large_names_the_bytes_needed_and_available(pair):
 
 def test_a_trial_passes_only_if_the_bytes_arrive(pair):
     producer, consumer = pair
-    parcel = producer.send_trial()
-    consumer.check_trial(parcel)
-    other = producer.send(1, {"trial": torch.zeros(parcel.manifest.nbytes, dtype=torch.uint8)})
+    ref = producer.send_trial()
+    consumer.check_trial(ref)
+    other = producer.send(1, {"trial": torch.zeros(ref.manifest.nbytes, dtype=torch.uint8)})
     with pytest.raises(PayloadError, match="arrived changed"):
         consumer.check_trial(other)
 
 
 def test_a_parcel_that_points_outside_is_refused(pair):
     producer, consumer = pair
-    parcel = producer.send(1, {"latent": torch.ones(4)})
-    huge = msgspec.structs.replace(parcel, manifest=msgspec.structs.replace(parcel.manifest, nbytes=2**50))
+    ref = producer.send(1, {"latent": torch.ones(4)})
+    huge = msgspec.structs.replace(ref, manifest=msgspec.structs.replace(ref.manifest, nbytes=2**50))
     with pytest.raises(PayloadError, match="outside"):
         consumer.receive(huge)
 
@@ -124,10 +124,10 @@ sized_entries = st.builds(lambda kind, count: TensorEntry(kind, (count,), 0, 4),
 @given(entry=tensor_entries | sized_entries, nbytes=NUMBERS | st.just(4096), slot=st.just(1) | NUMBERS)
 def test_a_fuzzed_manifest_is_refused_or_reads_within_the_slots(pair, entry, nbytes, slot):
     producer, consumer = pair
-    parcel = producer.send(1, {"latent": torch.ones(1024)})
-    parcel = msgspec.structs.replace(parcel, slot=slot, manifest=Manifest({"latent": entry}, nbytes))
+    ref = producer.send(1, {"latent": torch.ones(1024)})
+    ref = msgspec.structs.replace(ref, slot=slot, manifest=Manifest({"latent": entry}, nbytes))
     try:
-        tensor = consumer.receive(parcel)["latent"]
+        tensor = consumer.receive(ref)["latent"]
     except PayloadError:
         return
     assert tensor.nbytes == entry.nbytes and entry.offset + entry.nbytes <= nbytes <= 3 * SLOT_BYTES
@@ -138,16 +138,16 @@ def test_shm_gives_a_view_that_outlives_its_producer(store):
     store.expect(owner := next(NAMES))
     producer, consumer = (ShmConnector(name, SLOT_BYTES, 2, store.path) for name in (owner, "consumer"))
     view = consumer.receive(producer.send(1, {"latent": torch.zeros(4)}))["latent"]
-    parcel = producer.send(1, {"latent": torch.ones(4)})
+    ref = producer.send(1, {"latent": torch.ones(4)})
     assert view.tolist() == [1] * 4
     os.close(producer._descriptor)
     del producer
     consumer.forget(owner)
-    assert consumer.receive(parcel)["latent"].tolist() == [1] * 4
+    assert consumer.receive(ref)["latent"].tolist() == [1] * 4
     consumer.forget(owner)
     store.drop(owner)
     with pytest.raises(FileNotFoundError, match="is gone"):
-        consumer.receive(parcel)
+        consumer.receive(ref)
 
 
 def test_shared_memory_that_cannot_be_had_is_an_error_not_a_signal(store, monkeypatch):
@@ -177,6 +177,6 @@ def test_cuda_blocks_are_opened_once_and_closed_when_forgotten():
 
 def test_a_card_that_the_consumer_cannot_see_fails_the_trial():
     machine = {}
-    parcel = CudaIpcConnector("producer", SLOT_BYTES, HostDriver(machine, "card-a")).send_trial()
+    ref = CudaIpcConnector("producer", SLOT_BYTES, HostDriver(machine, "card-a")).send_trial()
     with pytest.raises(OSError, match="card-a is not visible"):
-        CudaIpcConnector("consumer", 0, HostDriver(machine, "card-b")).check_trial(parcel)
+        CudaIpcConnector("consumer", 0, HostDriver(machine, "card-b")).check_trial(ref)

@@ -12,8 +12,8 @@ import zmq
 from stagepipe import PayloadError
 from stagepipe.protocol.addresses import Address
 from stagepipe.transport import curve
-from stagepipe.transport.connection import PIECE_BYTES, Line
-from stagepipe.transport.connectors.connector_set import Connectors
+from stagepipe.transport.connection import PIECE_BYTES, Connection
+from stagepipe.transport.connectors.connector_set import ConnectorSet
 from tests.transport.conftest import KEY, tcp_connector
 
 SIZE = 11 * PIECE_BYTES + 5
@@ -39,7 +39,7 @@ def context():
 
 
 def test_a_payload_of_many_pieces_arrives_and_is_not_readable_on_the_wire(producer, consumer):
-    parcel, heard = producer.send(1, {"latent": LATENT}), bytearray()
+    ref, heard = producer.send(1, {"latent": LATENT}), bytearray()
 
     def copy(source, target):
         with contextlib.suppress(OSError):
@@ -48,15 +48,13 @@ def test_a_payload_of_many_pieces_arrives_and_is_not_readable_on_the_wire(produc
                 target.sendall(data)
 
     def relay():
-        with tap.accept()[0] as near, socket.create_connection(("127.0.0.1", parcel.address[1])) as far:
+        with tap.accept()[0] as near, socket.create_connection(("127.0.0.1", ref.address[1])) as far:
             threading.Thread(target=copy, args=(far, near), daemon=True).start()
             copy(near, far)
 
     with socket.create_server(("127.0.0.1", 0)) as tap:
         threading.Thread(target=relay, daemon=True).start()
-        assert torch.equal(
-            consumer.receive(msgspec.structs.replace(parcel, address=tap.getsockname()))["latent"], LATENT
-        )
+        assert torch.equal(consumer.receive(msgspec.structs.replace(ref, address=tap.getsockname()))["latent"], LATENT)
     assert len(heard) > SIZE and bytes(LATENT[:32].numpy()) not in heard
 
 
@@ -80,31 +78,31 @@ def test_knowing_the_public_key_is_not_enough(producer, context):
 
 def test_a_dead_producer_is_an_error_at_once_and_its_successor_is_not_taken_for_it(consumer):
     with tcp_connector("producer", SIZE) as producer:
-        consumer.receive(parcel := producer.send(1, {"latent": LATENT}))
+        consumer.receive(ref := producer.send(1, {"latent": LATENT}))
     with pytest.raises(ConnectionError):
-        consumer.receive(parcel)
+        consumer.receive(ref)
     with tcp_connector("successor", SIZE) as successor, pytest.raises(PayloadError, match="outside"):
-        consumer.receive(msgspec.structs.replace(parcel, address=successor.send(1, {"latent": LATENT}).address))
+        consumer.receive(msgspec.structs.replace(ref, address=successor.send(1, {"latent": LATENT}).address))
 
 
 def test_junk_requests_get_nothing_from_outside_the_slot(producer, consumer, context):
-    parcel, chance = producer.send(1, {"latent": LATENT}), random.Random(0)
+    ref, chance = producer.send(1, {"latent": LATENT}), random.Random(0)
     numbers = [-1, 0, 1, 2, SIZE - 1, SIZE, PIECE_BYTES + 1, 2**63 - 1, 2**64 - 1, "x", None]
-    with contextlib.closing(Line(context, Address("127.0.0.1", parcel.address[1]), KEY, 2 * PIECE_BYTES)) as line:
+    with contextlib.closing(Connection(context, Address("127.0.0.1", ref.address[1]), KEY, 2 * PIECE_BYTES)) as line:
         for _ in range(300):
             wanted = ["producer", chance.choice([1, 1, *numbers]), *chance.choices(numbers, k=2)]
             line.send(chance.choice([msgspec.msgpack.encode(wanted), chance.randbytes(chance.randrange(40))]))
             if piece := line.receive(60):
                 assert piece == bytes(LATENT[wanted[2] :][: wanted[3]].numpy())
-    assert torch.equal(consumer.receive(parcel)["latent"], LATENT)
+    assert torch.equal(consumer.receive(ref)["latent"], LATENT)
 
 
 def test_an_output_in_shared_memory_reaches_a_newcomer_on_another_host(store, producer, consumer):
     store.expect("producer")
-    here = Connectors("producer", torch.device("cpu"), SIZE, 1, store.path, producer)
-    there = Connectors("consumer", torch.device("cpu"), SIZE, 1, f"{store.path}-absent", consumer)
-    parcel = here.send(1, {"latent": LATENT}, 0, True, had_trials=True)
-    assert parcel.connector == "shm" and torch.equal(there.receive(parcel)["latent"], LATENT)
+    here = ConnectorSet("producer", torch.device("cpu"), SIZE, 1, store.path, producer)
+    there = ConnectorSet("consumer", torch.device("cpu"), SIZE, 1, f"{store.path}-absent", consumer)
+    ref = here.send(1, {"latent": LATENT}, 0, True, had_trials=True)
+    assert ref.connector == "shm" and torch.equal(there.receive(ref)["latent"], LATENT)
 
 
 def test_a_buffer_is_not_used_again_while_any_view_of_it_lives(producer, consumer):

@@ -9,9 +9,9 @@ from stagepipe.payload.flat import flatten
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker.io import checkpoint_file
-from stagepipe.worker.io.checkpoints import Checkpoints
+from stagepipe.worker.io.checkpoints import Checkpointer
 from stagepipe.worker.io.folders import SharedFolders
-from stagepipe.worker.stage_runner import Chain, Position, build_links
+from stagepipe.worker.stage_runner import ResumePoint, StageRunner, build_stages
 from tests.support.checkpoints import build_lora, build_wan21, tiny
 from tests.support.stock import SMALL, START, Ours, save_picture
 
@@ -21,7 +21,7 @@ REQUEST = ResolvedRequest(prompt="fox", **SHAPE, num_inference_steps=5, seed=3, 
 
 def checkpoints_in(folder, interval_s=0.0):
     setup = SimpleNamespace(pool=SimpleNamespace(name="pool"), checkpoint_interval_s=interval_s)
-    return Checkpoints(
+    return Checkpointer(
         "worker", setup, SharedFolders(folder, folder, folder), "fingerprint", report=lambda message: None
     )
 
@@ -33,17 +33,17 @@ def checkpoints_in(folder, interval_s=0.0):
 def test_resuming_after_any_step_gives_the_same_latents(tmp_path, scheduler, dtype):
     stages = [{"name": "pool", "uses": ["wan.encoder", "wan.denoiser"], "dtype": dtype, "devices": "cpu"}]
     plan = load_plan("demo", str(build_wan21(tmp_path / "model", scheduler=scheduler)), {"stages": stages})
-    chain, checkpoints = Chain(build_links(plan.pools[0].settings)), checkpoints_in(tmp_path)
-    chain.load()
+    runner, checkpoints = StageRunner(build_stages(plan.pools[0].settings)), checkpoints_in(tmp_path)
+    runner.load()
 
     def run(start):
-        return chain.run(chain.views_of(Job("job", REQUEST)), start)
+        return runner.run(runner.jobs_per_stage(Job("job", REQUEST)), start)
 
     resumed = []
-    for stepped in run(Position(0, 0, {})):
+    for stepped in run(ResumePoint(0, 0, {})):
         if stepped.output is None:
             checkpoints.save(
-                Job("job", REQUEST, ["kept"]), Position(stepped.link, stepped.step, flatten(stepped.state))
+                Job("job", REQUEST, ["kept"]), ResumePoint(stepped.stage_index, stepped.step, flatten(stepped.state))
             )
             checkpoints.flush()
             position, warnings = checkpoints.load("job")
@@ -70,22 +70,24 @@ def test_the_whole_wan_family_resumes_after_any_step(tmp_path_factory, tmp_path,
     adapters = {"lora.adapters.a": str(build_lora(tmp_path / "a.safetensors"))}
     ours, checkpoints = Ours(tiny(tmp_path_factory, name), preset, numerics, **adapters), checkpoints_in(tmp_path)
     fields = SMALL | fields | {"image": fields.get("image") and save_picture(tmp_path / "first.png")}
-    ours.chain = Chain(ours.chain.links[:-1])
+    ours.runner = StageRunner(ours.runner.stages[:-1])
     resumed, jobs = [], ours.jobs(**fields)
-    for stepped in ours.chain.run(jobs, START):
+    for stepped in ours.runner.run(jobs, START):
         if stepped.output is None:
-            checkpoints.save(jobs[0], Position(stepped.link, stepped.step, flatten(stepped.state)))
+            checkpoints.save(jobs[0], ResumePoint(stepped.stage_index, stepped.step, flatten(stepped.state)))
             checkpoints.flush()
-            resumed.append((stepped.link, [*ours.chain.run(ours.jobs(**fields), checkpoints.load("job")[0])][-1]))
-    denoisers = range(1, len(ours.chain.links))
+            resumed.append(
+                (stepped.stage_index, [*ours.runner.run(ours.jobs(**fields), checkpoints.load("job")[0])][-1])
+            )
+    denoisers = range(1, len(ours.runner.stages))
     assert len(resumed) == fields["num_inference_steps"] - len(denoisers)
-    assert {link for link, _ in resumed} == set(denoisers)
+    assert {bound for bound, _ in resumed} == set(denoisers)
     assert all(torch.equal(end.output["latent"], stepped.output["latent"]) for _, end in resumed)
 
 
 def test_any_damage_to_a_file_is_noticed(tmp_path):
     checkpoints, path = checkpoints_in(tmp_path), tmp_path / "job.pool"
-    checkpoints.save(Job("job", REQUEST), Position(0, 1, {"latents": torch.ones(8)}))
+    checkpoints.save(Job("job", REQUEST), ResumePoint(0, 1, {"latents": torch.ones(8)}))
     checkpoints.flush()
     whole = path.read_bytes()
     flipped = [whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :] for at in range(len(whole))]
@@ -99,6 +101,6 @@ def test_the_interval_stretches_to_keep_the_cost_under_two_percent(tmp_path, mon
     assert not checkpoints.is_due(1.9) and checkpoints.is_due(2)
     monkeypatch.setattr(checkpoint_file, "write", lambda *arguments: None)
     monkeypatch.setattr("time.thread_time", iter([0.0, 0.5]).__next__)
-    checkpoints.save(Job("job", REQUEST), Position(0, 1, {}))
+    checkpoints.save(Job("job", REQUEST), ResumePoint(0, 1, {}))
     checkpoints.flush()
     assert not checkpoints.is_due(0.5 / 0.02) and checkpoints.is_due(60)

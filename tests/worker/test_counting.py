@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stagepipe.config.plan import load_plan
 from stagepipe.stages.base import Job
 from stagepipe.worker.counting import count_pools, traced_peak
-from stagepipe.worker.stage_runner import build_links
+from stagepipe.worker.stage_runner import build_stages
 from tests.support.checkpoints import tiny
 from tests.support.stock import SMALL, Ours, levels_apart
 
@@ -26,12 +26,12 @@ def test_counts_are_within_15_percent_of_real_steps_at_three_shapes(name):
     settings = {"defaults.size": "128x128", "defaults.num_frames": 13, "stages.denoiser.options.fold_padding": False}
     plan = load_plan("demo", None, settings | {f"stages.{name}.dtype": "float32"})
     counts = count_pools([pool.settings for pool in plan.pools], plan.config.defaults)
-    usual = plan.admission({pool: count.facts for pool, count in counts.items()}).heaviest_usual_job
-    (link,) = build_links(next(pool.settings for pool in plan.pools if pool.name == name))
-    link.stage.load()
+    usual = plan.admission({pool: count.facts for pool, count in counts.items()}).heaviest_default_job
+    (bound,) = build_stages(next(pool.settings for pool in plan.pools if pool.name == name))
+    bound.stage.load()
     for request in (usual, replace(usual, width=192), replace(usual, num_frames=21)):
         counted = counts[name].stages[0].footprint.working.bytes_of(request)
-        assert counted == pytest.approx(allocated_peak(link.stage, request), rel=0.15)
+        assert counted == pytest.approx(allocated_peak(bound.stage, request), rel=0.15)
 
 
 @pytest.mark.parametrize(

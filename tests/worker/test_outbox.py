@@ -1,8 +1,8 @@
 from stagepipe.protocol.from_worker import Finished, Progress, Reports
-from stagepipe.protocol.jobs import FileFacts
+from stagepipe.protocol.jobs import FileInfo
 from stagepipe.worker.outbox import Outbox
 
-FILE = FileFacts(width=2, height=2, num_frames=1, fps=1, nbytes=1)
+FILE = FileInfo(width=2, height=2, num_frames=1, fps=1, nbytes=1)
 
 
 def progress(attempt, step):

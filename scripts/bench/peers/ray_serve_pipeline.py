@@ -18,16 +18,16 @@ def main(port: int) -> None:
 
     @deployment
     class Decoder:
-        async def __call__(self, parcel: work.Parcel) -> bytes:
-            return work.decode(parcel)
+        async def __call__(self, ref: work.Parcel) -> bytes:
+            return work.decode(ref)
 
     @deployment
     class Denoiser:
         def __init__(self, decoder: serve.handle.DeploymentHandle) -> None:
             self._decoder = decoder
 
-        async def __call__(self, parcel: work.Parcel) -> bytes:
-            return await self._decoder.remote(work.denoise(parcel))
+        async def __call__(self, ref: work.Parcel) -> bytes:
+            return await self._decoder.remote(work.denoise(ref))
 
     @deployment
     class Encoder:

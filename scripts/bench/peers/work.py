@@ -16,13 +16,13 @@ def encode(request: dict[str, Any]) -> Parcel:
     return request, _carrying(request["prompt"])
 
 
-def denoise(parcel: Parcel) -> Parcel:
-    request, embedding = parcel
+def denoise(ref: Parcel) -> Parcel:
+    request, embedding = ref
     return request, _carrying(embedding[:32], request["seed"])
 
 
-def decode(parcel: Parcel) -> bytes:
-    request, latent = parcel
+def decode(ref: Parcel) -> bytes:
+    request, latent = ref
     frames, (width, height) = request["num_frames"], map(int, request["size"].split("x"))
     quadrants = np.frombuffer(hashlib.shake_256(latent[:32]).digest(frames * 12), np.uint8).reshape(frames, 2, 2, 3)
     file = io.BytesIO()

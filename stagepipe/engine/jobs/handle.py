@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stagepipe.engine.notifier import Changes
+from stagepipe.engine.notifier import Notifier
 from stagepipe.errors import JobError
 from stagepipe.protocol.events import PreviewEvent, ProgressEvent, Result, result_of
 from stagepipe.protocol.jobs import JobRecord, Stream
@@ -30,8 +30,8 @@ class JobHandle:
     stream: Stream | None = None
     watchers: int = 0
     has_had_listener: bool = False
-    changes: Changes = field(default_factory=Changes)
-    end: Changes = field(default_factory=Changes)
+    changes: Notifier = field(default_factory=Notifier)
+    end: Notifier = field(default_factory=Notifier)
     """Notified only at the end, so that a caller who just waits is not woken by every step."""
 
     def path_of(self, name: str) -> Path:

@@ -23,11 +23,11 @@ class Timeline:
         self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
         self._open: dict[tuple[str, str], Span] = {}
 
-    def record(self, news: commands.JobBegan | commands.JobLeft) -> None:
-        if isinstance(news, commands.JobBegan):
-            self._open[news.job, news.pool] = span = Span(news.pool, news.worker, time.time())
+    def record(self, update: commands.JobStarted | commands.JobLeftWorker) -> None:
+        if isinstance(update, commands.JobStarted):
+            self._open[update.job, update.pool] = span = Span(update.pool, update.worker, time.time())
             self.spans.append(span)
-        elif ended := self._open.pop((news.job, news.pool), None):
+        elif ended := self._open.pop((update.job, update.pool), None):
             ended.end = time.time()
 
 

@@ -16,12 +16,12 @@ from msgspec.structs import replace
 from stagepipe.config.plan import Plan
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.tracker import LiveJob, LiveJobs
+from stagepipe.engine.jobs.tracker import ActiveJob, JobTracker
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.database import StorageUnavailableError
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.engine.storage.job_store import Idempotency, JobStore, sync
-from stagepipe.engine.supervisor import Vitals
+from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import QueueFullError, RequestError
 from stagepipe.media.uploads import inspect_image
 from stagepipe.protocol.jobs import CANCELLED, JobRecord
@@ -42,14 +42,14 @@ class Submission:
     remixed_from: str | None = None
 
 
-class Jobs:
+class JobService:
     def __init__(
         self,
         plan: Plan,
         folders: Folders,
         store: JobStore,
-        live: LiveJobs,
-        vitals: Vitals,
+        live: JobTracker,
+        supervisor: TaskSupervisor,
         estimates: Estimates,
         require_ready: Callable[[bool], ServedModel],
     ) -> None:
@@ -57,7 +57,7 @@ class Jobs:
         self._results = folders.results
         self._store = store
         self._live = live
-        self._vitals = vitals
+        self._supervisor = supervisor
         self._estimates = estimates
         self._require_ready = require_ready
         self._admitting: dict[str, asyncio.Task[JobHandle]] = {}
@@ -76,9 +76,9 @@ class Jobs:
             try:
                 yield job
             finally:
-                self._let_go(job)
+                self._release_hold(job)
             return
-        accepting = self._vitals.carry_through(self._accept(submission, durable=False))
+        accepting = self._supervisor.run_to_end(self._accept(submission, durable=False))
         try:
             yield await asyncio.shield(accepting)
         finally:
@@ -90,7 +90,7 @@ class Jobs:
     async def submit(self, submission: Submission, key: bytes | None = None) -> JobHandle:
         """A durable job. It is on disk when this returns, and a caller that leaves early cannot half-submit it."""
         if key is None:
-            return await asyncio.shield(self._vitals.carry_through(self._accept(submission, durable=True)))
+            return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, durable=True)))
         asked = submission.request
         request = msgspec.json.encode(
             [replace(asked, image=None), _digest(asked.image or b""), submission.remixed_from]
@@ -98,7 +98,9 @@ class Jobs:
         idempotency = Idempotency(_digest(key), _digest(request))
         while (earlier := self._admitting.get(idempotency.key)) and not earlier.done():
             await asyncio.wait([earlier])
-        task = self._admitting[idempotency.key] = self._vitals.carry_through(self._accept_once(submission, idempotency))
+        task = self._admitting[idempotency.key] = self._supervisor.run_to_end(
+            self._accept_once(submission, idempotency)
+        )
         return await asyncio.shield(task)
 
     async def get(self, modality: Modality, job: str) -> JobHandle | None:
@@ -115,7 +117,7 @@ class Jobs:
         return [live.record if (live := self._durable(record.id)) else record for record in records]
 
     def abandon(self, job: JobHandle) -> None:
-        if isinstance(job, LiveJob):
+        if isinstance(job, ActiveJob):
             self._live.stop(job, CANCELLED)
 
     async def cancel(self, job: JobHandle) -> None:
@@ -129,17 +131,17 @@ class Jobs:
             await self._store.delete(job.record)
             self._live.recent.forget(job.record.id)
 
-        await asyncio.shield(self._vitals.carry_through(cancel_and_delete()))
+        await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
 
-    def _durable(self, job: str) -> LiveJob | None:
+    def _durable(self, job: str) -> ActiveJob | None:
         live = self._live.by_id.get(job)
         return live if live and live.durable else None
 
-    def _release(self, accepting: asyncio.Task[LiveJob]) -> None:
+    def _release(self, accepting: asyncio.Task[ActiveJob]) -> None:
         if not accepting.cancelled() and not accepting.exception():
-            self._let_go(accepting.result())
+            self._release_hold(accepting.result())
 
-    def _let_go(self, job: LiveJob) -> None:
+    def _release_hold(self, job: ActiveJob) -> None:
         self.abandon(job)
         job.delete_files()
 
@@ -156,7 +158,7 @@ class Jobs:
         finally:
             del self._admitting[idempotency.key]
 
-    async def _accept(self, submission: Submission, durable: bool, idempotency: Idempotency | None = None) -> LiveJob:
+    async def _accept(self, submission: Submission, durable: bool, idempotency: Idempotency | None = None) -> ActiveJob:
         image, max_pixels = submission.request.image, self._plan.config.limits.max_image_pixels
         image_size = await asyncio.to_thread(inspect_image, image, max_pixels) if image is not None else None
         model = self._require_ready(durable)

@@ -15,7 +15,7 @@ _WHOLE_FILE = "file"
 _PIECE_BYTES = 256 * 1024
 
 
-class Follower:
+class JobSubscription:
     """An async iterator that ends with the job. Previews and text come only while it is entered with `with`."""
 
     def __init__(self, job: JobHandle, previews: bool = True, chunks: bool = True, cursor: str = "") -> None:

@@ -15,17 +15,17 @@ from msgspec.structs import replace
 
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import RecentJobs, Timeline
-from stagepipe.engine.notifier import Changes
+from stagepipe.engine.notifier import Notifier
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.database import StorageUnavailableError
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.engine.storage.job_store import JobStore
-from stagepipe.engine.supervisor import Vitals
-from stagepipe.engine.telemetry.metrics import Metrics
+from stagepipe.engine.supervisor import TaskSupervisor
+from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.protocol import files
 from stagepipe.protocol.events import Output, PreviewEvent, ProgressEvent
 from stagepipe.protocol.from_worker import Fragment, Preview, Text
-from stagepipe.protocol.jobs import Failure, FileFacts, JobRecord, JobState, Stream, Usage, state_after
+from stagepipe.protocol.jobs import Failure, FileInfo, JobRecord, JobState, Stream, Usage, state_after
 from stagepipe.scheduler import commands, events
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _COMMIT_RETRY_S = 1.0
 
 
 @dataclass(eq=False)
-class LiveJob(JobHandle):
+class ActiveJob(JobHandle):
     durable: bool = False
     """It is in the store, and outlives both its client and this process."""
     checkpoints: set[tuple[str, str]] = field(default_factory=set)
@@ -45,7 +45,7 @@ class LiveJob(JobHandle):
     model: ServedModel | None = None
     """Set once the scheduler has the job."""
     progress: Counter[int] = field(default_factory=Counter)
-    written: dict[int, FileFacts] = field(default_factory=dict)
+    written: dict[int, FileInfo] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
     is_live: bool = False
     ending: bool = False
@@ -55,30 +55,30 @@ class LiveJob(JobHandle):
         return [self.record.part(index) for index in range(self.record.request.n)]
 
 
-class LiveJobs:
+class JobTracker:
     def __init__(
         self,
         folders: Folders,
         store: JobStore,
-        vitals: Vitals,
-        metrics: Metrics,
+        supervisor: TaskSupervisor,
+        metrics: EngineMetrics,
         tell_scheduler: Callable[[events.Event], None],
     ) -> None:
-        self.by_id: dict[str, LiveJob] = {}
+        self.by_id: dict[str, ActiveJob] = {}
         self.waiting = 0
         """Jobs that no worker has begun."""
         self.stored = 0
         """Ends that have been committed."""
         self.recent = RecentJobs()
-        self.changes = Changes()
+        self.changes = Notifier()
         self.metrics = metrics
         self._folders = folders
         self._store = store
-        self._vitals = vitals
+        self._supervisor = supervisor
         self._tell_scheduler = tell_scheduler
 
-    def add(self, record: JobRecord, durable: bool) -> LiveJob:
-        job = self.by_id[record.id] = LiveJob(record, self._folders.results, durable=durable)
+    def add(self, record: JobRecord, durable: bool) -> ActiveJob:
+        job = self.by_id[record.id] = ActiveJob(record, self._folders.results, durable=durable)
         job.on_watched = partial(self._tell_watched, record.id)
         if record.image_bytes:
             job.files[record.file_name("image")] = files.checkpoint_file(
@@ -89,12 +89,12 @@ class LiveJobs:
         self.waiting += 1
         return job
 
-    def remove(self, job: LiveJob) -> None:
+    def remove(self, job: ActiveJob) -> None:
         del self.by_id[job.record.id]
         self.waiting -= job.record.state is JobState.WAITING
         self.changes.notify()
 
-    def schedule(self, job: LiveJob, model: ServedModel, live: bool = True, warm_up: bool = False) -> None:
+    def schedule(self, job: ActiveJob, model: ServedModel, live: bool = True, warm_up: bool = False) -> None:
         record, request, job.model, job.is_live = job.record, job.record.request, model, live
         if not warm_up:
             self.recent.note(job, job.timeline)
@@ -121,7 +121,7 @@ class LiveJobs:
         if job.watchers:
             job.on_watched(True)
 
-    def stop(self, job: LiveJob, reason: Failure) -> None:
+    def stop(self, job: ActiveJob, reason: Failure) -> None:
         """The one way in which a job is ended early, in whatever state it is."""
         if job.ending:
             return
@@ -138,61 +138,61 @@ class LiveJobs:
     def sweep_checkpoints(self) -> None:
         """After a crash, give each checkpoint that was never reported to its job, or delete it."""
         for path in self._folders.checkpoints.glob("*_*.*"):
-            self.on_news(commands.DropCheckpoint(*path.name.split(".", 1)))
+            self.on_update(commands.DropCheckpoint(*path.name.split(".", 1)))
 
-    def on_news(self, news: commands.JobNews | commands.DropCheckpoint) -> None:
-        job = self.by_id.get(news.job) or self.by_id.get(news.job.rpartition("_")[0])
-        if isinstance(news, commands.DropCheckpoint):
+    def on_update(self, update: commands.JobUpdate | commands.DropCheckpoint) -> None:
+        job = self.by_id.get(update.job) or self.by_id.get(update.job.rpartition("_")[0])
+        if isinstance(update, commands.DropCheckpoint):
             if job:
-                job.checkpoints.add((news.job, news.pool))
+                job.checkpoints.add((update.job, update.pool))
             else:
-                self._drop_checkpoint(news.job, news.pool)
+                self._drop_checkpoint(update.job, update.pool)
         elif job:
-            self._update(job, job.parts.index(news.job), news)
+            self._update(job, job.parts.index(update.job), update)
             job.changes.notify()
 
     def _tell_watched(self, job: str, watched: bool) -> None:
-        self._tell_scheduler(events.Listeners(job, watched))
+        self._tell_scheduler(events.WatchersChanged(job, watched))
 
-    def _update(self, job: LiveJob, index: int, news: commands.JobNews) -> None:
-        match news:
-            case commands.JobBegan() | commands.JobLeft():
-                if isinstance(news, commands.JobBegan):
-                    logger.info("started", extra={"job": news.job, "stage": news.pool, "worker": news.worker})
+    def _update(self, job: ActiveJob, index: int, update: commands.JobUpdate) -> None:
+        match update:
+            case commands.JobStarted() | commands.JobLeftWorker():
+                if isinstance(update, commands.JobStarted):
+                    logger.info("started", extra={"job": update.job, "stage": update.pool, "worker": update.worker})
                 if job.record.id != WARM_UP:
-                    job.timeline.record(news)
+                    job.timeline.record(update)
                     self.recent.note(job, job.timeline)
             case commands.JobProgressed():
-                self._on_progress(job, index, news)
-            case commands.JobShowed(_, Text() as text):
+                self._on_progress(job, index, update)
+            case commands.JobLiveOutput(_, Text() as text):
                 if index == 0:
                     job.text = text.text
                     job.record.revised_prompt = text.text if text.is_whole else None
-            case commands.JobShowed(_, Preview() | Fragment() as output):
+            case commands.JobLiveOutput(_, Preview() | Fragment() as output):
                 self._on_live_output(job, output)
             case commands.JobRetried(_, cause):
                 job.record.usage.attempts += 1
                 job.stream = job.stream if index else None
-                logger.warning("trying again: %s", cause.message, extra={"job": news.job, "stage": cause.stage})
+                logger.warning("trying again: %s", cause.message, extra={"job": update.job, "stage": cause.stage})
                 if cause.code == "storage" and not job.durable:
                     self.stop(job, replace(cause, code=StorageUnavailableError.code))
             case commands.JobCompleted():
-                self._on_output(job, index, news)
+                self._on_output(job, index, update)
             case commands.JobFailed(_, failure, usage):
                 _add_usage(job.record.usage, usage)
                 self.stop(job, failure)
 
-    def _on_progress(self, job: LiveJob, index: int, news: commands.JobProgressed) -> None:
+    def _on_progress(self, job: ActiveJob, index: int, update: commands.JobProgressed) -> None:
         record = job.record
         assert job.model
         if record.state is JobState.WAITING:
             self.waiting -= 1
             record.state = JobState.RUNNING
-        job.progress[index] = max(job.progress[index], job.model.progress(news.pool, news.fraction))
+        job.progress[index] = max(job.progress[index], job.model.progress(update.pool, update.fraction))
         record.progress = job.progress.total() // record.request.n
-        job.latest = ProgressEvent(record.id, news.pool, news.step, news.steps, record.progress)
+        job.latest = ProgressEvent(record.id, update.pool, update.step, update.steps, record.progress)
 
-    def _on_live_output(self, job: LiveJob, output: Preview | Fragment) -> None:
+    def _on_live_output(self, job: ActiveJob, output: Preview | Fragment) -> None:
         if isinstance(output, Preview):
             picture = Output(modality="image", format="png", data=output.png, width=output.width, height=output.height)
             job.previews.append(PreviewEvent(job.record.id, job.progress[0], picture))
@@ -204,7 +204,7 @@ class LiveJobs:
             job.files[job.record.file_name("stream")] = files.output_file(self._folders.work, output.attempt, "stream")
         job.stream.ends.append(output.end)
 
-    def _on_output(self, job: LiveJob, index: int, news: commands.JobCompleted) -> None:
+    def _on_output(self, job: ActiveJob, index: int, update: commands.JobCompleted) -> None:
         record = job.record
         kinds: dict[files.FileKind, bool] = {
             "output": True,
@@ -212,24 +212,24 @@ class LiveJobs:
             "trajectory": record.request.wants_trajectory,
         }
         for kind in [kind for kind, is_written in kinds.items() if is_written]:
-            job.files[record.file_name(kind, index)] = files.output_file(self._folders.work, news.attempt, kind)
-        job.written[index] = news.file
-        record.warnings = list(dict.fromkeys([*record.warnings, *news.warnings]))
-        _add_usage(record.usage, news.usage)
+            job.files[record.file_name(kind, index)] = files.output_file(self._folders.work, update.attempt, kind)
+        job.written[index] = update.file
+        record.warnings = list(dict.fromkeys([*record.warnings, *update.warnings]))
+        _add_usage(record.usage, update.usage)
         if len(job.written) == record.request.n and not job.ending:
             job.ending = True
             written = tuple(file for _, file in sorted(job.written.items()))
             stream = job.stream if job.has_had_listener else None
             self._end(job, replace(record, state=JobState.COMPLETED, progress=100, files=written, stream=stream))
 
-    def _end(self, job: LiveJob, record: JobRecord) -> None:
+    def _end(self, job: ActiveJob, record: JobRecord) -> None:
         record.ended_at = time.time()
         if job.durable:
-            self._vitals.spawn(self._commit(job, record))
+            self._supervisor.spawn(self._commit(job, record))
         else:
             self._announce(job, record)
 
-    async def _commit(self, job: LiveJob, record: JobRecord) -> None:
+    async def _commit(self, job: ActiveJob, record: JobRecord) -> None:
         """Nobody hears of the end before it is on disk, so that a job never ends twice."""
         has_complained = False
         while True:
@@ -245,7 +245,7 @@ class LiveJobs:
         job.delete_files()
         self._announce(job, record)
 
-    def _announce(self, job: LiveJob, record: JobRecord) -> None:
+    def _announce(self, job: ActiveJob, record: JobRecord) -> None:
         self.stored += job.durable
         self.remove(job)
         job.record = record

@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from stagepipe.config.devices import least_used
-from stagepipe.config.plan import Plan, Pool
+from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.replicas.manager import Replica
-from stagepipe.engine.replicas.scaling import Scaling
-from stagepipe.scheduler.policy.autoscaler import Autoscaler, Capacity
+from stagepipe.engine.replicas.scaling import ScalingController
+from stagepipe.scheduler.policy.autoscaler import Autoscaler, PoolCapacity
 
 _PERIOD_S = 1.0
 
 
-class Autoscaling:
-    def __init__(self, plan: Plan, orchestrator: Orchestrator, scaling: Scaling) -> None:
+class AutoscalingLoop:
+    def __init__(self, plan: Plan, orchestrator: Orchestrator, scaling: ScalingController) -> None:
         self._pools = plan.pools
         self._rules = {pool.name: pool.autoscale for pool in plan.pools if pool.autoscale}
         self._orchestrator = orchestrator
@@ -42,8 +42,8 @@ class Autoscaling:
                 on_card[card].append(replica)
         cards = [on_card[card] for card in self._fleet.usable_gpus]
         capacities = {
-            pool.name: Capacity(
-                replicas=len(self._fleet.seats_of(pool.name)),
+            pool.name: PoolCapacity(
+                replicas=len(self._fleet.slots_of(pool.name)),
                 load_s=self._fleet.load_s.get(pool.name, 0.0),
                 needs_device=pool.settings.device != "cpu",
                 own_devices=sum(len(held) == 1 and held[0].pool is pool and not held[0].is_retiring for held in cards),
@@ -51,7 +51,7 @@ class Autoscaling:
             for pool in self._pools
         }
         # A seat whose worker is being replaced will want its card back.
-        waiting = [seat.pool.settings for seat in self._fleet.seats if seat.replica is None]
+        waiting = [slot.pool.settings for slot in self._fleet.slots if slot.replica is None]
         vacant = sum(settings.ranks for settings in waiting if settings.device != "cpu")
         free = max(sum(not held for held in cards) - vacant, 0)
         freeing = sum(bool(held) and all(replica.is_retiring for replica in held) for held in cards)
@@ -61,19 +61,19 @@ class Autoscaling:
                 await self._scaling.autoscale(replace(decision, replicas=replicas))
         self._counts = self._current_counts()
 
-    def _as_many_as_fit(self, pool: Pool, wanted: int) -> int:
+    def _as_many_as_fit(self, pool: PoolPlan, wanted: int) -> int:
         """The autoscaler counts one card for a replica, but one with several ranks needs them in a row."""
         if pool.settings.ranks == 1 or pool.settings.device == "cpu":
             return wanted
         held = {card for replica in self._fleet.replicas.values() for card in replica.cards}
         free = [card for card in self._fleet.usable_gpus if card not in held]
-        fitting = sum(seat.replica is not None for seat in self._fleet.seats_of(pool.name))
+        fitting = sum(slot.replica is not None for slot in self._fleet.slots_of(pool.name))
         while first := least_used(free, pool.settings.ranks, Counter()):
             free, fitting = [card for card in free if card not in pool.span(first)], fitting + 1
-        return min(wanted, max(fitting, len(self._fleet.seats_of(pool.name)), 1))
+        return min(wanted, max(fitting, len(self._fleet.slots_of(pool.name)), 1))
 
     def _current_counts(self) -> dict[str, int]:
-        return {name: len(self._fleet.seats_of(name)) for name in self._rules}
+        return {name: len(self._fleet.slots_of(name)) for name in self._rules}
 
     def _has_something_to_decide(self) -> bool:
         return bool(self._orchestrator.scheduler.jobs) or any(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.protocol import file_transfer, files
-from stagepipe.protocol.file_transfer import Answer, Get, Put
+from stagepipe.protocol.file_transfer import FileReply, GetFile, PutFile
 from stagepipe.transport.connection import PIECE_BYTES
 
 _WORD = r"[A-Za-z0-9_-]{1,100}"
@@ -21,7 +21,7 @@ _NAMES = re.compile(
 )
 
 
-class Depot:
+class FileServer:
     """Files are created and renamed on the event loop, so that none appears after its worker's exit was handled."""
 
     def __init__(
@@ -32,26 +32,26 @@ class Depot:
         self._is_member = is_member
         self._writes_result = writes_result
 
-    async def answer(self, worker: str, request: file_transfer.Request) -> Answer:
+    async def answer(self, worker: str, request: file_transfer.FileRequest) -> FileReply:
         found = _NAMES.fullmatch(request.name)
         if not (found and self._is_member(worker) and self._may_touch(worker, found)):
-            return Answer(errno=errno.EPERM)
-        if isinstance(request, Put) and request.name.endswith(f".{files.IMAGE}"):
-            return Answer(errno=errno.EPERM)
+            return FileReply(errno=errno.EPERM)
+        if isinstance(request, PutFile) and request.name.endswith(f".{files.IMAGE}"):
+            return FileReply(errno=errno.EPERM)
         area, _, name = request.name.partition("/")
         path = self._areas[area] / name
         try:
-            if isinstance(request, Get):
+            if isinstance(request, GetFile):
                 return await asyncio.to_thread(_read, path, request.offset)
             if area == file_transfer.WORK:
                 await _append(path, request, sync=False)  # The store syncs a result when it takes it.
             else:
                 await self._put_whole(worker, path, request, sync=area == file_transfer.CHECKPOINTS)
         except OSError as error:
-            return Answer(errno=error.errno or errno.EIO)
+            return FileReply(errno=error.errno or errno.EIO)
         except OverflowError:
-            return Answer(errno=errno.EINVAL)
-        return Answer()
+            return FileReply(errno=errno.EINVAL)
+        return FileReply()
 
     def forget(self, worker: str) -> None:
         for path in self._work.glob(f"{worker}.*.partial"):
@@ -62,7 +62,7 @@ class Depot:
         attempt = name["attempt"]
         return not attempt or (name["kind"] in files.FILE_KINDS and self._writes_result(worker, int(attempt)))
 
-    async def _put_whole(self, worker: str, path: Path, put: Put, sync: bool) -> None:
+    async def _put_whole(self, worker: str, path: Path, put: PutFile, sync: bool) -> None:
         partial = self._work / f"{worker}.{put.name.replace('/', '.')}.partial"
         try:
             await _append(partial, put, sync and put.last)
@@ -74,7 +74,7 @@ class Depot:
             raise
 
 
-async def _append(path: Path, put: Put, sync: bool) -> None:
+async def _append(path: Path, put: PutFile, sync: bool) -> None:
     def write() -> None:
         with file:
             if file.tell() != put.offset:
@@ -88,9 +88,9 @@ async def _append(path: Path, put: Put, sync: bool) -> None:
     await asyncio.to_thread(write)
 
 
-def _read(path: Path, offset: int) -> Answer:
+def _read(path: Path, offset: int) -> FileReply:
     if path.is_dir():
-        return Answer(data="\n".join(entry.name for entry in path.glob("[!.]*")).encode())
+        return FileReply(data="\n".join(entry.name for entry in path.glob("[!.]*")).encode())
     with path.open("rb") as file:
         data = os.pread(file.fileno(), PIECE_BYTES, offset)
-    return Answer(data=data, last=len(data) < PIECE_BYTES)
+    return FileReply(data=data, last=len(data) < PIECE_BYTES)

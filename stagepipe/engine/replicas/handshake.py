@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import new_cluster_key
-from stagepipe.engine.replicas.manager import Fleet, Replica
+from stagepipe.engine.replicas.manager import Replica, ReplicaManager
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.errors import StagepipeError, StartupError
@@ -16,10 +16,10 @@ from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import HEARTBEATS_PER_LIMIT, Load, Network, PoolSettings, Setup, ToWorker
 
 
-class Agreement:
+class ModelHandshake:
     """Nobody downloads weights until every pool has described itself and the pipeline is known to fit."""
 
-    def __init__(self, plan: Plan, fleet: Fleet, send: Callable[[str, ToWorker], None]) -> None:
+    def __init__(self, plan: Plan, fleet: ReplicaManager, send: Callable[[str, ToWorker], None]) -> None:
         self.model: ServedModel | None = None
         self.startup_error: StagepipeError | None = None
         self._plan = plan
@@ -55,7 +55,9 @@ class Agreement:
 
     def _put_together(self, waiting: list[Replica]) -> ServedModel | None:
         """From each pool's first worker. A guest speaks for a pool only if we start none there."""
-        speakers = {r.pool.name: r for r in reversed(waiting) if not (r.is_guest and self._fleet.seats_of(r.pool.name))}
+        speakers = {
+            r.pool.name: r for r in reversed(waiting) if not (r.is_unmanaged and self._fleet.slots_of(r.pool.name))
+        }
         if len(speakers) < len(self._plan.pools):
             return None
         try:
@@ -64,7 +66,7 @@ class Agreement:
             problem = error
         except Exception as error:  # noqa: BLE001 - the rules are another process's data
             problem = StartupError(f"a stage's rules are faulty: {error!r}")
-        guests = [replica for replica in speakers.values() if replica.is_guest]
+        guests = [replica for replica in speakers.values() if replica.is_unmanaged]
         for guest in guests:
             self._fleet.kill(guest, Fatal(str(problem)))
         if not guests:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from stagepipe.config.plan import Pool
+from stagepipe.config.plan import PoolPlan
 from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.logs import model_variables
@@ -35,11 +35,11 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-Launch = Callable[[str, Pool, OnExit], Process]
+Launch = Callable[[str, PoolPlan, OnExit], Process]
 """Starts the worker of that id, or raises OSError."""
 
 
-class Guest:
+class UnmanagedProcess:
     """Someone else's process. It cannot be killed, but once it is no member nothing that it does counts."""
 
     pid = 0
@@ -56,7 +56,7 @@ class Guest:
 class LocalProcess:
     """It has a process group of its own, so that Ctrl-C reaches only the front process, which then shuts down."""
 
-    def __init__(self, folders: Folders, logs: LogSettings, worker: str, pool: Pool, on_exit: OnExit) -> None:
+    def __init__(self, folders: Folders, logs: LogSettings, worker: str, pool: PoolPlan, on_exit: OnExit) -> None:
         command = [
             *(sys.executable, "-P", "-m", "stagepipe.worker"),
             *("--id", worker, "--stage", pool.name),
@@ -91,11 +91,11 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
 
 
-def thread_variables(pool: Pool) -> dict[str, str]:
+def thread_variables(pool: PoolPlan) -> dict[str, str]:
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(pool.settings.threads))
 
 
-def _environment(pool: Pool, logs: LogSettings) -> dict[str, str]:
+def _environment(pool: PoolPlan, logs: LogSettings) -> dict[str, str]:
     shows_bars = sys.stderr is not None and sys.stderr.isatty() and logs.format == "text"
     defaults = {"TOKENIZERS_PARALLELISM": "false"} | ({} if shows_bars else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES.values()}

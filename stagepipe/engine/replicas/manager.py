@@ -10,9 +10,9 @@ from functools import partial
 from typing import Literal
 
 from stagepipe.config.devices import least_used
-from stagepipe.config.plan import Plan, Pool
-from stagepipe.engine.replicas.launcher import Guest, Launch, Process
-from stagepipe.engine.supervisor import Vitals
+from stagepipe.config.plan import Plan, PoolPlan
+from stagepipe.engine.replicas.launcher import Launch, Process, UnmanagedProcess
+from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.protocol.from_worker import Fatal, Join, StartupPhase
 from stagepipe.protocol.rules import PoolFacts
 
@@ -24,10 +24,10 @@ _STABLE_AFTER_S = 60.0
 
 
 @dataclass(eq=False)
-class Seat:
+class ReplicaSlot:
     """A place for one replica, with the history of those that have held it."""
 
-    pool: Pool
+    pool: PoolPlan
     device: str | None
     """Its usual one. With none, or while that is cordoned, it takes the least used card."""
     replica: "Replica | None" = None
@@ -46,14 +46,14 @@ class Seat:
     def in_crash_loop(self) -> bool:
         return self.idle_deaths >= _CRASH_LOOP_FAILURES and not self.is_ready
 
-    def forgive(self) -> None:
+    def reset_backoff(self) -> None:
         self.deaths = self.idle_deaths = 0
 
 
 @dataclass(eq=False)
 class Replica:
     id: str
-    seat: Seat
+    slot: ReplicaSlot
     device: str
     process: Process
     phase: StartupPhase | Literal["waiting", "ready", "draining", "stopping"] = "importing"
@@ -68,14 +68,14 @@ class Replica:
     time_limit: asyncio.TimerHandle | None = None
     joined: Join | None = None
     """Set if it came in over the network. Its `device` is then one that takes no card here."""
-    is_guest: bool = False
+    is_unmanaged: bool = False
     """Someone else started it, and will replace it."""
     return_after_s: float | None = None
     """Set if it was given up through what may be no fault of its own."""
 
     @property
-    def pool(self) -> Pool:
-        return self.seat.pool
+    def pool(self) -> PoolPlan:
+        return self.slot.pool
 
     @property
     def shown_device(self) -> str:
@@ -95,9 +95,11 @@ class Replica:
         return {"stage": self.pool.name, "worker": self.id}
 
 
-class Fleet:
-    def __init__(self, plan: Plan, launch: Launch, vitals: Vitals, on_exit: Callable[[Replica, str], None]) -> None:
-        self.seats = [Seat(pool, device) for pool in plan.pools for device in pool.devices]
+class ReplicaManager:
+    def __init__(
+        self, plan: Plan, launch: Launch, supervisor: TaskSupervisor, on_exit: Callable[[Replica, str], None]
+    ) -> None:
+        self.slots = [ReplicaSlot(pool, device) for pool in plan.pools for device in pool.devices]
         self.replicas: dict[str, Replica] = {}
         self.cordoned: set[str] = set()
         self.load_s: dict[str, float] = {}
@@ -105,7 +107,7 @@ class Fleet:
         self._gpus = [f"cuda:{index}" for index in range(len(plan.cards))]
         self._timeouts = plan.config.timeouts
         self._launch = launch
-        self._vitals = vitals
+        self._supervisor = supervisor
         self._on_exit = on_exit
         self._numbers = {pool.name: itertools.count() for pool in plan.pools}
         self._loop = asyncio.get_running_loop()
@@ -115,54 +117,58 @@ class Fleet:
     def usable_gpus(self) -> list[str]:
         return [gpu for gpu in self._gpus if gpu not in self.cordoned]
 
-    def seats_of(self, pool: str) -> list[Seat]:
-        return [seat for seat in self.seats if seat.pool.name == pool]
+    def slots_of(self, pool: str) -> list[ReplicaSlot]:
+        return [slot for slot in self.slots if slot.pool.name == pool]
 
-    def guests_of(self, pool: str) -> list[Replica]:
+    def unmanaged_of(self, pool: str) -> list[Replica]:
         """Those that are ready."""
-        return [one for one in self.replicas.values() if one.is_guest and (one.pool.name, one.phase) == (pool, "ready")]
+        return [
+            one for one in self.replicas.values() if one.is_unmanaged and (one.pool.name, one.phase) == (pool, "ready")
+        ]
 
     def size_of(self, pool: str) -> int:
-        return len(self.seats_of(pool)) + len(self.guests_of(pool))
+        return len(self.slots_of(pool)) + len(self.unmanaged_of(pool))
 
-    def admit(self, worker: str, pool: Pool, join: Join) -> Replica | None:
+    def admit(self, worker: str, pool: PoolPlan, join: Join) -> Replica | None:
         if self._closing:
             return None
         if (replica := self.replicas.get(worker)) is None:
-            process = Guest(self._vitals.guard(partial(self._exited, worker)))
-            replica = self.replicas[worker] = Replica(worker, Seat(pool, "cpu"), "cpu", process, is_guest=True)
+            process = UnmanagedProcess(self._supervisor.guard(partial(self._exited, worker)))
+            replica = self.replicas[worker] = Replica(
+                worker, ReplicaSlot(pool, "cpu"), "cpu", process, is_unmanaged=True
+            )
             self.enter(replica, "importing")
         replica.joined = join
         return replica
 
-    def add_seat(self, pool: Pool) -> None:
-        unused = Counter(pool.devices) - Counter(seat.device for seat in self.seats_of(pool.name) if seat.device)
-        lent = {card for other in self.replicas.values() if other.device != other.seat.device for card in other.cards}
+    def add_slot(self, pool: PoolPlan) -> None:
+        unused = Counter(pool.devices) - Counter(slot.device for slot in self.slots_of(pool.name) if slot.device)
+        lent = {card for other in self.replicas.values() if other.device != other.slot.device for card in other.cards}
         usual = next((device for device in unused if lent.isdisjoint(pool.span(device))), None)
-        self.seats.append(Seat(pool, "cpu" if pool.settings.device == "cpu" else usual))
+        self.slots.append(ReplicaSlot(pool, "cpu" if pool.settings.device == "cpu" else usual))
 
-    def remove_seat(self, seat: Seat) -> None:
-        _cancel(seat.backoff)
-        self.seats.remove(seat)
+    def remove_slot(self, slot: ReplicaSlot) -> None:
+        _cancel(slot.backoff)
+        self.slots.remove(slot)
 
     def reconcile(self) -> None:
         # Seats with a device of their own go first, so that the others see those cards as taken.
-        for seat in sorted(self.seats, key=self._is_displaced):
-            if seat.replica is None and seat.backoff is None and not self._closing:
-                if device := self.device_for(seat):
-                    self._spawn(seat, device)
+        for slot in sorted(self.slots, key=self._is_displaced):
+            if slot.replica is None and slot.backoff is None and not self._closing:
+                if device := self.device_for(slot):
+                    self._spawn(slot, device)
                 else:
-                    is_wide = seat.pool.settings.ranks > 1
-                    seat.last_error = "too many GPUs are cordoned" if is_wide else "every GPU is cordoned"
+                    is_wide = slot.pool.settings.ranks > 1
+                    slot.last_error = "too many GPUs are cordoned" if is_wide else "every GPU is cordoned"
 
-    def device_for(self, seat: Seat) -> str | None:
-        if not self._is_displaced(seat):
-            return seat.device
+    def device_for(self, slot: ReplicaSlot) -> str | None:
+        if not self._is_displaced(slot):
+            return slot.device
         used = Counter(card for replica in self.replicas.values() for card in replica.cards)
-        return least_used(self.usable_gpus, seat.pool.settings.ranks, used)
+        return least_used(self.usable_gpus, slot.pool.settings.ranks, used)
 
-    def _is_displaced(self, seat: Seat) -> bool:
-        return seat.device is None or not self.cordoned.isdisjoint(seat.pool.span(seat.device))
+    def _is_displaced(self, slot: ReplicaSlot) -> bool:
+        return slot.device is None or not self.cordoned.isdisjoint(slot.pool.span(slot.device))
 
     def enter(self, replica: Replica, phase: StartupPhase | Literal["waiting", "ready"]) -> None:
         """Downloading has a time limit of its own; loading and warming up share one."""
@@ -193,49 +199,49 @@ class Fleet:
 
     def close(self) -> None:
         self._closing = True
-        for seat in self.seats:
-            _cancel(seat.backoff)
+        for slot in self.slots:
+            _cancel(slot.backoff)
         for replica in self.replicas.values():
             self.kill(replica, return_after_s=0)
 
-    def _spawn(self, seat: Seat, device: str) -> None:
-        worker = f"{seat.pool.name}-{next(self._numbers[seat.pool.name])}"
-        on_exit = self._vitals.guard(partial(self._exited, worker))
+    def _spawn(self, slot: ReplicaSlot, device: str) -> None:
+        worker = f"{slot.pool.name}-{next(self._numbers[slot.pool.name])}"
+        on_exit = self._supervisor.guard(partial(self._exited, worker))
         try:
-            process = self._launch(worker, seat.pool, on_exit)
+            process = self._launch(worker, slot.pool, on_exit)
         except OSError as error:
-            self._vacate(seat, f"worker {worker} could not be started: {error}", had_work=False)
+            self._vacate(slot, f"worker {worker} could not be started: {error}", had_work=False)
             return
-        seat.replica = self.replicas[worker] = Replica(worker, seat, device, process)
-        self.enter(seat.replica, "importing")
+        slot.replica = self.replicas[worker] = Replica(worker, slot, device, process)
+        self.enter(slot.replica, "importing")
 
     def _exited(self, worker: str, reason: str) -> None:
         replica = self.replicas.pop(worker)
         _cancel(replica.time_limit)
-        replica.seat.replica = None
+        replica.slot.replica = None
         if replica.ready_at is not None and self._loop.time() - replica.ready_at > _STABLE_AFTER_S:
-            replica.seat.forgive()
+            replica.slot.reset_backoff()
         if replica.fatal:
             reason = f"stopped: {replica.fatal.message}"
         self._on_exit(replica, reason)
-        if replica.is_guest and replica.fatal:
+        if replica.is_unmanaged and replica.fatal:
             logger.warning("worker %s on %r %s", worker, replica.joined and replica.joined.host, reason)
         elif replica.is_retiring:
             logger.info("has retired", extra=replica.tags)
             self.reconcile()
-        elif not (self._closing or replica.is_guest):
-            self._vacate(replica.seat, f"worker {worker} {reason}", replica.had_work)
+        elif not (self._closing or replica.is_unmanaged):
+            self._vacate(replica.slot, f"worker {worker} {reason}", replica.had_work)
 
-    def _vacate(self, seat: Seat, error: str, had_work: bool) -> None:
-        wait_s = min(_FIRST_BACKOFF_S * 2 ** min(seat.deaths - 1, 10), _LONGEST_BACKOFF_S) if seat.deaths else 0
-        seat.deaths += 1
-        seat.idle_deaths += not had_work
-        seat.last_error = error
-        logger.error("%s; starting another in %g s", error, wait_s, extra={"stage": seat.pool.name})
-        seat.backoff = self._loop.call_later(wait_s, self._vitals.guard(self._end_backoff), seat)
+    def _vacate(self, slot: ReplicaSlot, error: str, had_work: bool) -> None:
+        wait_s = min(_FIRST_BACKOFF_S * 2 ** min(slot.deaths - 1, 10), _LONGEST_BACKOFF_S) if slot.deaths else 0
+        slot.deaths += 1
+        slot.idle_deaths += not had_work
+        slot.last_error = error
+        logger.error("%s; starting another in %g s", error, wait_s, extra={"stage": slot.pool.name})
+        slot.backoff = self._loop.call_later(wait_s, self._supervisor.guard(self._end_backoff), slot)
 
-    def _end_backoff(self, seat: Seat) -> None:
-        seat.backoff = None
+    def _end_backoff(self, slot: ReplicaSlot) -> None:
+        slot.backoff = None
         self.reconcile()
 
 

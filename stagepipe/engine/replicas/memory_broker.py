@@ -6,7 +6,7 @@ from stagepipe.engine.replicas.manager import Replica
 from stagepipe.protocol.to_worker import NeighboursReleased, ReleaseMemory, ToWorker
 
 
-class Neighbours:
+class MemoryBroker:
     """Torch keeps freed blocks for its own process, so one large job could otherwise starve the others for good."""
 
     def __init__(self, replicas: Mapping[str, Replica], send: Callable[[str, ToWorker], None]) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from stagepipe.config.cluster import GPU, gpu_claims
 from stagepipe.config.keys import Config
-from stagepipe.config.plan import Pool
+from stagepipe.config.plan import PoolPlan
 from stagepipe.config.secrets import KEY_VARIABLES
-from stagepipe.engine.replicas.launcher import Guest, LogSettings, OnExit, describe_exit, thread_variables
+from stagepipe.engine.replicas.launcher import LogSettings, OnExit, UnmanagedProcess, describe_exit, thread_variables
 from stagepipe.errors import StartupError
 from stagepipe.protocol.addresses import Address
 
@@ -33,7 +33,7 @@ class RayLauncher:
         self._logs = logs
         self._ray: Any = None
         self._claims: dict[str, float] = {}
-        self._actors: set[_Actor] = set()
+        self._actors: set[_RayProcess] = set()
         self._own_host = ""
         self._front: tuple[Address, bytes] | None = None
 
@@ -59,7 +59,7 @@ class RayLauncher:
             self._ray.util.remove_placement_group(request)
         self._share_out(max(await asyncio.to_thread(self._count_gpus), 1))
 
-    def launch(self, worker: str, pool: Pool, on_exit: OnExit) -> "_Actor":
+    def launch(self, worker: str, pool: PoolPlan, on_exit: OnExit) -> "_RayProcess":
         assert self._front
         address, key = self._front
         gpus = self._claims[pool.name]
@@ -69,7 +69,7 @@ class RayLauncher:
             *("--log-level", self._logs.level, "--log-format", self._logs.format),
         ]
         variables = thread_variables(pool) | {KEY_VARIABLES["cluster"]: key.hex()}
-        return _Actor(self._ray, self._actors, pool, gpus, arguments, variables, on_exit)
+        return _RayProcess(self._ray, self._actors, pool, gpus, arguments, variables, on_exit)
 
     def _connect(self) -> None:
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # It takes SIGTERM for a crash.
@@ -96,14 +96,14 @@ class RayLauncher:
             logger.info("the Ray cluster has %d GPUs; a replica of each pool claims: %s", gpus, claimed)
 
 
-class _Actor(Guest):
+class _RayProcess(UnmanagedProcess):
     """One replica, from before Ray is asked for it. It is in `actors` until it has ended."""
 
     def __init__(
         self,
         ray: Any,
-        actors: set["_Actor"],
-        pool: Pool,
+        actors: set["_RayProcess"],
+        pool: PoolPlan,
         gpus: float,
         arguments: Sequence[str],
         variables: dict[str, str],
@@ -130,7 +130,9 @@ class _Actor(Guest):
         await self._wait_for_its_turn()
         resources = {name: amount for name, amount in self._pool.resources.items() if name != GPU}
         # No CPUs are claimed, since `threads` may have been worked out for this host.
-        self._handle = self._ray.remote(_Host).options(num_cpus=0, num_gpus=self._gpus, resources=resources).remote()
+        self._handle = (
+            self._ray.remote(_WorkerActor).options(num_cpus=0, num_gpus=self._gpus, resources=resources).remote()
+        )
         await self._handle.__ray_ready__.remote()
         self._placed.set_result(None)
         return int(await self._handle.run.remote(arguments, variables))
@@ -154,7 +156,7 @@ class _Actor(Guest):
         )
 
 
-class _Host:
+class _WorkerActor:
     def run(self, arguments: Sequence[str], variables: dict[str, str]) -> int:
         """The worker exits when its stdin closes, and so with this actor, however that ends."""
         command = [sys.executable, "-P", "-m", "stagepipe", "worker", *arguments]

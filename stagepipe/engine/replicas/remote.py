@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from stagepipe import schema
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import KEY_VARIABLES
-from stagepipe.engine.replicas.file_server import Depot
+from stagepipe.engine.replicas.file_server import FileServer
 from stagepipe.engine.replicas.manager import Replica
 from stagepipe.engine.replicas.validation import is_plausible
 from stagepipe.engine.storage.folders import Folders
-from stagepipe.engine.supervisor import Vitals
+from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import StartupError
 from stagepipe.protocol import file_transfer
 from stagepipe.protocol.addresses import Address
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Heard = FromWorker | file_transfer.Request
+Heard = FromWorker | file_transfer.FileRequest
 
 _STARTING_LIMITS = 10
 """Importing and loading can hold up every thread of a worker, and until it is ready no job waits on it."""
@@ -43,27 +43,27 @@ class _Member:
     timer: asyncio.TimerHandle
 
 
-class Outsiders:
+class RemoteWorkerServer:
     def __init__(
         self,
         plan: Plan,
         folders: Folders,
-        vitals: Vitals,
+        supervisor: TaskSupervisor,
         orchestrator: "Orchestrator",
         on_message: Callable[[str, FromWorker], bool],
         on_drained: Callable[[], object],
     ) -> None:
         self.members: dict[str, _Member] = {}
-        guarded = vitals.guard(self._on_message)
+        guarded = supervisor.guard(self._on_message)
         self.control: ControlServer[Heard] = ControlServer(
             Heard, lambda peer, message: bool(guarded(peer, message)), on_drained
         )
         self._pools = {pool.name: pool for pool in plan.pools}
         self._silence_s = plan.config.timeouts.heartbeat_s
-        self._vitals = vitals
+        self._supervisor = supervisor
         self._orchestrator = orchestrator
         self._pass_on = on_message
-        self._depot = Depot(folders, self.members.__contains__, self._writes_result)
+        self._depot = FileServer(folders, self.members.__contains__, self._writes_result)
         self._loop = asyncio.get_running_loop()
 
     def listen(self, address: Address, key: bytes | None) -> Address:
@@ -88,8 +88,8 @@ class Outsiders:
                 self.control.send(replica.id, Dismissed(reason, "rejoin", replica.return_after_s))
 
     def _on_message(self, peer: str, message: Heard) -> bool:
-        if isinstance(message, file_transfer.Request):
-            self._vitals.spawn(self._answer(peer, message))
+        if isinstance(message, file_transfer.FileRequest):
+            self._supervisor.spawn(self._answer(peer, message))
             return True
         member = self.members.get(peer)
         if member is None:
@@ -122,7 +122,7 @@ class Outsiders:
             return True
         if (replica := fleet.admit(worker, self._pools[join.stage], join)) is None:
             return False
-        timer = self._loop.call_later(self._silence_s, self._vitals.guard(self._check_on), worker)
+        timer = self._loop.call_later(self._silence_s, self._supervisor.guard(self._check_on), worker)
         self.members[worker] = _Member(replica, self._loop.time(), timer)
         return self._pass_on(worker, Hello())
 
@@ -156,13 +156,13 @@ class Outsiders:
         if member := self.members.get(worker):
             limit_s = self._silence_s * (_STARTING_LIMITS if member.replica.ready_at is None else 1)
             if (wait_s := member.heard_at + limit_s - self._loop.time()) > 0:
-                check = self._vitals.guard(self._check_on)
+                check = self._supervisor.guard(self._check_on)
                 member.timer = self._loop.call_later(min(wait_s, self._silence_s), check, worker)
             else:
                 silent = Fatal(f"it sent no heartbeat for {limit_s:g} s (timeouts.heartbeat_s)")
                 self._orchestrator.fleet.kill(member.replica, silent, return_after_s=0)
 
-    async def _answer(self, peer: str, request: file_transfer.Request) -> None:
+    async def _answer(self, peer: str, request: file_transfer.FileRequest) -> None:
         self.control.send(peer, await self._depot.answer(peer.partition("/")[0], request))
 
     def _writes_result(self, worker: str, attempt: int) -> bool:

@@ -9,9 +9,9 @@ import msgspec
 
 from stagepipe import schema
 from stagepipe.config.devices import resolve_device
-from stagepipe.config.plan import Plan, Pool
+from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.engine.orchestrator import Orchestrator
-from stagepipe.engine.replicas.manager import Seat
+from stagepipe.engine.replicas.manager import ReplicaSlot
 from stagepipe.engine.storage.database import StorageUnavailableError
 from stagepipe.engine.storage.job_store import JobStore
 from stagepipe.errors import RequestError
@@ -27,14 +27,14 @@ class _Count(msgspec.Struct):
     wanted: int
 
 
-class _Wishes(msgspec.Struct):
+class _SavedScaling(msgspec.Struct):
     """Stored. Cards are known by UUID, because `cuda:N` can name another one after a restart."""
 
     counts: dict[str, _Count] = {}
     cordoned: set[str] = set()
 
 
-class Scaling:
+class ScalingController:
     """An operator's change is on disk before it is carried out."""
 
     def __init__(self, plan: Plan, store: JobStore, orchestrator: Orchestrator) -> None:
@@ -43,16 +43,16 @@ class Scaling:
         self._orchestrator = orchestrator
         self._fleet = orchestrator.fleet
         self._cards = {f"cuda:{index}": card.uuid or card.physical for index, card in enumerate(plan.cards)}
-        self._wishes = _Wishes()
+        self._wishes = _SavedScaling()
         self._changing = asyncio.Lock()
 
     async def restore(self) -> None:
         """The start needs a worker in every pool, and fails if any does. So `settle` adds those beyond the config's."""
         if stored := await self._store.setting(_SETTING):
-            wishes = msgspec.json.decode(stored, type=_Wishes)
+            wishes = msgspec.json.decode(stored, type=_SavedScaling)
             configured = {pool.name: len(pool.devices) for pool in self._plan.pools}
             counts = {name: count for name, count in wishes.counts.items() if count.configured == configured.get(name)}
-            self._wishes = _Wishes(counts, wishes.cordoned)
+            self._wishes = _SavedScaling(counts, wishes.cordoned)
             if counts != wishes.counts:
                 await self._save(self._wishes)  # Or changing the config back would revive the old count.
         self._apply_cordons()
@@ -82,7 +82,7 @@ class Scaling:
     async def autoscale(self, decision: Decision) -> None:
         pool = next(pool for pool in self._plan.pools if pool.name == decision.pool)
         async with self._changing:
-            direction = "up" if decision.replicas > len(self._fleet.seats_of(pool.name)) else "down"
+            direction = "up" if decision.replicas > len(self._fleet.slots_of(pool.name)) else "down"
             self._orchestrator.metrics.autoscalings.labels(pool.name, direction).inc()
             self._carry_out(pool, decision.replicas, decision.reason)
             with contextlib.suppress(StorageUnavailableError):  # After a restart it would decide the same again.
@@ -114,46 +114,46 @@ class Scaling:
     async def _set_cordon(self, device: str, is_cordoned: bool) -> None:
         async with self._changing:
             card, before = {self._cards[device]}, self._wishes.cordoned
-            await self._save(_Wishes(self._wishes.counts, before | card if is_cordoned else before - card))
+            await self._save(_SavedScaling(self._wishes.counts, before | card if is_cordoned else before - card))
             logger.info("%s is %s", device, "cordoned" if is_cordoned else "in use again")
             self._apply_cordons()
 
-    async def _save_count(self, pool: Pool, replicas: int) -> None:
+    async def _save_count(self, pool: PoolPlan, replicas: int) -> None:
         count = _Count(len(pool.devices), replicas)
-        await self._save(_Wishes(self._wishes.counts | {pool.name: count}, self._wishes.cordoned))
+        await self._save(_SavedScaling(self._wishes.counts | {pool.name: count}, self._wishes.cordoned))
 
-    async def _save(self, wishes: _Wishes) -> None:
+    async def _save(self, wishes: _SavedScaling) -> None:
         await self._store.save_setting(_SETTING, msgspec.json.encode(wishes).decode())
         self._wishes = wishes
 
     def _apply_cordons(self) -> None:
         self._fleet.cordoned = {device for device, card in self._cards.items() if card in self._wishes.cordoned}
 
-    def _wanted(self, pool: Pool) -> int:
+    def _wanted(self, pool: PoolPlan) -> int:
         count = self._wishes.counts.get(pool.name)
         wanted, rule = count.wanted if count else len(pool.devices), pool.autoscale
         return min(max(wanted, rule.min), rule.max) if rule else wanted
 
-    def _carry_out(self, pool: Pool, replicas: int, reason: str) -> None:
-        before = len(self._fleet.seats_of(pool.name))
+    def _carry_out(self, pool: PoolPlan, replicas: int, reason: str) -> None:
+        before = len(self._fleet.slots_of(pool.name))
         logger.info("scaling from %d to %d replicas: %s", before, replicas, reason, extra={"stage": pool.name})
         self._resize(pool, replicas)
         self._fleet.reconcile()
 
-    def _resize(self, pool: Pool, replicas: int) -> None:
+    def _resize(self, pool: PoolPlan, replicas: int) -> None:
         workers = self._orchestrator.scheduler.workers
         sharing = Counter(replica.device for replica in self._fleet.replicas.values())
 
-        def worth(seat: Seat) -> tuple[int, ...]:
+        def worth(slot: ReplicaSlot) -> tuple[int, ...]:
             """Seats with no working replica go first, then those that free a card, then the idle, then the newest."""
-            if not (seat.is_ready and seat.replica):
+            if not (slot.is_ready and slot.replica):
                 return ()
-            return sharing[seat.replica.device] > 1, len(workers[seat.replica.id].tasks)
+            return sharing[slot.replica.device] > 1, len(workers[slot.replica.id].tasks)
 
-        seats = sorted(self._fleet.seats_of(pool.name), key=worth, reverse=True)
-        for _ in range(replicas - len(seats)):
-            self._fleet.add_seat(pool)
-        for seat in seats[replicas:]:
-            self._fleet.remove_seat(seat)
-            if seat.replica:
-                self._orchestrator.drain(seat.replica)
+        slots = sorted(self._fleet.slots_of(pool.name), key=worth, reverse=True)
+        for _ in range(replicas - len(slots)):
+            self._fleet.add_slot(pool)
+        for slot in slots[replicas:]:
+            self._fleet.remove_slot(slot)
+            if slot.replica:
+                self._orchestrator.drain(slot.replica)

@@ -7,8 +7,8 @@ from msgspec import Struct, structs
 
 from stagepipe.engine.replicas.manager import Replica
 from stagepipe.protocol import from_worker
-from stagepipe.protocol.jobs import FileFacts
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.jobs import FileInfo
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.scheduler.state import Task, Worker
 
 _LARGE = 2**40
@@ -45,12 +45,12 @@ def _fits(report: from_worker.TaskReport, task: Task, replica: Replica) -> bool:
     match report:
         case from_worker.Progress():
             return report.step <= report.steps and report.fraction <= 1 + _ROUNDING
-        case from_worker.Chunk(_, parcel):
-            return not parcel.last and _is_its_own(parcel, task, replica)
-        case from_worker.Finished(output=FileFacts() as file):
+        case from_worker.OutputChunk(_, ref):
+            return not ref.last and _is_its_own(ref, task, replica)
+        case from_worker.Finished(output=FileInfo() as file):
             return task.output is None and _has_sane_figures(file)
-        case from_worker.Finished(output=Parcel() as parcel):
-            return parcel.last and _is_its_own(parcel, task, replica)
+        case from_worker.Finished(output=PayloadRef() as ref):
+            return ref.last and _is_its_own(ref, task, replica)
         case from_worker.Consumed(_, count):
             return task.input is None or count <= task.input.produced
         case from_worker.Fragment():
@@ -58,6 +58,6 @@ def _fits(report: from_worker.TaskReport, task: Task, replica: Replica) -> bool:
     return True
 
 
-def _is_its_own(parcel: Parcel, task: Task, replica: Replica) -> bool:
-    fits = replica.facts is not None and parcel.manifest.nbytes <= replica.facts.slot_bytes
-    return fits and parcel.producer == replica.id and task.output is not None and parcel.slot in task.output.slots
+def _is_its_own(ref: PayloadRef, task: Task, replica: Replica) -> bool:
+    fits = replica.facts is not None and ref.manifest.nbytes <= replica.facts.slot_bytes
+    return fits and ref.producer == replica.id and task.output is not None and ref.slot in task.output.slots

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 
 from stagepipe.protocol import from_worker
 from stagepipe.protocol.jobs import JobRecord, JobState
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.scheduler import commands
 
 PREFIX = "stagepipe"
@@ -17,7 +17,7 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 150, 300, 6
 _RETRY_CAUSES = ("worker_crashed", "out_of_memory", "input_lost", "storage")
 
 
-class Metrics:
+class EngineMetrics:
     """Every series exists from the start, so that a rate sees its first event."""
 
     def __init__(self, stages: Sequence[str]) -> None:
@@ -47,22 +47,22 @@ class Metrics:
                 self._series(self._step, stage).observe(report.seconds)
                 if report.resumed:
                     self._series(self._resumes, stage).inc()
-            case from_worker.Chunk():
-                self._series(self._sent, stage).inc(report.parcel.manifest.nbytes)
+            case from_worker.OutputChunk():
+                self._series(self._sent, stage).inc(report.ref.manifest.nbytes)
             case from_worker.Finished():
                 self._series(self._stage, stage).observe(report.seconds)
                 self._series(self._transfer, stage, "in").inc(report.receive_s)
                 self.peak_memory_bytes[stage] = max(self.peak_memory_bytes[stage], report.peak_memory_mb * 2**20)
-                if isinstance(report.output, Parcel):
+                if isinstance(report.output, PayloadRef):
                     self._series(self._transfer, stage, "out").inc(report.send_s)
                     self._series(self._sent, stage).inc(report.output.manifest.nbytes)
 
-    def on_news(self, news: commands.JobNews | commands.DropCheckpoint) -> None:
-        match news:
-            case commands.JobBegan():
-                self._series(self._wait, news.pool).observe(news.waited_s)
-            case commands.JobLeft(was_preempted=True):
-                self._series(self._preemptions, news.pool).inc()
+    def on_update(self, update: commands.JobUpdate | commands.DropCheckpoint) -> None:
+        match update:
+            case commands.JobStarted():
+                self._series(self._wait, update.pool).observe(update.waited_s)
+            case commands.JobLeftWorker(was_preempted=True):
+                self._series(self._preemptions, update.pool).inc()
             case commands.JobRetried(_, cause):
                 self._series(self._retries, cause.stage, cause.code).inc()
 

@@ -14,7 +14,7 @@ from stagepipe.schema import KeyPath
 
 def profile_of(engine: Engine) -> Profile:
     plan, model = engine.plan, engine.require_ready()
-    usual = model.admission.usual_job
+    usual = model.admission.default_job
     passes_per_step = Shape.of(usual).passes // usual.num_inference_steps
     # The planner knows only pictures. To it, sound is a strip with a pixel for each millisecond.
     size = f"{usual.width}x{usual.height}" if usual.width else f"{usual.volume}x1"

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stagepipe.config.plan import Pool
+from stagepipe.config.plan import PoolPlan
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.replicas.manager import Replica
 from stagepipe.protocol.policies import Autoscale
@@ -82,7 +82,7 @@ def health_of(engine: Engine) -> Health:
     ailing = ", ".join(f"{s.name} has {s.ready} of {s.replicas} workers" for s in stages if s.status != "ready")
     outage = engine.outage()
     state: HealthState
-    if detail := engine.vitals.fault or (outage.message if outage else None):
+    if detail := engine.supervisor.fault or (outage.message if outage else None):
         state = "unhealthy"
     elif engine.stopping:
         state = "stopping"
@@ -121,15 +121,15 @@ def _job_counts(engine: Engine) -> JobCounts:
     return JobCounts(queued=engine.live.waiting, running=len(engine.live.by_id) - engine.live.waiting)
 
 
-def _stage_health(engine: Engine, pool: Pool) -> StageHealth:
-    seats = engine.orchestrator.fleet.seats_of(pool.name)
-    empty = [seat for seat in seats if not seat.is_ready]
+def _stage_health(engine: Engine, pool: PoolPlan) -> StageHealth:
+    slots = engine.orchestrator.fleet.slots_of(pool.name)
+    empty = [slot for slot in slots if not slot.is_ready]
     replicas, has_started = engine.orchestrator.fleet.size_of(pool.name), engine.orchestrator.has_started
     health = StageHealth(pool.name, "ready", replicas - len(empty), replicas)
     if not replicas:
         health.status = "scaled_to_zero" if has_started else "starting"
     if empty:
-        worst = max(empty, key=lambda seat: seat.idle_deaths)
+        worst = max(empty, key=lambda slot: slot.idle_deaths)
         health.status = "crash_loop" if worst.in_crash_loop else "replacing" if has_started else "starting"
         health.last_error = worst.last_error
     return health
@@ -153,7 +153,7 @@ def _is_live(worker: Worker) -> bool:
     return worker.state is not WorkerState.EXITED
 
 
-def _edge(engine: Engine, producer: Pool, consumer: Pool) -> EdgeStatus:
+def _edge(engine: Engine, producer: PoolPlan, consumer: PoolPlan) -> EdgeStatus:
     workers = engine.orchestrator.scheduler.workers.values()
     producers = [worker for worker in workers if worker.pool.name == producer.name]
     consumers = [worker for worker in workers if worker.pool.name == consumer.name]
@@ -164,9 +164,9 @@ def _edge(engine: Engine, producer: Pool, consumer: Pool) -> EdgeStatus:
         to=consumer.name,
         connector=",".join(connectors) or producer.settings.output_connectors[-1],
         credits=consumer.credits
-        * max(len(engine.orchestrator.fleet.seats_of(consumer.name)), sum(map(_is_live, consumers))),
+        * max(len(engine.orchestrator.fleet.slots_of(consumer.name)), sum(map(_is_live, consumers))),
         credits_in_use=sum(len(worker.tasks) for worker in consumers),
         bytes_in_use=sum(
-            parcel.manifest.nbytes for worker in producers for output in worker.outputs for parcel in output.parcels
+            ref.manifest.nbytes for worker in producers for output in worker.outputs for ref in output.refs
         ),
     )

@@ -14,7 +14,7 @@ import msgspec
 _PIECE_BYTES = 3 * 2**17  # A multiple of 3, so that the pieces' base64 can be joined.
 
 
-class Embedder:
+class Base64Json:
     def __init__(self) -> None:
         self._mark = secrets.token_hex(16)
         self._files: list[BinaryIO] = []

@@ -11,7 +11,7 @@ from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.service import Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway.responses import views
-from stagepipe.gateway.responses.base64_json import Embedder
+from stagepipe.gateway.responses.base64_json import Base64Json
 from stagepipe.gateway.responses.replies import HttpError, failure_error, without_paths
 from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.jobs import Action, JobRecord
@@ -38,7 +38,7 @@ def idempotency_key(request: web.Request) -> bytes | None:
 
 
 @contextlib.asynccontextmanager
-async def attended(
+async def client_job(
     engine: Engine, request: web.Request, submission: Submission, stored: bool = False
 ) -> AsyncIterator[JobHandle]:
     """A job that is cancelled if its client leaves, unless an Idempotency-Key says that the client will be back."""
@@ -74,22 +74,22 @@ async def succeeded(job: JobHandle) -> JobHandle:
     return job
 
 
-def embedded_output(embedder: Embedder, job: JobHandle, index: int) -> str:
+def inlined_output(inliner: Base64Json, job: JobHandle, index: int) -> str:
     try:
-        return embedder.add(job.path_of(job.record.file_name("output", index)))
+        return inliner.add(job.path_of(job.record.file_name("output", index)))
     except FileNotFoundError:
         raise gone() from None
 
 
-def embedding_reply(embedder: Embedder, body: object, job: JobHandle) -> web.Response:
+def inlined_reply(inliner: Base64Json, body: object, job: JobHandle) -> web.Response:
     headers = views.result_headers(job.record)
-    return web.Response(body=embedder.encode(body), headers=headers, content_type="application/json")
+    return web.Response(body=inliner.encode(body), headers=headers, content_type="application/json")
 
 
 def base64_reply(job: JobHandle) -> web.Response:
-    embedder, record = Embedder(), job.record
-    items = [data_item(record, i, b64_json=embedded_output(embedder, job, i)) for i in range(record.request.n)]
-    return embedding_reply(embedder, data_reply(record, items), job)
+    inliner, record = Base64Json(), job.record
+    items = [data_item(record, i, b64_json=inlined_output(inliner, job, i)) for i in range(record.request.n)]
+    return inlined_reply(inliner, data_reply(record, items), job)
 
 
 def data_item(record: JobRecord, index: int, b64_json: str | None = None, url: str | None = None) -> DataItem:

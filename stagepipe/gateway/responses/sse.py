@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
-from stagepipe.gateway.responses.base64_json import Embedder
+from stagepipe.gateway.responses.base64_json import Base64Json
 from stagepipe.gateway.responses.replies import ErrorReply, HttpError
 
 logger = logging.getLogger(__name__)
@@ -22,15 +22,15 @@ class EventStream:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._writing = asyncio.Lock()
 
-    async def send(self, data: object, event_id: str | None = None, embedder: Embedder | None = None) -> None:
+    async def send(self, data: object, event_id: str | None = None, inliner: Base64Json | None = None) -> None:
         """Waits while the client is behind, so that nothing piles up here."""
         prefix = f"id: {event_id}\ndata: ".encode() if event_id else b"data: "
         async with self._writing:
-            if embedder is None:
+            if inliner is None:
                 await self.response.write(prefix + msgspec.json.encode(data) + b"\n\n")
                 return
             await self.response.write(prefix)
-            async for piece in embedder.encode(data):
+            async for piece in inliner.encode(data):
                 await self.response.write(piece)
             await self.response.write(b"\n\n")
 

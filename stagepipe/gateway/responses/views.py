@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stagepipe.gateway.responses.replies import without_paths
-from stagepipe.protocol.jobs import Action, FileFacts, JobRecord, JobState
+from stagepipe.protocol.jobs import Action, FileInfo, JobRecord, JobState
 from stagepipe.protocol.request import ResolvedRequest
 
 MEDIA_TYPES = {
@@ -213,7 +213,7 @@ def size_of(record: JobRecord) -> str:
     return f"{shape.width}x{shape.height}"
 
 
-def _shape_of(record: JobRecord) -> FileFacts | ResolvedRequest:
+def _shape_of(record: JobRecord) -> FileInfo | ResolvedRequest:
     """What was written, or until then what is expected."""
     if record.files:
         return record.files[0]

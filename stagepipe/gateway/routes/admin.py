@@ -57,7 +57,7 @@ class RecentJobList(Struct):
     jobs: list[RecentJob]
 
 
-class Admin:
+class AdminRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -124,7 +124,7 @@ class Admin:
         self, change: Callable[P, Coroutine[Any, Any, None]], *args: P.args, **kwargs: P.kwargs
     ) -> web.Response:
         self._engine.require_ready()
-        await asyncio.shield(self._engine.vitals.carry_through(change(*args, **kwargs)))
+        await asyncio.shield(self._engine.supervisor.run_to_end(change(*args, **kwargs)))
         return json_reply(status_of(self._engine))
 
 

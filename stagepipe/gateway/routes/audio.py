@@ -20,7 +20,7 @@ class _OwnNames(Struct):
     response_format: SoundFormat | None = None
 
 
-class Audio:
+class AudioRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -46,5 +46,5 @@ class Audio:
         submission = (await parse_request(fields, "audio", [], self._engine)).submission
         results.refuse_trajectory(submission.request)
         results.refuse_several_files(submission.request, "use /v1/chat/completions")
-        async with results.attended(self._engine, request, submission) as job:
+        async with results.client_job(self._engine, request, submission) as job:
             return results.file_reply(await results.succeeded(job))

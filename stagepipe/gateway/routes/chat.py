@@ -9,13 +9,13 @@ from stagepipe import schema
 from stagepipe.admission.modalities import cannot_make
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import read_fields
 from stagepipe.gateway.parsing.fields import parse_request, take_fields
 from stagepipe.gateway.parsing.schemas import ChatBody, Conversation, MessagePart, Url
 from stagepipe.gateway.responses import results, views
-from stagepipe.gateway.responses.base64_json import Embedder
+from stagepipe.gateway.responses.base64_json import Base64Json
 from stagepipe.gateway.responses.replies import HttpError
 from stagepipe.gateway.responses.sse import event_stream
 from stagepipe.gateway.routes.route import EVENTS, Route
@@ -68,12 +68,12 @@ class ChatCompletion(views.Summary, kw_only=True):
     usage: TokenUsage
 
 
-class Chat:
+class ChatRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def routes(self) -> list[Route]:
-        return [Route("POST", "/v1/chat/completions", self.complete, "Chat", ChatCompletion, [EVENTS], ChatBody)]
+        return [Route("POST", "/v1/chat/completions", self.complete, "ChatRoutes", ChatCompletion, [EVENTS], ChatBody)]
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
@@ -84,16 +84,16 @@ class Chat:
             fields["output_format"] = conversation.audio.format.removesuffix("16")
         parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], self._engine)
         results.refuse_trajectory(parsed.submission.request)
-        async with results.attended(self._engine, request, parsed.submission) as job:
+        async with results.client_job(self._engine, request, parsed.submission) as job:
             if parsed.envelope.stream:
                 return await _stream(request, job)
             record = (await results.succeeded(job)).record
-            embedder = Embedder()
-            choices = [_choice(embedder, job, index) for index in range(_count_choices(record))]
+            inliner = Base64Json()
+            choices = [_choice(inliner, job, index) for index in range(_count_choices(record))]
             completion = ChatCompletion(
                 **views.summary_of(record), id=_id_of(job), choices=choices, usage=_usage(record)
             )
-            return results.embedding_reply(embedder, completion, job)
+            return results.inlined_reply(inliner, completion, job)
 
     def _modality(self, asked: list[str] | None) -> Modality:
         """Clients add "text" to what they really want, so it is let pass beside a medium."""
@@ -132,15 +132,15 @@ def _count_choices(record: JobRecord) -> int:
     return record.request.n if record.request.modality in ("text", "audio") else 1
 
 
-def _choice(embedder: Embedder, job: JobHandle, index: int) -> Choice:
+def _choice(inliner: Base64Json, job: JobHandle, index: int) -> Choice:
     record, asked, file = job.record, job.record.request, job.record.files[index]
     if file.tokens:
         return Choice(Answer(file.revised_prompt), index, "length" if file.tokens.is_cut else "stop")
     if asked.modality == "audio":
-        sound = Sound(record.part(index), results.embedded_output(embedder, job, index), int(record.ended_at or 0))
+        sound = Sound(record.part(index), results.inlined_output(inliner, job, index), int(record.ended_at or 0))
         return Choice(Answer(audio=sound), index)
     prefix = f"data:{views.MEDIA_TYPES[asked.output_format]};base64,"
-    urls = [Url(prefix + results.embedded_output(embedder, job, output)) for output in range(asked.n)]
+    urls = [Url(prefix + results.inlined_output(inliner, job, output)) for output in range(asked.n)]
     if asked.modality == "image":
         return Choice(Answer([MediaPart("image_url", image_url=url) for url in urls]))
     return Choice(Answer([MediaPart("video_url", video_url=url) for url in urls]))
@@ -173,7 +173,7 @@ async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
     def chunk(delta: dict[str, object], index: int = 0, finish_reason: str | None = None, **extra: Any) -> object:
         return {**head, "choices": [{"index": index, "delta": delta, "finish_reason": finish_reason}], **extra}
 
-    with Follower(job, previews=modality == "text", chunks=False) as follower:
+    with JobSubscription(job, previews=modality == "text", chunks=False) as follower:
         async with event_stream(request) as stream:
             for index in range(count := _count_choices(record)):
                 # With `content: ""` here, the SDK's helper would join strings and lose a list that follows.
@@ -187,9 +187,9 @@ async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
                     await stream.send(chunk({}, progress=(progress := job.record.progress)))
             record = (await results.succeeded(job)).record
             for index in range(count):
-                choice = _choice(embedder := Embedder(), job, index)
+                choice = _choice(inliner := Base64Json(), job, index)
                 rest = _rest_of(choice.message, "" if index else sent)
-                await stream.send(chunk(rest, index, modality=modality), embedder=embedder)
+                await stream.send(chunk(rest, index, modality=modality), inliner=inliner)
                 summary = views.summary_of(record) | {"usage": _usage(record)} if index == count - 1 else {}
                 await stream.send(chunk({}, index, choice.finish_reason, **summary))
     return stream.response

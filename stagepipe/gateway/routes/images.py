@@ -9,13 +9,13 @@ from msgspec import Meta, Struct
 from stagepipe import schema
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import read_fields
 from stagepipe.gateway.parsing.fields import parse_request
 from stagepipe.gateway.parsing.schemas import ImageBody
 from stagepipe.gateway.responses import results, views
-from stagepipe.gateway.responses.base64_json import Embedder
+from stagepipe.gateway.responses.base64_json import Base64Json
 from stagepipe.gateway.responses.replies import HttpError, json_reply
 from stagepipe.gateway.responses.sse import event_stream
 from stagepipe.gateway.routes.route import EVENTS, Route, query_of
@@ -39,7 +39,7 @@ class ImageQuery(Struct):
     variant: Annotated[int, Meta(ge=0, le=9)] = 0
 
 
-class Images:
+class ImageRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -62,7 +62,7 @@ class Images:
         if response_format == "file":
             results.refuse_several_files(parsed.submission.request)
         base = _base_url(request) if response_format == "url" else None
-        async with results.attended(self._engine, request, parsed.submission, stored=base is not None) as job:
+        async with results.client_job(self._engine, request, parsed.submission, stored=base is not None) as job:
             if envelope.stream:
                 return await _stream(request, job, envelope.partial_images)
             await results.succeeded(job)
@@ -106,7 +106,7 @@ async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> 
         "background": "opaque",
         "quality": "auto",
     }
-    with Follower(job, previews=partial_images > 0, chunks=False) as follower:
+    with JobSubscription(job, previews=partial_images > 0, chunks=False) as follower:
         async with event_stream(request) as stream:
             sent = 0
             async for event in follower:
@@ -119,8 +119,8 @@ async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> 
                     sent += 1
             await results.succeeded(job)
             for index in range(asked.n):
-                output = results.embedded_output(embedder := Embedder(), job, index)
+                output = results.inlined_output(inliner := Base64Json(), job, index)
                 summary = views.summary_of(job.record) | views.own_to_output(job.record, index) | {"usage": _NO_TOKENS}
                 done = {"type": "image_generation.completed", "b64_json": output, **common, **summary}
-                await stream.send(done, embedder=embedder)
+                await stream.send(done, inliner=inliner)
     return stream.response

@@ -46,7 +46,7 @@ class Probe(Struct):
     status: Literal["ready", "alive"]
 
 
-class Service:
+class ServiceRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         disable_created_metrics()
@@ -77,7 +77,7 @@ class Service:
         return json_reply(Probe("ready"))
 
     async def liveness(self, request: web.Request) -> web.Response:
-        if fault := self._engine.vitals.fault:
+        if fault := self._engine.supervisor.fault:
             raise UnavailableError(f"the server is broken: {fault}", code="internal_error")
         return json_reply(Probe("alive"))
 

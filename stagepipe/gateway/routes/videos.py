@@ -14,7 +14,7 @@ from stagepipe.admission.resolver import parse_fields
 from stagepipe.engine.engine import Engine
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.service import ID_SUFFIX, Submission
-from stagepipe.engine.jobs.subscription import Follower
+from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing import schemas
 from stagepipe.gateway.parsing.bodies import read_fields
@@ -52,7 +52,7 @@ class ContentQuery(Struct):
     index: Annotated[int, Meta(ge=0, le=9, description="Which output a named variant is of.")] = 0
 
 
-class Videos:
+class VideoRoutes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._jobs = engine.jobs
@@ -78,7 +78,7 @@ class Videos:
         parsed = await self._parse(request, ["stream"])
         if not parsed.envelope.stream:
             return self._reply(await self._jobs.submit(parsed.submission, results.idempotency_key(request)))
-        async with results.attended(self._engine, request, parsed.submission, stored=True) as job:
+        async with results.client_job(self._engine, request, parsed.submission, stored=True) as job:
             return await stream_events(request, job, self._view)
 
     async def sync(self, request: web.Request) -> web.Response:
@@ -90,7 +90,7 @@ class Videos:
         results.refuse_trajectory(parsed.submission.request)
         if response_format == "file":
             results.refuse_several_files(parsed.submission.request)
-        async with results.attended(self._engine, request, parsed.submission) as job:
+        async with results.client_job(self._engine, request, parsed.submission) as job:
             await results.succeeded(job)
             return results.file_reply(job) if response_format == "file" else results.base64_reply(job)
 
@@ -172,7 +172,7 @@ class Videos:
 
 
 async def stream_events(request: web.Request, job: JobHandle, view: Callable[[JobRecord], Video]) -> web.StreamResponse:
-    with Follower(job, cursor=request.headers.get("Last-Event-ID", "")) as follower:
+    with JobSubscription(job, cursor=request.headers.get("Last-Event-ID", "")) as follower:
         async with event_stream(request) as stream:
             if not job.record.state.ended:
                 await stream.send({"type": "queued", **msgspec.structs.asdict(view(job.record))}, follower.cursor)

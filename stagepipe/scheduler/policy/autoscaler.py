@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stagepipe.protocol.policies import Autoscale
-from stagepipe.scheduler.state import Pool
+from stagepipe.scheduler.state import PoolState
 
 TARGET_UTILISATION, _TOO_BUSY = 0.8, 0.95
 _LOADS_TO_CLEAR = 4
@@ -21,7 +21,7 @@ _DONOR_MARGIN = 0.8
 
 
 @dataclass(frozen=True)
-class Capacity:
+class PoolCapacity:
     replicas: int
     """Those that are still loading count too."""
     load_s: float
@@ -64,10 +64,10 @@ class _History:
 
 
 @dataclass(eq=False)
-class _Outlook:
-    pool: Pool
+class _Forecast:
+    pool: PoolState
     rule: Autoscale
-    capacity: Capacity
+    capacity: PoolCapacity
     replicas: int
     waiting_s: float
     patience_s: float
@@ -102,7 +102,7 @@ class _Outlook:
 
 
 class Autoscaler:
-    def __init__(self, pools: Sequence[Pool], rules: Mapping[str, Autoscale], now: float) -> None:
+    def __init__(self, pools: Sequence[PoolState], rules: Mapping[str, Autoscale], now: float) -> None:
         self._pools = pools
         self._rules = rules
         self._history = {pool.name: _History(now, now, [(now, pool.arrived_s, pool.arrived_jobs)]) for pool in pools}
@@ -111,7 +111,9 @@ class Autoscaler:
         """Its size has been set, so its calm spell starts again."""
         self._history[pool].calm_since = now
 
-    def decide(self, now: float, capacities: Mapping[str, Capacity], free: int = 0, freeing: int = 0) -> list[Decision]:
+    def decide(
+        self, now: float, capacities: Mapping[str, PoolCapacity], free: int = 0, freeing: int = 0
+    ) -> list[Decision]:
         """`free` devices have no worker, and `freeing` ones only a worker that is leaving."""
         for pool in self._pools:
             history = self._history[pool.name]
@@ -135,7 +137,7 @@ class Autoscaler:
             self.hold(outlook.pool.name, now)
         return [Decision(outlook.pool.name, outlook.replicas, reason) for outlook, reason in reasons.items()]
 
-    def _look(self, pool: Pool, capacities: Mapping[str, Capacity]) -> _Outlook:
+    def _look(self, pool: PoolState, capacities: Mapping[str, PoolCapacity]) -> _Forecast:
         capacity, history = capacities[pool.name], self._history[pool.name]
         rule = self._rules.get(pool.name) or Autoscale(min=capacity.replicas, max=capacity.replicas)
         # The slowest pool sets the windows of all, or a burst would seem larger in those that are quick.
@@ -154,13 +156,13 @@ class Autoscaler:
             max(rate / TARGET_UTILISATION, max(rate, pool.busy.workers) * bool(to_clear) + to_clear) for rate in rates
         )
         patience_s = rule.target_wait_s + max(capacity.load_s, history.job_s)
-        return _Outlook(
+        return _Forecast(
             pool, rule, capacity, capacity.replicas, waiting_s, patience_s, lasting_s, need, lasting_need, rates[1]
         )
 
-    def _grow(self, outlooks: list[_Outlook], free: int, freeing: int) -> dict[_Outlook, str]:
+    def _grow(self, outlooks: list[_Forecast], free: int, freeing: int) -> dict[_Forecast, str]:
         """One replica at a time, each to the pool that is pressed hardest."""
-        reasons: dict[_Outlook, str] = {}
+        reasons: dict[_Forecast, str] = {}
         short = []
         behind = [outlook for outlook in outlooks if outlook.is_behind and outlook.replicas < outlook.wanted]
         while behind:
@@ -179,7 +181,7 @@ class Autoscaler:
             reasons[donor] = f"no device is free, and '{short[0].pool.name}' needs one more than it does"
         return reasons
 
-    def _shrink(self, outlook: _Outlook, flow: float, now: float) -> str | None:
+    def _shrink(self, outlook: _Forecast, flow: float, now: float) -> str | None:
         calm_s, history = outlook.lasting_s, self._history[outlook.pool.name]
         # Without the margin, a lull that is only chance would take a replica that must soon come back.
         need = max(outlook.need, outlook.lasting_need * (1 + history.uncertainty(calm_s))) * flow
@@ -192,7 +194,7 @@ class Autoscaler:
         return f"the load of the last {calm_s:.0f} s needs at most {need:.1f} replicas"
 
 
-def _donor(outlooks: list[_Outlook], needy: _Outlook) -> _Outlook | None:
+def _donor(outlooks: list[_Forecast], needy: _Forecast) -> _Forecast | None:
     """With one less it must still be clearly better off than the needy pool is, or they would swap for ever."""
     limit = _DONOR_MARGIN * needy.pressure(needy.replicas)
     able = [

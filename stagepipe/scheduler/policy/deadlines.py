@@ -3,7 +3,7 @@
 import math
 
 from stagepipe.protocol.jobs import Failure
-from stagepipe.scheduler.state import Job, Policy, Worker
+from stagepipe.scheduler.state import Policy, ScheduledJob, Worker
 
 _DEADLINE_FACTOR, _DEADLINE_MARGIN_S = 2, 1.0
 _REASONS = {
@@ -26,14 +26,14 @@ def why_hung(key: str, limit_s: float) -> str:
     return f"{'finished no step in' if key == 'step_s' else 'sent no heartbeat for'} {limit_s:g} s (timeouts.{key})"
 
 
-def update_run_clock(job: Job, now: float) -> None:
+def update_run_clock(job: ScheduledJob, now: float) -> None:
     """A job is running while any worker computes it. The rest of its life, between stages too, is queue time."""
     if job.running_since is not None:
         job.ran_s += now - job.running_since
     job.running_since = now if any(task.started for task in job.tasks) else None
 
 
-def job_deadline(job: Job, policy: Policy) -> tuple[float, str]:
+def job_deadline(job: ScheduledJob, policy: Policy) -> tuple[float, str]:
     """When the job fails if it goes on as it is now, and with which code."""
     if job.spec.warm_up:
         return math.inf, ""
@@ -44,13 +44,13 @@ def job_deadline(job: Job, policy: Policy) -> tuple[float, str]:
     return limit if job.spec.deadline is None else min(limit, (job.spec.deadline, "deadline_exceeded"))
 
 
-def failure_of(job: Job, code: str) -> Failure:
+def failure_of(job: ScheduledJob, code: str) -> Failure:
     stage = job.queued_in.name if job.queued_in else job.tasks[-1].worker.pool.name if job.tasks else None
     return Failure(code, f"the job was stopped at stage '{stage}' because {_REASONS[code]}", stage)
 
 
-def pressed_at(job: Job) -> float:
+def urgent_at(job: ScheduledJob) -> float:
     """When a job with a deadline moves ahead of those without. Until then it waits like any other."""
-    if job.spec.deadline is None or job.is_pressed:
+    if job.spec.deadline is None or job.is_urgent:
         return math.inf
     return job.spec.deadline - _DEADLINE_FACTOR * job.remaining_s - _DEADLINE_MARGIN_S

@@ -5,15 +5,15 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from stagepipe.scheduler.state import Job, Pool
+from stagepipe.scheduler.state import PoolState, ScheduledJob
 
 
-def finish_times(jobs: Iterable[Job], pools: Sequence[Pool]) -> dict[str, float]:
+def finish_times(jobs: Iterable[ScheduledJob], pools: Sequence[PoolState]) -> dict[str, float]:
     """Seconds from now, if no other job comes. A job that needs an unmeasured or empty pool is left out."""
     seconds = cache(lambda index, shape: pools[index].costs.seconds(shape))
     free_in = [[0.0] * len(pool.workers) for pool in pools]
     finished_in = {}
-    for job in sorted(jobs, key=lambda job: (job.running_since is None, job.rank)):
+    for job in sorted(jobs, key=lambda job: (job.running_since is None, job.priority_key)):
         ahead = [pool for pool in job.route if job.done[pool.index] < 1]
         if all(pool.workers and pool.costs.is_measured for pool in ahead):
             at = 0.0
@@ -24,12 +24,12 @@ def finish_times(jobs: Iterable[Job], pools: Sequence[Pool]) -> dict[str, float]
     return finished_in
 
 
-def departure_gap_s(pools: Sequence[Pool]) -> float:
+def departure_gap_s(pools: Sequence[PoolState]) -> float:
     """The time between two jobs leaving the slowest pool."""
     return max(pool.backlog_s / max(pool.jobs_ahead, 1) / max(len(pool.workers), 1) for pool in pools)
 
 
-def bottleneck(pools: Sequence[Pool], now: float) -> Pool | None:
+def bottleneck(pools: Sequence[PoolState], now: float) -> PoolState | None:
     """The busiest of the pools that jobs wait for. Those before it have queues too, but stand idle for lack of room."""
     waited_for = [pool for pool in pools if pool.queue or any(len(worker.tasks) > 1 for worker in pool.workers)]
     return max(waited_for, key=lambda pool: pool.busy.share(now) if pool.workers else math.inf, default=None)

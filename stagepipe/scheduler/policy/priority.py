@@ -10,62 +10,62 @@ from collections.abc import Collection, Sequence
 from stagepipe.protocol.from_worker import Progress
 from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.scheduler.heap import KeyedHeap
-from stagepipe.scheduler.state import Job, Policy, Pool, Task, Worker
+from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Worker
 
 _WORTHWHILE_SHARE, _WORTHWHILE_S = 0.25, 0.02
 """By how much a job must be shorter than another to displace it."""
 _MOST_SHAPES = 4096
 
 
-class Ranking:
-    def __init__(self, pools: Sequence[Pool], policy: Policy) -> None:
+class PriorityPolicy:
+    def __init__(self, pools: Sequence[PoolState], policy: Policy) -> None:
         self._pools = pools
         self._policy = policy
         self._work: dict[Shape, tuple[float, ...]] = {}
         """Fixed until `revise`, so that equal jobs stay in the order of their arrival."""
-        self._waiting: KeyedHeap[Job, float] = KeyedHeap()
+        self._waiting: KeyedHeap[ScheduledJob, float] = KeyedHeap()
         self._age = 0.0
         self._aged_at = 0.0
         self._is_outdated = False
         self._measurements = 0
 
-    def admit(self, job: Job) -> None:
+    def admit(self, job: ScheduledJob) -> None:
         job.arrival_age, job.work, job.done = self._age, self._predict(job.shape), [1.0] * len(self._pools)
         for pool in job.route:
             self.set_done(job, pool, 0.0)
             pool.arrived_jobs += 1
             pool.arrived_s += job.work[pool.index]
 
-    def dismiss(self, job: Job) -> None:
+    def dismiss(self, job: ScheduledJob) -> None:
         """Work that will never be done was no load."""
         for pool in job.route:
             pool.arrived_s -= job.left_s(pool)
             self.set_done(job, pool, 1.0)
         self._waiting.discard(job)
 
-    def set_waiting(self, job: Job, is_waiting: bool) -> None:
+    def set_waiting(self, job: ScheduledJob, is_waiting: bool) -> None:
         if is_waiting:
             self._waiting.put(job, job.order)
         else:
             self._waiting.discard(job)
 
-    def set_done(self, job: Job, pool: Pool, fraction: float) -> None:
+    def set_done(self, job: ScheduledJob, pool: PoolState, fraction: float) -> None:
         before, job.done[pool.index] = job.done[pool.index], fraction
         change_s = job.work[pool.index] * (before - fraction)
         pool.jobs_ahead += (fraction < 1) - (before < 1)
         pool.backlog_s = pool.backlog_s + change_s if pool.jobs_ahead else 0.0
 
-    def rank(self, job: Job) -> None:
+    def update_key(self, job: ScheduledJob) -> None:
         remaining_s = job.remaining_s = sum(job.work) - sum(map(operator.mul, job.work, job.done))
-        if job.is_pressed and job.spec.deadline is not None:
+        if job.is_urgent and job.spec.deadline is not None:
             score = job.spec.deadline
         else:
             score = 0.0 if self._policy.order == "fifo" else remaining_s + job.arrival_age
-        tier = (job.spec.request.priority, not job.is_pressed)
-        job.rank = (*tier, score, job.order)
-        job.bar = (*tier, score - _WORTHWHILE_SHARE * remaining_s - _WORTHWHILE_S, 0)
+        tier = (job.spec.request.priority, not job.is_urgent)
+        job.priority_key = (*tier, score, job.order)
+        job.preempt_threshold = (*tier, score - _WORTHWHILE_SHARE * remaining_s - _WORTHWHILE_S, 0)
 
-    def send_to_back(self, job: Job, order: int) -> None:
+    def send_to_back(self, job: ScheduledJob, order: int) -> None:
         job.order, job.arrival_age = order, self._age
 
     def age(self, task: Task, step_s: float, now: float) -> None:
@@ -95,12 +95,12 @@ class Ranking:
         """A revision visits every job, so with many it has to wait its turn."""
         return (self._is_outdated or len(self._work) > jobs + _MOST_SHAPES) and self._measurements >= jobs // 8
 
-    def revise(self, jobs: Collection[Job]) -> None:
+    def revise(self, jobs: Collection[ScheduledJob]) -> None:
         self._work.clear()
         self._is_outdated, self._measurements = False, 0
         for job in jobs:
             job.work = self._predict(job.shape)
-            self.rank(job)
+            self.update_key(job)
         for pool in self._pools:
             pool.backlog_s = sum(job.left_s(pool) for job in jobs)
 

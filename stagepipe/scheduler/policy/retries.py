@@ -1,7 +1,7 @@
 """Which setbacks a job may try again after, and how often."""
 
 from stagepipe.protocol.jobs import Failure
-from stagepipe.scheduler.state import Job, Policy
+from stagepipe.scheduler.state import Policy, ScheduledJob
 
 CRASH = "worker_crashed"
 
@@ -11,8 +11,8 @@ _INPUT_RETRIES = 16
 _LONGEST_STORAGE_WAIT_S = 30.0
 
 
-def may_retry(job: Job, cause: Failure, policy: Policy) -> bool:
-    count = job.setbacks[cause.code]
+def may_retry(job: ScheduledJob, cause: Failure, policy: Policy) -> bool:
+    count = job.failure_counts[cause.code]
     match cause.code:
         case "worker_crashed":
             return count < policy.max_crashes
@@ -25,8 +25,8 @@ def may_retry(job: Job, cause: Failure, policy: Policy) -> bool:
     return False
 
 
-def needs_low_memory(job: Job) -> bool:
-    return job.setbacks["out_of_memory"] >= _MEMORY_RETRIES
+def needs_low_memory(job: ScheduledJob) -> bool:
+    return job.failure_counts["out_of_memory"] >= _MEMORY_RETRIES
 
 
 def storage_wait_s(failures: int) -> float:

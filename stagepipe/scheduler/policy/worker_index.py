@@ -3,23 +3,23 @@
 import math
 
 from stagepipe.scheduler.heap import KeyedHeap
-from stagepipe.scheduler.state import Job, Pool, Rank, Worker
+from stagepipe.scheduler.state import PoolState, PriorityKey, ScheduledJob, Worker
 
-_ANY_JOB: Rank = (math.inf,)
-_NO_JOB: Rank = (-math.inf,)
+_ANY_JOB: PriorityKey = (math.inf,)
+_NO_JOB: PriorityKey = (-math.inf,)
 
-Bars = KeyedHeap[Worker, Rank]
+Thresholds = KeyedHeap[Worker, PriorityKey]
 """Workers by the rank that a job must beat, the easiest first."""
 
 
-class Roster:
-    def __init__(self, pool: Pool, max_paused: int) -> None:
-        self.open: KeyedHeap[Worker, Rank] = KeyedHeap()
+class WorkerIndex:
+    def __init__(self, pool: PoolState, max_paused: int) -> None:
+        self.open: KeyedHeap[Worker, PriorityKey] = KeyedHeap()
         """They have a credit and room for an output. The least loaded is first, then the longest unused."""
         self.idle: dict[Worker, None] = {}
         """Those of `open` that have nothing to go on with."""
-        self.to_start: Bars = KeyedHeap()
-        self.to_queue: Bars = KeyedHeap()
+        self.start_thresholds: Thresholds = KeyedHeap()
+        self.queue_thresholds: Thresholds = KeyedHeap()
         """A job that beats the bar runs from the next step on; or is the next to run."""
         self.clearing: dict[Worker, None] = {}
         """They have no credit until work that they were asked to give back has come back."""
@@ -29,14 +29,18 @@ class Roster:
         self._pool = pool
         self._max_paused = max_paused
 
-    def can_take(self, worker: Worker, job: Job) -> bool:
-        return _has_credit(worker) and not (job.suspect and worker.tasks) and job.rank < self._room_bar(worker)
+    def can_take(self, worker: Worker, job: ScheduledJob) -> bool:
+        return (
+            _has_credit(worker)
+            and not (job.suspect and worker.tasks)
+            and job.priority_key < self._output_threshold(worker)
+        )
 
-    def beaten_by(self, job: Job, bars: Bars) -> Worker | None:
+    def preemptible_by(self, job: ScheduledJob, thresholds: Thresholds) -> Worker | None:
         """A running job's rank improves with every step, so an entry is brought up to date before it is believed."""
-        while (first := bars.first()) and job.rank < _reversed(first[1]):
+        while (first := thresholds.first()) and job.priority_key < _reversed(first[1]):
             self.refresh(first[0])
-            if bars.first() == first:
+            if thresholds.first() == first:
                 return first[0]
         return None
 
@@ -45,33 +49,39 @@ class Roster:
         staying = [task for task in worker.tasks.values() if task.is_staying]
         is_leaving = is_listed and len(staying) < len(worker.tasks)
         is_clearing = is_leaving and not has_credit
-        room_bar = self._room_bar(worker) if is_listed and not is_clearing else _NO_JOB
-        is_open = has_credit and room_bar is _ANY_JOB
+        output_threshold = self._output_threshold(worker) if is_listed and not is_clearing else _NO_JOB
+        is_open = has_credit and output_threshold is _ANY_JOB
         ahead = [task for task in staying if task.is_prefetch] if len(worker.tasks) > 1 else []
         if is_open:
             self.open.put(worker, (len(staying), len(worker.tasks), worker.assigned_last))
         else:
             self.open.discard(worker)
-        _list(self.idle, worker, is_open and not staying)
-        _list(self.clearing, worker, is_clearing)
-        _list(self.recalling, worker, is_leaving and any(task.leaving == "recall" for task in worker.tasks.values()))
-        _list(self.backed_up, worker, is_listed and bool(ahead) and not all(task.is_pinned for task in ahead))
-        start_bar = credit_bar = _NO_JOB
+        _set_member(self.idle, worker, is_open and not staying)
+        _set_member(self.clearing, worker, is_clearing)
+        _set_member(
+            self.recalling, worker, is_leaving and any(task.leaving == "recall" for task in worker.tasks.values())
+        )
+        _set_member(self.backed_up, worker, is_listed and bool(ahead) and not all(task.is_pinned for task in ahead))
+        start_threshold = credit_threshold = _NO_JOB
         if (staying or not is_open) and (worker.can_pause or len(ahead) == len(staying)):
-            start_bar = min([room_bar, *[task.job.bar for task in staying]])
+            start_threshold = min([output_threshold, *[task.job.preempt_threshold for task in staying]])
         if not is_open:
-            credit_bar = room_bar if has_credit else min(room_bar, max([_NO_JOB, *[task.job.bar for task in ahead]]))
-        _bar(self.to_start, worker, start_bar)
-        _bar(self.to_queue, worker, credit_bar)
+            credit_threshold = (
+                output_threshold
+                if has_credit
+                else min(output_threshold, max([_NO_JOB, *[task.job.preempt_threshold for task in ahead]]))
+            )
+        _set_threshold(self.start_thresholds, worker, start_threshold)
+        _set_threshold(self.queue_thresholds, worker, credit_threshold)
 
-    def _room_bar(self, worker: Worker) -> Rank:
+    def _output_threshold(self, worker: Worker) -> PriorityKey:
         """Outputs that wait for a consumer do not count against a job that would pass them, up to a bound."""
         usual, waiting = worker.pool.spec.max_waiting_outputs, worker.waiting_outputs
         if len(waiting) < usual:
             return _ANY_JOB
-        if len(worker.outputs) >= usual + worker.most_handed_off + self._max_paused or not self._max_paused:
+        if len(worker.outputs) >= usual + worker.peak_handed_off + self._max_paused or not self._max_paused:
             return _NO_JOB
-        return sorted(output.job.bar for output in waiting)[usual - 1]
+        return sorted(output.job.preempt_threshold for output in waiting)[usual - 1]
 
 
 def _has_credit(worker: Worker) -> bool:
@@ -79,19 +89,19 @@ def _has_credit(worker: Worker) -> bool:
     return not tasks or (len(tasks) < worker.pool.spec.credits and not any(t.job.suspect for t in tasks.values()))
 
 
-def _reversed(rank: Rank) -> Rank:
-    return tuple([-part for part in rank])
+def _reversed(priority_key: PriorityKey) -> PriorityKey:
+    return tuple([-part for part in priority_key])
 
 
-def _list(group: dict[Worker, None], worker: Worker, belongs: bool) -> None:
+def _set_member(group: dict[Worker, None], worker: Worker, belongs: bool) -> None:
     if belongs:
         group[worker] = None
     else:
         group.pop(worker, None)
 
 
-def _bar(bars: Bars, worker: Worker, bar: Rank) -> None:
-    if bar is _NO_JOB:
-        bars.discard(worker)
+def _set_threshold(thresholds: Thresholds, worker: Worker, preempt_threshold: PriorityKey) -> None:
+    if preempt_threshold is _NO_JOB:
+        thresholds.discard(worker)
     else:
-        bars.put(worker, _reversed(bar))
+        thresholds.put(worker, _reversed(preempt_threshold))

@@ -11,7 +11,7 @@ from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.diffusion import previews
 from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC, SolverMemory
-from stagepipe.stages.diffusion.solver import Noise, Solver, clean
+from stagepipe.stages.diffusion.solver import Noise, Solver, predict_x0
 from stagepipe.stages.loading.components import Component, library
 
 Streams = dict[str, torch.Tensor]
@@ -144,7 +144,7 @@ class Denoiser(Stage):
             return None
         before, velocities, index = job.scratch["last_step"]
         predicted = {
-            stream: clean(before[stream], velocity, self.solver(job, stream).sigmas[index])
+            stream: predict_x0(before[stream], velocity, self.solver(job, stream).sigmas[index])
             for stream, velocity in velocities.items()
         }
         still = self.still(job, predicted)

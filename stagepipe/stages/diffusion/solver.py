@@ -71,7 +71,7 @@ def generator_at(state: torch.Tensor) -> torch.Generator:
     return torch.Generator("cpu").set_state(state.to("cpu", copy=True))
 
 
-def clean(latents: torch.Tensor, velocity: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
+def predict_x0(latents: torch.Tensor, velocity: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
     """The result that the model predicts at this noise level."""
     return latents.float() - sigma * velocity
 

@@ -55,7 +55,7 @@ class Layout:
 
 
 @dataclass
-class Entry:
+class LayerTensors:
     """The tensors that a file holds for one layer, by kind: a key of `_ENDINGS`, or else the key's last word."""
 
     prefix: str
@@ -74,11 +74,11 @@ class Entry:
 class Resolved:
     """Every tensor of a file is in one of these lists, unless it belongs to the layout's `other_part`."""
 
-    matched: list[Entry] = field(default_factory=list)
-    unmatched: list[Entry] = field(default_factory=list)
-    repeated: list[Entry] = field(default_factory=list)
+    matched: list[LayerTensors] = field(default_factory=list)
+    unmatched: list[LayerTensors] = field(default_factory=list)
+    repeated: list[LayerTensors] = field(default_factory=list)
     """The file has the same layer under another name too."""
-    for_text_encoders: list[Entry] = field(default_factory=list)
+    for_text_encoders: list[LayerTensors] = field(default_factory=list)
 
 
 def resolve(tensors: Tensors, model: torch.nn.Module, layout: Layout) -> Resolved:
@@ -110,9 +110,9 @@ def resolve(tensors: Tensors, model: torch.nn.Module, layout: Layout) -> Resolve
     return resolved
 
 
-def _entries(tensors: Tensors) -> dict[str, dict[tuple[str, str], Entry]]:
+def _entries(tensors: Tensors) -> dict[str, dict[tuple[str, str], LayerTensors]]:
     """By component, and then by prefix and flat name."""
-    by_part: dict[str, dict[tuple[str, str], Entry]] = {}
+    by_part: dict[str, dict[tuple[str, str], LayerTensors]] = {}
     for key, tensor in tensors.items():
         part, prefix = next((part, found[0]) for part, start in _PREFIXES.items() if (found := re.match(start, key)))
         rest = key.removeprefix(prefix)
@@ -122,7 +122,7 @@ def _entries(tensors: Tensors) -> dict[str, dict[tuple[str, str], Entry]]:
             name, _, kind = rest.rpartition(".") if "." in rest else (rest, "", "value")
         if kind == "diff_m":
             name, kind = f"{name}.modulation", "diff"
-        entry = by_part.setdefault(part, {}).setdefault((prefix, _flat(name)), Entry(prefix, name))
+        entry = by_part.setdefault(part, {}).setdefault((prefix, _flat(name)), LayerTensors(prefix, name))
         if kind in entry.keys:
             both = f"{schema.show(entry.keys[kind])} and {schema.show(key)}"
             raise UnusableAdapterError(f"holds more than one adapter: it has both {both}")

@@ -13,7 +13,7 @@ from torch import Tensor
 from stagepipe import schema
 from stagepipe.stages.lora import files
 from stagepipe.stages.lora.files import Tensors, Training, UnusableAdapterError
-from stagepipe.stages.lora.keys import Entry, Layout, resolve
+from stagepipe.stages.lora.keys import LayerTensors, Layout, resolve
 from stagepipe.stages.lora.updates import (
     Adapter,
     Difference,
@@ -46,7 +46,7 @@ def read_adapter(path: Path, model: Any, layout: Layout, device: torch.device, d
     rounds_scales = any(key.startswith("lora_transformer_") for key in tensors)
     reader = _Reader(model, layout, training, device, dtype, rounds_scales)
     updates: list[tuple[str, Update]] = []
-    misshapen: list[Entry] = []
+    misshapen: list[LayerTensors] = []
     for entry in resolved.matched:
         try:
             updates += reader.updates_of(entry)
@@ -65,7 +65,7 @@ def read_adapter(path: Path, model: Any, layout: Layout, device: torch.device, d
     return Adapter(updates, tuple(_report(path, reason, entries) for reason, entries in unused.items() if entries))
 
 
-def _report(path: Path, reason: str, entries: Sequence[Entry]) -> str:
+def _report(path: Path, reason: str, entries: Sequence[LayerTensors]) -> str:
     reason, names = reason.replace("{count}", str(len(entries))), [str(entry) for entry in entries]
     _log.warning("%s: %s", reason.replace("{name}", str(path)), ", ".join(names))
     shown = ", ".join(name[:200] for name in names[:_NAMES_IN_A_WARNING])
@@ -82,10 +82,10 @@ class _Reader:
     dtype: torch.dtype
     rounds_scales: bool
 
-    def is_linear(self, entry: Entry) -> bool:
+    def is_linear(self, entry: LayerTensors) -> bool:
         return isinstance(self._owner(entry.weights[0]), torch.nn.Linear)
 
-    def updates_of(self, entry: Entry) -> list[tuple[str, Update]]:
+    def updates_of(self, entry: LayerTensors) -> list[tuple[str, Update]]:
         _check_tensors(entry, self.is_linear(entry))
         if not self.is_linear(entry):
             return self._offsets(entry)
@@ -95,7 +95,7 @@ class _Reader:
         names = [weight.removesuffix(".weight") for weight in entry.weights]
         return [(name, update) for name, updates in zip(names, by_layer, strict=True) for update in updates]
 
-    def _offsets(self, entry: Entry) -> list[tuple[str, Update]]:
+    def _offsets(self, entry: LayerTensors) -> list[tuple[str, Update]]:
         """A parameter outside a linear layer is taken as a matrix, and the file's update to it is worked out now."""
         (name,) = entry.weights
         owner, weight = self._owner(name), self.model.get_parameter(name)
@@ -119,7 +119,9 @@ class _Reader:
                 offsets.append((name.removesuffix("weight") + "bias", Offset(bias, of_bias.to(bias.dtype))))
         return [(name, Offset(base, change.view_as(base).to(base.dtype))), *offsets]
 
-    def _linear(self, entry: Entry, inputs: int, widths: list[int], dtype: torch.dtype) -> list[list[LinearUpdate]]:
+    def _linear(
+        self, entry: LayerTensors, inputs: int, widths: list[int], dtype: torch.dtype
+    ) -> list[list[LinearUpdate]]:
         """The updates of each layer that the entry covers. `widths` are their numbers of rows."""
         tensors, outputs = dict(entry.tensors), sum(widths)
         _require("alpha" not in tensors or tensors["alpha"].numel() == 1)
@@ -135,7 +137,7 @@ class _Reader:
             found.append(list(map(Difference, weights, biases)))
         return [list(updates) for updates in zip(*found, strict=True)]
 
-    def _low_rank(self, entry: Entry, tensors: Tensors, parts: "_Parts") -> list[LowRank]:
+    def _low_rank(self, entry: LayerTensors, tensors: Tensors, parts: "_Parts") -> list[LowRank]:
         _require(all(kind in tensors and tensors[kind].ndim >= 2 and tensors[kind].numel() for kind in ("down", "up")))
         down, up, is_fused = tensors["down"].flatten(1), tensors["up"].flatten(1), len(parts.rows) > 1
         _require(down.shape[1] == parts.inputs)
@@ -166,7 +168,7 @@ class _Reader:
             for own_down, own_up, (own_bias, own_magnitude) in zip(downs, ups, rest, strict=True)
         ]
 
-    def _kronecker(self, entry: Entry, tensors: Tensors, parts: "_Parts") -> list[Kronecker]:
+    def _kronecker(self, entry: LayerTensors, tensors: Tensors, parts: "_Parts") -> list[Kronecker]:
         """Each of the two matrices is whole, or a product of two. LyCORIS uses its alpha only with a product."""
         _require(all(tensors[kind].ndim == 2 and tensors[kind].numel() for kind in tensors.keys() & _KRONECKER))
         names = _names_of(entry)
@@ -214,7 +216,7 @@ class _Parts:
         return [self.place(tensor[rows]) for rows in self.rows]
 
 
-def _check_tensors(entry: Entry, is_linear: bool) -> None:
+def _check_tensors(entry: LayerTensors, is_linear: bool) -> None:
     """Tensors of eight bits are widened here, since torch has no arithmetic for them."""
     kinds = entry.tensors.keys()
     strange = kinds - _KNOWN - (set() if is_linear or "diff" in kinds else {"value"})
@@ -230,7 +232,7 @@ def _check_tensors(entry: Entry, is_linear: bool) -> None:
             raise UnusableAdapterError(f"is damaged: '{entry.keys[kind]}' must hold finite floating-point numbers")
 
 
-def _names_of(entry: Entry) -> list[str]:
+def _names_of(entry: LayerTensors) -> list[str]:
     return [entry.name, *(weight.removesuffix(".weight") for weight in entry.weights)]
 
 

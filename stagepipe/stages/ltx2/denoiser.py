@@ -14,7 +14,7 @@ from stagepipe.stages.diffusion.checkpoint import read_scheduler
 from stagepipe.stages.diffusion.denoiser import Denoiser, Denoising, Streams
 from stagepipe.stages.diffusion.encoder import embeddings_of
 from stagepipe.stages.diffusion.internals import EULER
-from stagepipe.stages.diffusion.solver import Noise, clean, shift_for
+from stagepipe.stages.diffusion.solver import Noise, predict_x0, shift_for
 from stagepipe.stages.ltx2.family import Ltx2Latents, read_family
 from stagepipe.stages.ltx2.guidance import SCALES, guidance_of, needs_pass
 
@@ -88,7 +88,7 @@ class Ltx2Denoiser(Denoiser):
 
         velocities = {}
         for stream, guidance in guidance_of(request).items():
-            results = {name: clean(tokens[stream], each[stream], sigma) for name, each in passes.items()}
+            results = {name: predict_x0(tokens[stream], each[stream], sigma) for name, each in passes.items()}
             velocities[stream] = (tokens[stream] - guidance.guided(results)) / sigma
         return velocities | {"video": velocities["video"].transpose(1, 2).reshape(video.shape)}
 

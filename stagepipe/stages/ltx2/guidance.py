@@ -24,12 +24,12 @@ class Guidance:
     """By weaker pass: on the `negative` prompt, with one block `perturbed`, or with video and sound `isolated`."""
     rescale: float
 
-    def guided(self, clean: dict[str, torch.Tensor]) -> torch.Tensor:
-        """`clean` holds what each pass predicts, the ordinary one under `plain`."""
-        plain = guided = clean["plain"]
+    def guided(self, x0: dict[str, torch.Tensor]) -> torch.Tensor:
+        """`x0` holds what each pass predicts, the ordinary one under `plain`."""
+        plain = guided = x0["plain"]
         for name, weight in self.weights.items():
-            if name in clean:
-                guided = guided + weight * (plain - clean[name])
+            if name in x0:
+                guided = guided + weight * (plain - x0[name])
         if not self.rescale:
             return guided
         contrast = plain.std(dim=[1, 2], keepdim=True) / guided.std(dim=[1, 2], keepdim=True)

@@ -16,17 +16,17 @@ from stagepipe.stages.options.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family
-from stagepipe.stages.wan.options import DenoiserOptions, check_denoiser_options
+from stagepipe.stages.wan.options import WanDenoiserOptions, check_denoiser_options
 from stagepipe.stages.wan.predictor import Predictor, StepInput
 from stagepipe.stages.wan.previewer import Previewer
 from stagepipe.stages.wan.samplers import Sampler, build_sampler, is_stochastic
-from stagepipe.stages.wan.state import DenoiserState, hand_over, refuse_half_denoised, take_over
+from stagepipe.stages.wan.state import DenoiserState, preempt, refuse_half_denoised, take_over
 
 _GENERATOR_BYTES = 8192
 
 
 class WanDenoiser(Stage):
-    Options = DenoiserOptions
+    Options = WanDenoiserOptions
     State = DenoiserState
     uses_ranks = True
     time_share = 0.85
@@ -34,7 +34,7 @@ class WanDenoiser(Stage):
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)
-        options: DenoiserOptions = context.options
+        options: WanDenoiserOptions = context.options
         check_denoiser_options(options, self._family)
         self._only = options.expert
         names: list[ExpertName] = list(EXPERT_FOLDERS) if self._family.rules.experts else ["high_noise"]
@@ -128,7 +128,7 @@ class WanDenoiser(Stage):
         if index < len(own_steps) - 1:
             return None
         if self._only == "high_noise":
-            return hand_over(state)
+            return preempt(state)
         if self._step_cache or state.step_cache.skipped_passes:
             passes = job.request.num_inference_steps * (2 if job.request.is_guided else 1)
             job.warnings.append(step_cache.report(state.step_cache, passes))
@@ -137,8 +137,8 @@ class WanDenoiser(Stage):
     def preview(self, job: Job, state: DenoiserState) -> torch.Tensor | None:
         if "last_step" not in job.scratch:
             return None
-        clean = self._sampler(job).clean(*job.scratch["last_step"])
-        return self._previewer.middle_frame(conditioning.with_first_frame(self._family, clean, state.image_latent))
+        x0 = self._sampler(job).predict_x0(*job.scratch["last_step"])
+        return self._previewer.middle_frame(conditioning.with_first_frame(self._family, x0, state.image_latent))
 
     def _first_state(self, job: Job, payload: OmniPayload) -> DenoiserState:
         family, request, embed = self._family, job.request, payload.embed
@@ -179,8 +179,8 @@ class WanDenoiser(Stage):
             job.trajectory.record("latents", index, state.latents[0].float())
             job.trajectory.record("timesteps", index, sampler.timesteps[index].float())
             if request.return_trajectory_log_probs:
-                clean = sampler.clean(before, velocity, index)
-                job.trajectory.record("log_probs", index, sampler.log_probability(clean, state.latents, index))
+                x0 = sampler.predict_x0(before, velocity, index)
+                job.trajectory.record("log_probs", index, sampler.log_probability(x0, state.latents, index))
 
     def _velocity(
         self, job: Job, state: DenoiserState, index: int, expert: Expert

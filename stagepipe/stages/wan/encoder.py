@@ -12,7 +12,7 @@ from stagepipe.stages.diffusion.encoder import TextModelEncoder, tokenize
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import TEXT_TOKENS, read_family
 from stagepipe.stages.wan.image_encoder import ImageEncoder
-from stagepipe.stages.wan.options import EncoderOptions
+from stagepipe.stages.wan.options import WanEncoderOptions
 
 _WORD_TABLE = ("shared", "encoder.embed_tokens")
 
@@ -20,7 +20,7 @@ _WORD_TABLE = ("shared", "encoder.embed_tokens")
 class WanEncoder(TextModelEncoder):
     """Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back."""
 
-    Options = EncoderOptions
+    Options = WanEncoderOptions
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, torch.bfloat16, context.options.offload)

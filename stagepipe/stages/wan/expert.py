@@ -14,7 +14,7 @@ from stagepipe.stages.options.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
 from stagepipe.stages.wan.lora_keys import LAYOUT
-from stagepipe.stages.wan.options import DenoiserOptions, check_parallel, compiled_latent_sizes, refusal
+from stagepipe.stages.wan.options import WanDenoiserOptions, check_parallel, compiled_latent_sizes, refusal
 from stagepipe.stages.wan.self_attention import RotaryAttention
 from stagepipe.stages.wan.shared_passes import SharedPasses
 from stagepipe.stages.wan.text_attention import Attended, CachedTextAttention, ImageContext, TextContext, supply_keys
@@ -35,7 +35,7 @@ class Expert:
         loaded: lora.AdapterCache,
         swapper: ModelSwapper | None,
     ) -> None:
-        options: DenoiserOptions = context.options
+        options: WanDenoiserOptions = context.options
         if (parallel := context.ranks.parallel).ranks > 1:
             heads = context.model.read_json(f"{EXPERT_FOLDERS[name]}/config.json").get("num_attention_heads", 40)
             check_parallel(parallel, options, family, heads)
@@ -136,8 +136,8 @@ def _varying_sizes(
     tokens: torch.Tensor, to: Attended | torch.Tensor, timestep: torch.Tensor, rotary: object
 ) -> Iterator[tuple[torch.Tensor, int]]:
     """The number of prompts in the pass and, where padding is folded, their length."""
-    attended = (*to.text, *(to.image or ())) if isinstance(to, Attended) else (to,)
-    yield from ((tensor, 0) for tensor in (tokens, timestep, *attended))
+    client_job = (*to.text, *(to.image or ())) if isinstance(to, Attended) else (to,)
+    yield from ((tensor, 0) for tensor in (tokens, timestep, *client_job))
     if isinstance(to, Attended) and to.bias is not None:
         yield from ((to.bias, 0), (to.bias, 3), (to.text[0], 1), (to.text[1], 1))
 

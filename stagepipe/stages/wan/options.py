@@ -17,12 +17,12 @@ Shape = Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){2}$", e
 Shapes = Annotated[list[Shape], Meta(max_length=64, extra={"expected": f"a list of shapes, each {_SHAPE}"})]
 
 
-class EncoderOptions(Struct, frozen=True):
+class WanEncoderOptions(Struct, frozen=True):
     offload: bool = False
     vae_dtype: VaeDtype | None = None
 
 
-class DenoiserOptions(Struct, frozen=True):
+class WanDenoiserOptions(Struct, frozen=True):
     expert: ExpertName | None = None
     """Hold only this one of a model's two experts, and take only its steps."""
     max_loaded_loras: Annotated[int, Meta(ge=0, le=1000)] = 4
@@ -46,7 +46,7 @@ def refusal(key: str, problem: str) -> FieldError:
     return FieldError(("options", key), problem)
 
 
-def check_denoiser_options(options: DenoiserOptions, family: WanFamily) -> None:
+def check_denoiser_options(options: WanDenoiserOptions, family: WanFamily) -> None:
     if options.expert and options.expert not in family.rules.experts:
         raise refusal("expert", "this model has one transformer, not two experts; leave it out")
     if options.swap_experts and options.offload:
@@ -63,7 +63,7 @@ def check_denoiser_options(options: DenoiserOptions, family: WanFamily) -> None:
         raise refusal("fold_padding", "works only with the attention_backend 'native'")
 
 
-def check_parallel(parallel: Parallel, options: DenoiserOptions, family: WanFamily, heads: int) -> None:
+def check_parallel(parallel: Parallel, options: WanDenoiserOptions, family: WanFamily, heads: int) -> None:
     if parallel.guidance > 1 and family.rules.defaults.guidance_scale is None:
         raise FieldError(("parallel", "guidance"), "this model runs without guidance, so half the ranks would be idle")
     if options.step_cache and options.step_cache.method == "first_block":
@@ -80,7 +80,7 @@ def check_parallel(parallel: Parallel, options: DenoiserOptions, family: WanFami
         raise refusal("attention_backend", f"Diffusers cannot use '{options.attention_backend}' with parallel.ulysses")
 
 
-def compiled_latent_sizes(options: DenoiserOptions, family: WanFamily) -> dict[tuple[int, ...], str]:
+def compiled_latent_sizes(options: WanDenoiserOptions, family: WanFamily) -> dict[tuple[int, ...], str]:
     """The frames, height and width of the latents, for each shape under `compile`."""
     sizes: dict[tuple[int, ...], str] = {}
     side, step, ratio = family.rules.side_multiple, family.temporal_ratio, family.spatial_ratio

@@ -8,7 +8,7 @@ import torch
 
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.diffusion.internals import EULER, UNIPC
-from stagepipe.stages.diffusion.solver import Solver, clean, fixed_shift, generator_at, linear_sigmas
+from stagepipe.stages.diffusion.solver import Solver, fixed_shift, generator_at, linear_sigmas, predict_x0
 from stagepipe.stages.loading.components import library
 from stagepipe.stages.options.no_waiting import no_waiting
 from stagepipe.stages.wan.family import DMD_TIMESTEPS, WanFamily
@@ -31,19 +31,19 @@ class Sampler:
     def steps_at_or_above(self, boundary_ratio: float) -> int:
         return int((self.timesteps >= boundary_ratio * self.training_steps).sum())
 
-    def clean(self, latents: torch.Tensor, velocity: torch.Tensor, index: int) -> torch.Tensor:
-        return clean(latents, velocity, self.sigmas[index])
+    def predict_x0(self, latents: torch.Tensor, velocity: torch.Tensor, index: int) -> torch.Tensor:
+        return predict_x0(latents, velocity, self.sigmas[index])
 
-    def log_probability(self, clean: torch.Tensor, sample: torch.Tensor, index: int) -> torch.Tensor:
-        """The mean log-density of `sample`. Both stochastic samplers draw it as (1 - sigma) * clean + sigma * noise."""
+    def log_probability(self, x0: torch.Tensor, sample: torch.Tensor, index: int) -> torch.Tensor:
+        """The mean log-density of `sample`. Both stochastic samplers draw it as (1 - sigma) * x0 + sigma * noise."""
         sigma = float(self.sigmas[index + 1])
         if sigma == 0:
             return torch.zeros(())
-        noise = (sample.float() - (1 - sigma) * clean) / sigma
+        noise = (sample.float() - (1 - sigma) * x0) / sigma
         return -noise.square().mean() / 2 - math.log(sigma * math.sqrt(2 * math.pi))
 
 
-class _Solver(Sampler):
+class _DiffusersSampler(Sampler):
     """One of Diffusers' schedulers."""
 
     def __init__(self, scheduler: Any, steps: int, device: torch.device, **schedule: object) -> None:
@@ -73,7 +73,7 @@ class _Dmd(Sampler):
 
     def step(self, state: DenoiserState, velocity: torch.Tensor, index: int) -> None:
         assert state.generator is not None
-        latents = self.clean(state.latents, velocity.float(), index)
+        latents = self.predict_x0(state.latents, velocity.float(), index)
         if sigma := self.sigmas[index + 1]:
             generator = generator_at(state.generator)
             # FastWan draws with frames before channels.
@@ -103,7 +103,7 @@ def build_sampler(family: WanFamily, request: ResolvedRequest, device: torch.dev
         schedule["sigmas"] = np.array(request.sigmas) if request.sigmas else linear_sigmas(steps)
         chosen |= fixed_shift(request.flow_shift or 1.0)
     scheduler = getattr(library("diffusers"), kind).from_config(config, **chosen)
-    return _Solver(scheduler, steps, device, **schedule)
+    return _DiffusersSampler(scheduler, steps, device, **schedule)
 
 
 def is_stochastic(family: WanFamily, request: ResolvedRequest) -> bool:

@@ -24,8 +24,8 @@ class RotaryAttention:
         else:
             turn = torch.complex(cosine, sine)
             query, key = _rotated(query, turn), _rotated(key, turn)
-        attended = ulysses.attend(query, key, value, self._attention_backend, self._parallel_config)
-        projected: torch.Tensor = attention.to_out[0](attended.flatten(2, 3).type_as(query))
+        client_job = ulysses.attend(query, key, value, self._attention_backend, self._parallel_config)
+        projected: torch.Tensor = attention.to_out[0](client_job.flatten(2, 3).type_as(query))
         return projected
 
 

@@ -22,7 +22,7 @@ class DenoiserState(Struct, kw_only=True):
     step_cache: StepCacheMemory = field(default_factory=StepCacheMemory)
 
 
-def hand_over(state: DenoiserState) -> OmniPayload:
+def preempt(state: DenoiserState) -> OmniPayload:
     """The latents go in their own field, where the runtime checks them for NaN."""
     cache = flatten(state, _CACHE_PREFIX)
     return OmniPayload(latent=cache.pop(f"{_CACHE_PREFIX}latents"), cache=cache)

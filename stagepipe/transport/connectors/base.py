@@ -13,7 +13,7 @@ import torch
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
 from stagepipe.payload.flat import Flat
-from stagepipe.protocol.manifest import ConnectorName, Manifest, Parcel
+from stagepipe.protocol.manifest import ConnectorName, Manifest, PayloadRef
 
 TRIAL_SLOT = 0
 """The scheduler hands out slots from 1."""
@@ -30,7 +30,7 @@ class Connector(ABC):
         self.slot_bytes = slot_bytes
         self.address: tuple[str, int] | None = None
 
-    def send(self, slot: int, values: Mapping[str, Any], index: int = 0, last: bool = True) -> Parcel:
+    def send(self, slot: int, values: Mapping[str, Any], index: int = 0, last: bool = True) -> PayloadRef:
         manifest, pieces = packing.lay_out(values)
         if manifest.nbytes > self.slot_bytes:
             raise PayloadError(
@@ -39,17 +39,17 @@ class Connector(ABC):
             )
         return self._fill(slot, manifest, pieces, index, last)
 
-    def receive(self, parcel: Parcel) -> Flat:
+    def receive(self, ref: PayloadRef) -> Flat:
         """The tensors may be views of the slot: they are valid until the slot is let go."""
-        buffer = self._read(parcel) if parcel.manifest.nbytes else torch.empty(0, dtype=torch.uint8)
-        return packing.views(parcel.manifest, buffer)
+        buffer = self._read(ref) if ref.manifest.nbytes else torch.empty(0, dtype=torch.uint8)
+        return packing.views(ref.manifest, buffer)
 
-    def send_trial(self) -> Parcel:
+    def send_trial(self) -> PayloadRef:
         return self._fill(TRIAL_SLOT, *packing.lay_out({"trial": _trial_pattern(self.owner)}))
 
-    def check_trial(self, parcel: Parcel) -> None:
-        trial = self.receive(parcel).get("trial")
-        if not (isinstance(trial, torch.Tensor) and torch.equal(trial.cpu(), _trial_pattern(parcel.producer))):
+    def check_trial(self, ref: PayloadRef) -> None:
+        trial = self.receive(ref).get("trial")
+        if not (isinstance(trial, torch.Tensor) and torch.equal(trial.cpu(), _trial_pattern(ref.producer))):
             raise PayloadError("the trial payload arrived changed")
 
     @abstractmethod
@@ -60,8 +60,10 @@ class Connector(ABC):
     def close(self) -> None:
         """Let go of everything, its own slots too."""
 
-    def _fill(self, slot: int, manifest: Manifest, pieces: packing.Pieces, index: int = 0, last: bool = True) -> Parcel:
-        return Parcel(
+    def _fill(
+        self, slot: int, manifest: Manifest, pieces: packing.Pieces, index: int = 0, last: bool = True
+    ) -> PayloadRef:
+        return PayloadRef(
             producer=self.owner,
             connector=self.name,
             slot=slot,
@@ -77,7 +79,7 @@ class Connector(ABC):
         """Fill a slot, and return the handle by which a consumer finds it."""
 
     @abstractmethod
-    def _read(self, parcel: Parcel) -> torch.Tensor:
+    def _read(self, ref: PayloadRef) -> torch.Tensor:
         """The parcel's bytes."""
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stagepipe.errors import StartupError
 from stagepipe.payload.flat import Flat
-from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.manifest import ConnectorName, PayloadRef
 from stagepipe.transport.connectors.base import Connector
 from stagepipe.transport.connectors.cuda_driver import CudaDriver
 from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
@@ -23,7 +23,7 @@ _driver_for = cache(CudaDriver)
 """A driver holds the blocks of the worker's earlier memberships."""
 
 
-class Connectors:
+class ConnectorSet:
     def __init__(
         self,
         owner: str,
@@ -48,37 +48,37 @@ class Connectors:
             raise OSError(f"{name} is not available on this worker's device")
         return self._all[name]
 
-    def send(self, slot: int, values: Flat, index: int, last: bool, had_trials: bool) -> Parcel:
+    def send(self, slot: int, values: Flat, index: int, last: bool, had_trials: bool) -> PayloadRef:
         """Trials are held only with the next pool. A job that skips it takes the connector that always works."""
-        parcel = (self.output if had_trials else self._tcp or self._shm).send(slot, values, index, last)
-        if parcel.connector == "shm" and self._tcp:  # A worker on another host may join before this is read.
-            return replace(parcel, address=self._tcp.offer(slot, self._shm.own_bytes(parcel)))
-        return parcel
+        ref = (self.output if had_trials else self._tcp or self._shm).send(slot, values, index, last)
+        if ref.connector == "shm" and self._tcp:  # A worker on another host may join before this is read.
+            return replace(ref, address=self._tcp.offer(slot, self._shm.own_bytes(ref)))
+        return ref
 
-    def receive(self, parcel: Parcel) -> Flat:
+    def receive(self, ref: PayloadRef) -> Flat:
         try:
-            return self[parcel.connector].receive(parcel)
+            return self[ref.connector].receive(ref)
         except OSError:
-            if parcel.connector != "shm" or parcel.address is None:
+            if ref.connector != "shm" or ref.address is None:
                 raise
-        return self["tcp"].receive(parcel)
+        return self["tcp"].receive(ref)
 
-    def is_mapped(self, parcel: Parcel) -> bool:
-        return parcel.connector == "shm" and self._shm.is_mapped(parcel)
+    def is_mapped(self, ref: PayloadRef) -> bool:
+        return ref.connector == "shm" and self._shm.is_mapped(ref)
 
-    def send_trials(self, candidates: Sequence[ConnectorName]) -> tuple[Parcel, ...]:
+    def send_trials(self, candidates: Sequence[ConnectorName]) -> tuple[PayloadRef, ...]:
         """Until the trials have been judged, output goes through the last candidate, which is the safest."""
-        parcels = []
+        refs = []
         for name in candidates:
             try:
-                parcels.append(self[name].send_trial())
+                refs.append(self[name].send_trial())
                 self.output = self[name]
             except _TRIAL_ERRORS as error:
-                if name == candidates[-1] and not parcels:
+                if name == candidates[-1] and not refs:
                     raise StartupError(f"cannot write to the {name} connector: {error}") from None
                 level = logging.INFO if "tcp" in candidates else logging.WARNING  # Between hosts, it is to be expected.
                 logger.log(level, "not using %s: %s", name, error)
-        return tuple(parcels)
+        return tuple(refs)
 
     def forget(self, producer: str) -> None:
         for connector in self._all.values():

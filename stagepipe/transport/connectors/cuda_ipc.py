@@ -12,7 +12,7 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.transport.connectors.base import TRIAL_SLOT, Connector
 from stagepipe.transport.connectors.cuda_driver import Allocation, CudaDriver
 
@@ -67,17 +67,17 @@ class CudaIpcConnector(Connector):
         self._copy(pieces, block.allocation)
         return block.handle
 
-    def _read(self, parcel: Parcel) -> torch.Tensor:
-        blocks = self._attached.setdefault(parcel.producer, {})
-        if parcel.slot not in blocks:
-            blocks[parcel.slot] = self._open(parcel.handle)
-        address, handle = blocks[parcel.slot].address, blocks[parcel.slot].handle
-        if parcel.manifest.nbytes > handle.capacity:
-            raise PayloadError(f"the payload lies outside the device pool of {parcel.producer}")
+    def _read(self, ref: PayloadRef) -> torch.Tensor:
+        blocks = self._attached.setdefault(ref.producer, {})
+        if ref.slot not in blocks:
+            blocks[ref.slot] = self._open(ref.handle)
+        address, handle = blocks[ref.slot].address, blocks[ref.slot].handle
+        if ref.manifest.nbytes > handle.capacity:
+            raise PayloadError(f"the payload lies outside the device pool of {ref.producer}")
         # Copied out, and waited for, because the pool dies with its owner and may be on another card.
-        buffer, stamp = self._driver.read(address, parcel.manifest.nbytes, address + handle.capacity, _STAMP_BYTES)
+        buffer, stamp = self._driver.read(address, ref.manifest.nbytes, address + handle.capacity, _STAMP_BYTES)
         if stamp != handle.stamp:
-            raise OSError(f"{parcel.producer} has left the pipeline, and its slot is in other use")
+            raise OSError(f"{ref.producer} has left the pipeline, and its slot is in other use")
         return buffer
 
     def _copy(self, pieces: packing.Pieces, block: Allocation) -> None:

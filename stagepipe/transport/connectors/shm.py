@@ -8,7 +8,7 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
-from stagepipe.protocol.manifest import Parcel
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.transport import descriptors
 from stagepipe.transport.connectors.base import Connector
 
@@ -37,12 +37,12 @@ class ShmConnector(Connector):
         if self._descriptor is not None:
             os.close(self._descriptor)
 
-    def own_bytes(self, parcel: Parcel) -> torch.Tensor:
-        return self._arena[_start_of(parcel) :][: parcel.manifest.nbytes]
+    def own_bytes(self, ref: PayloadRef) -> torch.Tensor:
+        return self._arena[_start_of(ref) :][: ref.manifest.nbytes]
 
-    def is_mapped(self, parcel: Parcel) -> bool:
-        arena = self._attached.get(parcel.producer)
-        return arena is not None and _start_of(parcel) + parcel.manifest.nbytes <= arena.numel()
+    def is_mapped(self, ref: PayloadRef) -> bool:
+        arena = self._attached.get(ref.producer)
+        return arena is not None and _start_of(ref) + ref.manifest.nbytes <= arena.numel()
 
     def _write(self, slot: int, pieces: packing.Pieces, nbytes: int) -> bytes:
         start = slot * self._stride
@@ -58,23 +58,23 @@ class ShmConnector(Connector):
         packing.copy_pieces(pieces, self._arena[start : start + nbytes])
         return start.to_bytes(8, "little")
 
-    def _read(self, parcel: Parcel) -> torch.Tensor:
-        start = _start_of(parcel)
-        end = start + parcel.manifest.nbytes
-        arena = self._attached.get(parcel.producer)
+    def _read(self, ref: PayloadRef) -> torch.Tensor:
+        start = _start_of(ref)
+        end = start + ref.manifest.nbytes
+        arena = self._attached.get(ref.producer)
         if arena is None or end > arena.numel():
-            descriptor = descriptors.exchange(self._descriptor_socket, parcel.producer)
+            descriptor = descriptors.exchange(self._descriptor_socket, ref.producer)
             try:
-                arena = self._attached[parcel.producer] = _map(descriptor)
+                arena = self._attached[ref.producer] = _map(descriptor)
             finally:
                 os.close(descriptor)
         if end > arena.numel():
-            raise PayloadError(f"the payload lies outside the arena of {parcel.producer}")
+            raise PayloadError(f"the payload lies outside the arena of {ref.producer}")
         return arena[start:end]
 
 
-def _start_of(parcel: Parcel) -> int:
-    return int.from_bytes(parcel.handle[:8], "little")
+def _start_of(ref: PayloadRef) -> int:
+    return int.from_bytes(ref.handle[:8], "little")
 
 
 def _anonymous_file(name: str) -> int:

@@ -15,10 +15,10 @@ import zmq
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.manifest import Natural, Parcel
+from stagepipe.protocol.manifest import Natural, PayloadRef
 from stagepipe.protocol.to_worker import Network
 from stagepipe.transport import curve
-from stagepipe.transport.connection import PIECE_BYTES, Line
+from stagepipe.transport.connection import PIECE_BYTES, Connection
 from stagepipe.transport.connectors.base import Connector
 
 _PIECES_AHEAD = 8
@@ -44,7 +44,7 @@ class TcpConnector(Connector):
         self._own: dict[int, torch.Tensor] = {}
         self._offered: dict[int, memoryview] = {}
         self._spare: deque[mmap.mmap] = deque(maxlen=1)
-        self._lines: dict[str, Line] = {}
+        self._connections: dict[str, Connection] = {}
         self._context: curve.Context = zmq.Context()
         self._server: tuple[threading.Thread, curve.Socket] | None = None
 
@@ -55,11 +55,11 @@ class TcpConnector(Connector):
         return self.address
 
     def forget(self, producer: str) -> None:
-        if line := self._lines.pop(producer, None):
-            line.close()
+        if connection := self._connections.pop(producer, None):
+            connection.close()
 
     def close(self) -> None:
-        for producer in list(self._lines):
+        for producer in list(self._connections):
             self.forget(producer)
         if self._server:
             thread, stopper = self._server
@@ -74,37 +74,39 @@ class TcpConnector(Connector):
         self.offer(slot, self._own[slot][:nbytes])
         return b""
 
-    def _read(self, parcel: Parcel) -> torch.Tensor:
-        if parcel.address is None or parcel.manifest.nbytes > self._max_input_bytes:
-            raise PayloadError(f"the payload lies outside the slots of {parcel.producer}")
+    def _read(self, ref: PayloadRef) -> torch.Tensor:
+        if ref.address is None or ref.manifest.nbytes > self._max_input_bytes:
+            raise PayloadError(f"the payload lies outside the slots of {ref.producer}")
         try:
-            return self._fetch(self._line_to(parcel.producer, Address(*parcel.address)), parcel)
+            return self._fetch(self._connection_to(ref.producer, Address(*ref.address)), ref)
         except (OSError, PayloadError):
-            self.forget(parcel.producer)
+            self.forget(ref.producer)
             raise
 
-    def _line_to(self, producer: str, address: Address) -> Line:
-        if producer in self._lines and self._lines[producer].is_broken:
+    def _connection_to(self, producer: str, address: Address) -> Connection:
+        if producer in self._connections and self._connections[producer].is_broken:
             self.forget(producer)
-        if producer not in self._lines:
+        if producer not in self._connections:
             address = Address(address.host or self._network.front_host, address.port)
-            self._lines[producer] = Line(self._context, address, self._network.key, PIECE_BYTES + _SMALL_FRAME_BYTES)
-        return self._lines[producer]
+            self._connections[producer] = Connection(
+                self._context, address, self._network.key, PIECE_BYTES + _SMALL_FRAME_BYTES
+            )
+        return self._connections[producer]
 
-    def _fetch(self, line: Line, parcel: Parcel) -> torch.Tensor:
-        buffer = self._buffer_for(nbytes := parcel.manifest.nbytes)
+    def _fetch(self, connection: Connection, ref: PayloadRef) -> torch.Tensor:
+        buffer = self._buffer_for(nbytes := ref.manifest.nbytes)
         target, starts = buffer.numpy().data, range(0, nbytes, PIECE_BYTES)
 
         def ask(some: range) -> None:
             for start in some:
-                wanted = _Wanted(parcel.producer, parcel.slot, start, min(nbytes - start, PIECE_BYTES))
-                line.send(msgspec.msgpack.encode(wanted))
+                wanted = _Wanted(ref.producer, ref.slot, start, min(nbytes - start, PIECE_BYTES))
+                connection.send(msgspec.msgpack.encode(wanted))
 
         ask(starts[:_PIECES_AHEAD])
         for number, start in enumerate(starts):
             piece = target[start : start + PIECE_BYTES]
-            if line.receive_into(piece, self._network.timeout_s) != len(piece):
-                raise PayloadError(f"the payload lies outside what {parcel.producer} holds")
+            if connection.receive_into(piece, self._network.timeout_s) != len(piece):
+                raise PayloadError(f"the payload lies outside what {ref.producer} holds")
             ask(starts[number + _PIECES_AHEAD :][:1])
         return buffer
 

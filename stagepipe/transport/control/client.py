@@ -15,7 +15,7 @@ from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.from_worker import Fatal, FromWorker, Join, Ping
 from stagepipe.protocol.to_worker import HEARTBEATS_PER_LIMIT, Assign, Dismissed, Pong, Setup, ToWorker
 from stagepipe.transport import curve
-from stagepipe.transport.connection import Line
+from stagepipe.transport.connection import Connection
 from stagepipe.transport.control.server import MAX_MESSAGE_BYTES, DisconnectedError, encode
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _FIRST_HEARTBEAT_S = 2.0
 _CHECK_S = 0.1
 
 
-class Uplink:
+class RemoteControlClient:
     """Any lost connection ends the membership, since messages may have gone with it. `on_end` hears why."""
 
     def __init__(
@@ -36,11 +36,11 @@ class Uplink:
         """The longest that any job of this membership was allowed."""
         self._context: curve.Context = zmq.Context()
         try:
-            self._line = Line(self._context, address, key, MAX_MESSAGE_BYTES, worker)
+            self._connection = Connection(self._context, address, key, MAX_MESSAGE_BYTES, worker)
         except OSError:
             self._context.destroy()
             raise
-        self.address = self._line.address
+        self.address = self._connection.address
         self._key, self._worker, self._on_end = key, worker, on_end
         self._heartbeat_s = _FIRST_HEARTBEAT_S
         self._inbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
@@ -48,9 +48,9 @@ class Uplink:
         self._outgoing.bind("inproc://outbox")
         self._outbox.connect("inproc://outbox")
         self._lock = threading.Lock()
-        self._idle_lines: list[Line] = []
-        self._line_numbers = itertools.count()
-        self._line.send(encode(join))
+        self._idle_connections: list[Connection] = []
+        self._connection_numbers = itertools.count()
+        self._connection.send(encode(join))
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
         self._thread.start()
 
@@ -71,37 +71,37 @@ class Uplink:
             raise DisconnectedError
         return message
 
-    def ask(self, request: file_transfer.Request) -> file_transfer.Answer:
+    def ask(self, request: file_transfer.FileRequest) -> file_transfer.FileReply:
         """On a connection of the caller's own, so that a large file does not hold up heartbeats."""
-        line = self._spare_line()
+        connection = self._spare_connection()
         try:
-            line.send(encode(request))
-            while not line.wait(_CHECK_S):
+            connection.send(encode(request))
+            while not connection.wait(_CHECK_S):
                 if self.ending:
                     raise ConnectionError(self.ending.reason)
-            answer = msgspec.msgpack.decode(line.receive(0), type=file_transfer.Answer)
+            answer = msgspec.msgpack.decode(connection.receive(0), type=file_transfer.FileReply)
         except (OSError, msgspec.DecodeError) as error:
-            line.close()
+            connection.close()
             raise ConnectionError(0, f"the front process cannot be reached ({error})") from None
-        self._idle_lines.append(line)
+        self._idle_connections.append(connection)
         return answer
 
     def close(self) -> None:
         """Once it has ended, and no thread asks any more."""
         self._thread.join()
-        for line in [self._line, *self._idle_lines]:
-            line.close()
+        for connection in [self._connection, *self._idle_connections]:
+            connection.close()
         with self._lock:
             self._context.destroy()
 
-    def _spare_line(self) -> Line:
+    def _spare_connection(self) -> Connection:
         with self._lock:
-            while self._idle_lines:
-                if not (line := self._idle_lines.pop()).is_broken:
-                    return line
-                line.close()
-        identity = f"{self._worker}/{next(self._line_numbers)}"
-        return Line(self._context, self.address, self._key, MAX_MESSAGE_BYTES, identity)
+            while self._idle_connections:
+                if not (connection := self._idle_connections.pop()).is_broken:
+                    return connection
+                connection.close()
+        identity = f"{self._worker}/{next(self._connection_numbers)}"
+        return Connection(self._context, self.address, self._key, MAX_MESSAGE_BYTES, identity)
 
     def _run(self) -> None:
         try:
@@ -116,10 +116,10 @@ class Uplink:
         decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
         pinged_at, unanswered = time.monotonic(), 0  # Counted, not timed: this process may be the one held up.
         while True:
-            has_message = self._line.wait(pinged_at + self._heartbeat_s - time.monotonic(), self._outgoing)
+            has_message = self._connection.wait(pinged_at + self._heartbeat_s - time.monotonic(), self._outgoing)
             now = time.monotonic()
             if has_message:
-                unanswered, message = 0, decoder.decode(self._line.receive(0))
+                unanswered, message = 0, decoder.decode(self._connection.receive(0))
                 if isinstance(message, Dismissed):
                     return message
                 if isinstance(message, Setup):
@@ -129,9 +129,9 @@ class Uplink:
                 if not isinstance(message, Pong):
                     self._inbox.put(message)
             while self._outgoing.poll(0):
-                self._line.send(self._outgoing.recv())
+                self._connection.send(self._outgoing.recv())
             if now >= pinged_at + self._heartbeat_s:
                 if unanswered >= HEARTBEATS_PER_LIMIT:
                     raise TimeoutError(f"{self.address} sent nothing for {unanswered * self._heartbeat_s:g} s")
                 pinged_at, unanswered = now, unanswered + 1
-                self._line.send(encode(Ping()))
+                self._connection.send(encode(Ping()))

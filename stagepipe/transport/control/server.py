@@ -38,7 +38,7 @@ class Control(Protocol):
     def receive(self, timeout_s: float | None = None) -> ToWorker | None: ...
 
 
-def encode(message: FromWorker | file_transfer.Request) -> bytes:
+def encode(message: FromWorker | file_transfer.FileRequest) -> bytes:
     if len(body := msgspec.msgpack.encode(message)) > MAX_MESSAGE_BYTES:
         raise ValueError(f"a control message of {len(body)} bytes is too large; put bulk data in tensors")
     return body
@@ -69,7 +69,7 @@ class ControlServer(Generic[M]):
         bound, self._stop_authenticating = curve.listen(self._socket, address, key)
         return bound
 
-    def send(self, worker: str, message: ToWorker | file_transfer.Answer) -> None:
+    def send(self, worker: str, message: ToWorker | file_transfer.FileReply) -> None:
         try:
             body = msgspec.msgpack.encode(message)
             self._socket.send(worker.encode(), _MORE_NOW)

@@ -22,7 +22,7 @@ Entry = tuple[Flat, tuple[str, ...], int]
 """Values, the warnings that came with making them, and their bytes."""
 
 
-class KeyedConnector:
+class CacheStore:
     """An entry is a file that is never synced: it is read from memory, outlives its writer, and is safe to evict."""
 
     def __init__(self, folders: SharedFolders) -> None:
@@ -42,7 +42,9 @@ class KeyedConnector:
         if manifest.nbytes > max_bytes:
             return None
         packing.copy_pieces(pieces, body := torch.empty(manifest.nbytes, dtype=torch.uint8))
-        header = checkpoint_file.Header(fingerprint=key, job="", link=0, step=0, warnings=warnings, manifest=manifest)
+        header = checkpoint_file.Header(
+            fingerprint=key, job="", stage_index=0, step=0, warnings=warnings, manifest=manifest
+        )
         path = self._folders.cache / key
         try:
             checkpoint_file.write(path, path.with_suffix(".partial"), header, body, sync=False)
@@ -54,7 +56,7 @@ class KeyedConnector:
 
 
 class JobCache:
-    def __init__(self, connector: KeyedConnector, uses: Sequence[CacheUse], device: torch.device) -> None:
+    def __init__(self, connector: CacheStore, uses: Sequence[CacheUse], device: torch.device) -> None:
         self.sizes: dict[str, int] = {}
         """By key: the entries that were found or saved."""
         self._connector = connector

@@ -24,7 +24,7 @@ class BadCheckpointError(StagepipeError):
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str
     job: str
-    link: int
+    stage_index: int = msgspec.field(name="link")
     step: int
     warnings: tuple[str, ...]
     manifest: Manifest

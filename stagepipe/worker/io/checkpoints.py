@@ -16,7 +16,7 @@ from stagepipe.stages.base import Job
 from stagepipe.worker import device
 from stagepipe.worker.io import checkpoint_file
 from stagepipe.worker.io.folders import SharedFolders
-from stagepipe.worker.stage_runner import Position
+from stagepipe.worker.stage_runner import ResumePoint
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _COST_SHARE = 0.015
 """Of the time between two checkpoints. It leaves a margin under the 2% that is promised."""
 
 
-class Checkpoints:
+class Checkpointer:
     def __init__(
         self,
         worker: str,
@@ -55,7 +55,7 @@ class Checkpoints:
         is_idle = self._writing is None or self._writing.done()
         return is_idle and unsaved_s >= max(self._interval_s, jobs * self._cost_s / _COST_SHARE)
 
-    def save(self, job: Job, position: Position, pool: str | None = None) -> None:
+    def save(self, job: Job, position: ResumePoint, pool: str | None = None) -> None:
         """Copy the values now and write them later. At most one write is ever outstanding."""
         self.flush()
         began = time.perf_counter()
@@ -67,7 +67,7 @@ class Checkpoints:
         header = checkpoint_file.Header(
             fingerprint=self._fingerprint,
             job=job.id,
-            link=position.link,
+            stage_index=position.stage_index,
             step=position.step,
             warnings=tuple(job.warnings),
             manifest=manifest,
@@ -83,7 +83,7 @@ class Checkpoints:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def load(self, job: str) -> tuple[Position, tuple[str, ...]] | None:
+    def load(self, job: str) -> tuple[ResumePoint, tuple[str, ...]] | None:
         """The job's saved position in this pool, and its warnings so far. A checkpoint that is no use is deleted."""
         path = files.checkpoint_file(self._folders.checkpoints, job, self._pool)
         try:
@@ -91,7 +91,7 @@ class Checkpoints:
                 header, body = checkpoint_file.read(copy)
             if (header.fingerprint, header.job) != (self._fingerprint, job):
                 raise checkpoint_file.BadCheckpointError("it was made with another model or other settings")
-            return Position(header.link, header.step, packing.views(header.manifest, body)), header.warnings
+            return ResumePoint(header.stage_index, header.step, packing.views(header.manifest, body)), header.warnings
         except FileNotFoundError:
             return None
         except (OSError, PayloadError, checkpoint_file.BadCheckpointError) as error:

@@ -52,7 +52,7 @@ class RemoteFolders(SharedFolders):
 
     must_sync = False
 
-    def __init__(self, root: Path, ask: Callable[[file_transfer.Request], file_transfer.Answer]) -> None:
+    def __init__(self, root: Path, ask: Callable[[file_transfer.FileRequest], file_transfer.FileReply]) -> None:
         super().__init__(*(root / area for area in file_transfer.AREAS))
         for folder in (self.work, self.cache, self.checkpoints):
             folder.mkdir(parents=True)
@@ -99,7 +99,7 @@ class RemoteFolders(SharedFolders):
     def fetch(self, path: Path, copy: Path) -> None:
         with copy.open("wb") as file:
             while True:
-                answer = self._checked(file_transfer.Get(self._name(path), file.tell()))
+                answer = self._checked(file_transfer.GetFile(self._name(path), file.tell()))
                 file.write(answer.data)
                 if answer.last:
                     return
@@ -114,7 +114,7 @@ class RemoteFolders(SharedFolders):
                 start = file.tell()
                 data = file.read(min(end - start, PIECE_BYTES))
                 is_all = file.tell() >= end or not data
-                self._checked(file_transfer.Put(self._name(path), start, data, is_whole and is_all))
+                self._checked(file_transfer.PutFile(self._name(path), start, data, is_whole and is_all))
                 if is_all:
                     self._delivered[path] = end
                     return
@@ -122,7 +122,7 @@ class RemoteFolders(SharedFolders):
     def _name(self, path: Path) -> str:
         return path.relative_to(self._root).as_posix()
 
-    def _checked(self, request: file_transfer.Request) -> file_transfer.Answer:
+    def _checked(self, request: file_transfer.FileRequest) -> file_transfer.FileReply:
         if (answer := self._ask(request)).errno:
             raise OSError(answer.errno, os.strerror(answer.errno))
         return answer

@@ -10,24 +10,24 @@ import torch
 from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import Flat, map_tensors
 from stagepipe.protocol.from_worker import TrialResult
-from stagepipe.protocol.manifest import ConnectorName, Parcel
+from stagepipe.protocol.manifest import ConnectorName, PayloadRef
 from stagepipe.protocol.to_worker import PoolSettings, Trial
-from stagepipe.transport.connectors.connector_set import Connectors
+from stagepipe.transport.connectors.connector_set import ConnectorSet
 from stagepipe.worker import device
 from stagepipe.worker.failures import InputLostError, breaks_the_device
-from stagepipe.worker.io.cache import KeyedConnector
-from stagepipe.worker.io.checkpoints import Checkpoints
-from stagepipe.worker.stage_runner import Position
-from stagepipe.worker.task_queue import Task
+from stagepipe.worker.io.cache import CacheStore
+from stagepipe.worker.io.checkpoints import Checkpointer
+from stagepipe.worker.stage_runner import ResumePoint
+from stagepipe.worker.task_queue import AssignedTask
 
 _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
 
 
-class Inputs:
+class InputPrefetcher:
     """Whatever may have to copy or wait runs on `thread`."""
 
     def __init__(
-        self, pool: PoolSettings, connectors: Connectors, cache: KeyedConnector, checkpoints: Checkpoints
+        self, pool: PoolSettings, connectors: ConnectorSet, cache: CacheStore, checkpoints: Checkpointer
     ) -> None:
         self._device = torch.device(pool.device)
         # A thread's device is 0 until it is set, and using a stream would make a context there.
@@ -36,44 +36,44 @@ class Inputs:
         self._cache = cache
         self._checkpoints = checkpoints
 
-    def prefetch_all(self, task: Task) -> None:
+    def prefetch_all(self, task: AssignedTask) -> None:
         if self._costs_nothing(task):
-            task.inputs.append(fetched := Future[Position]())
+            task.inputs.append(fetched := Future[ResumePoint]())
             try:
                 fetched.set_result(self._first(task))
             except InputLostError as error:
                 fetched.set_exception(error)
         else:
             task.inputs.append(self.thread.submit(self._first, task))
-        for parcel in task.assign.inputs[1:]:
-            self.prefetch(task, parcel)
+        for ref in task.assign.inputs[1:]:
+            self.prefetch(task, ref)
 
-    def prefetch(self, task: Task, parcel: Parcel) -> None:
-        expected = task.parcels_heard_of
-        if parcel.index >= expected:  # Otherwise it is a repeat.
-            task.parcels_heard_of += 1
-            task.inputs.append(self.thread.submit(self._receive, task, parcel, expected))
+    def prefetch(self, task: AssignedTask, ref: PayloadRef) -> None:
+        expected = task.chunks_announced
+        if ref.index >= expected:  # Otherwise it is a repeat.
+            task.chunks_announced += 1
+            task.inputs.append(self.thread.submit(self._receive, task, ref, expected))
 
     def judge(self, trial: Trial) -> TrialResult:
         failures: dict[ConnectorName, str] = {}
-        for parcel in trial.parcels:
+        for ref in trial.refs:
             try:
-                self._connectors[parcel.connector].check_trial(parcel)
+                self._connectors[ref.connector].check_trial(ref)
             except (*_READ_ERRORS, RuntimeError, MemoryError) as error:
                 if breaks_the_device(error):
                     raise
-                failures[parcel.connector] = str(error)
+                failures[ref.connector] = str(error)
         return TrialResult(trial.producer, failures)
 
-    def _costs_nothing(self, task: Task) -> bool:
+    def _costs_nothing(self, task: AssignedTask) -> bool:
         """There is no input, or it is only a view. Waking the thread would take longer."""
         assign = task.assign
         return not (assign.resume or assign.cached_inputs) and all(
-            self._device.type == "cpu" and parcel.last and not parcel.index and self._connectors.is_mapped(parcel)
-            for parcel in assign.inputs
+            self._device.type == "cpu" and ref.last and not ref.index and self._connectors.is_mapped(ref)
+            for ref in assign.inputs
         )
 
-    def _first(self, task: Task) -> Position:
+    def _first(self, task: AssignedTask) -> ResumePoint:
         assign, began = task.assign, time.monotonic()
         if assign.resume and (saved := self._checkpoints.load(assign.job)):
             position, warnings = saved
@@ -87,27 +87,27 @@ class Inputs:
             return self._from_cache(task)
         if not assign.is_first:
             raise InputLostError("its checkpoint is gone")
-        return Position(0, 0, {"request_id": assign.job})
+        return ResumePoint(0, 0, {"request_id": assign.job})
 
-    def _from_cache(self, task: Task) -> Position:
+    def _from_cache(self, task: AssignedTask) -> ResumePoint:
         values: Flat = {"request_id": task.assign.job}
         for use in task.assign.cached_inputs:
             if (entry := self._cache.load(use.key)) is None:
                 raise InputLostError("its input is no longer in the cache")
             values |= entry[0]
             task.warnings.extend(entry[1])
-        return Position(0, 0, map_tensors(values, lambda tensor: device.upload(tensor, self._device, copy=False)))
+        return ResumePoint(0, 0, map_tensors(values, lambda tensor: device.upload(tensor, self._device, copy=False)))
 
-    def _receive(self, task: Task, parcel: Parcel, expected_index: int) -> Position:
+    def _receive(self, task: AssignedTask, ref: PayloadRef, expected_index: int) -> ResumePoint:
         began = time.monotonic()
-        if parcel.index != expected_index:
-            raise InputLostError(f"chunk {expected_index} from {parcel.producer} never came")
+        if ref.index != expected_index:
+            raise InputLostError(f"chunk {expected_index} from {ref.producer} never came")
         try:
-            values = self._connectors.receive(parcel)
+            values = self._connectors.receive(ref)
         except _READ_ERRORS as error:
-            raise InputLostError(f"cannot read the output of {parcel.producer}: {error}") from None
+            raise InputLostError(f"cannot read the output of {ref.producer}: {error}") from None
         # A stream's slot is reused at once, while a stage may keep a chunk for as long as it likes.
-        is_chunk = parcel.index > 0 or not parcel.last
+        is_chunk = ref.index > 0 or not ref.last
         values = map_tensors(values, lambda tensor: device.upload(tensor, self._device, copy=is_chunk))
         task.receive_s += time.monotonic() - began
-        return Position(0, 0, values)
+        return ResumePoint(0, 0, values)

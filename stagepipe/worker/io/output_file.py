@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from stagepipe.errors import PayloadError, StorageError
 from stagepipe.media.fragments import LiveCopy
-from stagepipe.media.sound import Sound, write_sound
+from stagepipe.media.sound import AudioBuffer, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.payload.types import MOST_ACTION_VALUES
 from stagepipe.protocol import files
-from stagepipe.protocol.jobs import Action, FileFacts, TokenCounts
+from stagepipe.protocol.jobs import Action, FileInfo, TokenCounts
 from stagepipe.stages.base import Job
 from stagepipe.worker import device
 
@@ -37,7 +37,7 @@ class OutputFile:
         self._path = partial(files.output_file, folder, attempt)
         self._request = job.request
         self._trajectory = job.trajectory
-        self._sound = Sound()
+        self._sound = AudioBuffer()
         self._action: Action | None = None
         self._revised_prompt: str | None = None
         self._tokens: TokenCounts | None = None
@@ -61,7 +61,7 @@ class OutputFile:
         if (frames := output.get("media.frames")) is not None and self._request.modality != "audio":
             self._put_frames(frames, output.get("media.fps") or self._request.fps)
 
-    def finish(self) -> FileFacts:
+    def finish(self) -> FileInfo:
         while self._writes:
             self._writes.popleft().result()
         with _storage_errors():
@@ -92,19 +92,19 @@ class OutputFile:
             samples = np.ascontiguousarray(audio.clamp(-1, 1).cpu())  # A copy, so it outlives the chunk's slot.
             self._writes.append(self._thread.submit(self._sound.add, samples, rate))
 
-    def _finish_media(self) -> FileFacts:
+    def _finish_media(self) -> FileInfo:
         if self._writer:
             return self._writer.finish(self._sound)
         if self._tokens is not None:
             if self._revised_prompt is None:
                 raise PayloadError("the stage that offers enhance_prompt made no revised_prompt")
-            return FileFacts(nbytes=self._path().write_bytes(self._revised_prompt.encode()), tokens=self._tokens)
+            return FileInfo(nbytes=self._path().write_bytes(self._revised_prompt.encode()), tokens=self._tokens)
         is_sound = self._request.modality == "audio"
         if not (is_sound and self._sound):
             key = "media.audio" if is_sound else "media.frames"
             raise PayloadError(f"the last stage made no {key}; a pipeline must end in a decoder")
         rate = write_sound(self._path(), self._sound, self._request.output_format)
-        return FileFacts(nbytes=self._path().stat().st_size, sample_rate=rate, channels=self._sound.channels)
+        return FileInfo(nbytes=self._path().stat().st_size, sample_rate=rate, channels=self._sound.channels)
 
     def _write(self, on_host: torch.Tensor, copied: device.Wait, fps: int) -> None:
         copied()

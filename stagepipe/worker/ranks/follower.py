@@ -16,16 +16,25 @@ from stagepipe.payload.flat import Flat
 from stagepipe.protocol.manifest import Manifest
 from stagepipe.worker import failures
 from stagepipe.worker.ranks import group
-from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, ReleaseMemory, Report, Reserve
-from stagepipe.worker.stage_runner import Chain, build_links
+from stagepipe.worker.ranks.messages import (
+    Call,
+    DropShared,
+    EndCall,
+    LoadRank,
+    Order,
+    RankReport,
+    ReleaseRankMemory,
+    Reserve,
+)
+from stagepipe.worker.stage_runner import StageRunner, build_stages
 
 
 class Follower:
     def __init__(self, receive: Callable[[], bytes], send: Callable[[bytes], None], store: int) -> None:
         self._receive, self._send = receive, send
-        pool = msgpack.decode(receive(), type=Load).pool
-        self._chain = Chain([link for link in build_links(pool) if link.stage.uses_ranks])
-        self._ranks = self._chain.links[0].stage.context.ranks
+        pool = msgpack.decode(receive(), type=LoadRank).pool
+        self._runner = StageRunner([bound for bound in build_stages(pool) if bound.stage.uses_ranks])
+        self._ranks = self._runner.stages[0].stage.context.ranks
         self._buffer: torch.Tensor | None = None
         self._values: Flat = {}
         self._result: torch.Tensor | None = None
@@ -33,7 +42,7 @@ class Follower:
 
     def run_forever(self) -> NoReturn:
         try:
-            self._attempt(self._chain.load)
+            self._attempt(self._runner.load)
             gc.collect()
             gc.freeze()
             gc.enable()
@@ -52,13 +61,13 @@ class Follower:
                 assert self._buffer is not None
                 dist.broadcast(self._buffer, 0)
                 self._attempt(partial(self._call, order))
-            case Conclude():
+            case EndCall():
                 if order.send_result and self._result is not None:
                     dist.send(self._result, 0)
                 self._buffer, self._values, self._result = None, {}, None
-            case Forget():
+            case DropShared():
                 self._ranks.shared.pop(order.key, None)
-            case ReleaseMemory():
+            case ReleaseRankMemory():
                 torch.cuda.empty_cache()
 
     def _reserve(self, manifest: Manifest) -> None:
@@ -76,11 +85,11 @@ class Follower:
 
     def _attempt(self, work: Callable[[], Manifest | None]) -> None:
         try:
-            report = Report(result=work(), exchanges=group.count_exchanges(self._ranks))
+            report = RankReport(result=work(), exchanges=group.count_exchanges(self._ranks))
         except Exception as error:
             if failures.breaks_the_device(error):
                 raise
-            report = Report(
+            report = RankReport(
                 failure=failures.explain(error).removeprefix("out of memory: "),
                 is_out_of_memory=failures.kind_of(error) == "out_of_memory",
                 trace=traceback.format_exc().encode(errors="replace").decode(),

@@ -29,7 +29,16 @@ from stagepipe.stages.base import Stage
 from stagepipe.stages.ranks import Ranks
 from stagepipe.worker import failures
 from stagepipe.worker.ranks import group
-from stagepipe.worker.ranks.messages import Call, Conclude, Forget, Load, Order, ReleaseMemory, Report, Reserve
+from stagepipe.worker.ranks.messages import (
+    Call,
+    DropShared,
+    EndCall,
+    LoadRank,
+    Order,
+    RankReport,
+    ReleaseRankMemory,
+    Reserve,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +54,10 @@ def ranks_for(pool: PoolSettings, stages: Sequence[type[Stage]]) -> Ranks:
     return Leader(pool) if pool.ranks > 1 and pool.rank == 0 else Ranks(pool.parallel, pool.rank, pool.device)
 
 
-class _Follower:
+class _FollowerProcess:
     def __init__(self, rank: int, store: int) -> None:
         self.rank = rank
-        self.reports: SimpleQueue[Report] = SimpleQueue()
+        self.reports: SimpleQueue[RankReport] = SimpleQueue()
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = theirs.fileno(), store
@@ -61,7 +70,7 @@ class Leader(Ranks):
     def __init__(self, pool: PoolSettings) -> None:
         super().__init__(pool.parallel, 0, pool.device)
         self._pool = pool
-        self._followers: list[_Follower] = []
+        self._followers: list[_FollowerProcess] = []
         self._orders: SimpleQueue[Order] = SimpleQueue()  # A finalizer may add to it at any point, in any thread.
         self._is_loaded = False
         self._keys: set[int] = set()
@@ -76,10 +85,10 @@ class Leader(Ranks):
             found = f"torch sees {torch.cuda.device_count()} GPUs"
             raise FieldError(("parallel",), f"needs {', '.join(devices)}, but {found}")
         self._store = tempfile.TemporaryFile()  # noqa: SIM115
-        self._followers = [_Follower(rank, self._store.fileno()) for rank in range(1, len(devices))]
+        self._followers = [_FollowerProcess(rank, self._store.fileno()) for rank in range(1, len(devices))]
         for follower in self._followers:
             threading.Thread(target=self._listen, args=[follower], name=f"rank-{follower.rank}", daemon=True).start()
-            load = Load(replace(self._pool, rank=follower.rank, device=devices[follower.rank]))
+            load = LoadRank(replace(self._pool, rank=follower.rank, device=devices[follower.rank]))
             follower.connection.send_bytes(msgpack.encode(load))
         threading.Thread(target=self._send_orders, name="orders", daemon=True).start()
         group.join(self, self._store.fileno())
@@ -89,7 +98,7 @@ class Leader(Ranks):
             try:
                 self._call(Call(function, keep_as=key), describe(), lambda: None)
             except Exception:
-                self._orders.put(Forget(key))
+                self._orders.put(DropShared(key))
                 raise
             self._keys.add(key)
             weakref.finalize(original, self._forget, key)
@@ -100,11 +109,11 @@ class Leader(Ranks):
 
     def release_memory(self) -> None:
         """Any thread may call it. Each follower does so after the order in hand."""
-        self._orders.put(ReleaseMemory())
+        self._orders.put(ReleaseRankMemory())
 
     def _forget(self, key: int) -> None:
         self._keys.remove(key)
-        self._orders.put(Forget(key))
+        self._orders.put(DropShared(key))
 
     def _call(self, call: Call, values: Flat, own_part: Callable[[], torch.Tensor | None]) -> list[torch.Tensor]:
         self._await_loading()
@@ -116,9 +125,9 @@ class Leader(Ranks):
             results = [(rank, report.result) for rank, report in reports.items() if report.result]
             buffers = {rank: group.empty_buffer(result.nbytes, self.device) for rank, result in results}
         except Exception:
-            self._orders.put(Conclude(send_result=False))
+            self._orders.put(EndCall(send_result=False))
             raise
-        self._orders.put(Conclude(send_result=True))
+        self._orders.put(EndCall(send_result=True))
         with self._or_end("collecting results"):
             for rank, target in buffers.items():
                 dist.recv(target, rank)
@@ -127,7 +136,7 @@ class Leader(Ranks):
 
     def _compute(
         self, call: Call, buffer: torch.Tensor, own_part: Callable[[], torch.Tensor | None]
-    ) -> tuple[torch.Tensor | None, dict[int, Report]]:
+    ) -> tuple[torch.Tensor | None, dict[int, RankReport]]:
         self._split_pass = threading.Event() if self.parallel.ulysses > 1 else None
         self._orders.put(call)
         with self._or_end("sending values"):
@@ -149,10 +158,10 @@ class Leader(Ranks):
                     raise StartupError(f"rank {rank} could not load: {report.failure}")
             self._is_loaded = True
 
-    def _reports(self) -> dict[int, Report]:
+    def _reports(self) -> dict[int, RankReport]:
         return {follower.rank: follower.reports.get() for follower in self._followers}
 
-    def _reports_in_step(self) -> dict[int, Report]:
+    def _reports_in_step(self) -> dict[int, RankReport]:
         reports = self._reports()
         if self._split_pass:
             self._split_pass.set()
@@ -170,10 +179,10 @@ class Leader(Ranks):
         if self._split_pass:
             threading.Thread(target=watch, args=[self._split_pass], daemon=True).start()
 
-    def _listen(self, follower: _Follower) -> NoReturn:
+    def _listen(self, follower: _FollowerProcess) -> NoReturn:
         with suppress(EOFError, OSError):
             while True:
-                report = msgpack.decode(follower.connection.recv_bytes(), type=Report)
+                report = msgpack.decode(follower.connection.recv_bytes(), type=RankReport)
                 if report.failure:
                     self._expect_all_to_fail(follower.rank, report.failure)
                 follower.reports.put(report)
@@ -201,7 +210,7 @@ class Leader(Ranks):
         os._exit(1)
 
 
-def _raise_any(reports: dict[int, Report]) -> None:
+def _raise_any(reports: dict[int, RankReport]) -> None:
     for rank, report in reports.items():
         if report.failure:
             logger.debug("rank %d: %s", rank, report.trace)

@@ -9,45 +9,45 @@ from stagepipe.protocol.manifest import Manifest
 from stagepipe.protocol.to_worker import PoolSettings
 
 
-class Message(Struct, frozen=True, tag=True):
+class RankMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Load(Message, frozen=True):
+class LoadRank(RankMessage, frozen=True):
     pool: PoolSettings
 
 
-class Reserve(Message, frozen=True):
+class Reserve(RankMessage, frozen=True):
     """Make room for these values. Running out of memory now is harmless, as no rank waits in a collective yet."""
 
     manifest: Manifest
 
 
-class Call(Message, frozen=True):
+class Call(RankMessage, frozen=True):
     """Take the values from a broadcast and call the function with them."""
 
     function: str
     keep_as: int | None = None
 
 
-class Conclude(Message, frozen=True):
+class EndCall(RankMessage, frozen=True):
     """Let go of the values and the result."""
 
     send_result: bool
 
 
-class Forget(Message, frozen=True):
+class DropShared(RankMessage, frozen=True):
     key: int
 
 
-class ReleaseMemory(Message, frozen=True):
+class ReleaseRankMemory(RankMessage, frozen=True):
     """Give the card back the blocks that are only cached."""
 
 
-Order = Load | Reserve | Call | Conclude | Forget | ReleaseMemory
+Order = LoadRank | Reserve | Call | EndCall | DropShared | ReleaseRankMemory
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class RankReport(Struct, frozen=True, kw_only=True):
     """The answer to Load, Reserve and Call."""
 
     failure: str | None = None

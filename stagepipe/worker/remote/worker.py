@@ -21,11 +21,11 @@ from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.from_worker import PROTOCOL_VERSION, Join, Leaving
 from stagepipe.protocol.to_worker import Dismissed, Setup
-from stagepipe.transport.control.client import Uplink
+from stagepipe.transport.control.client import RemoteControlClient
 from stagepipe.transport.control.server import DisconnectedError
 
 if TYPE_CHECKING:
-    from stagepipe.worker.loaded_stages import Resident
+    from stagepipe.worker.loaded_stages import LoadedStages
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Orders:
+class RemoteWorkerArgs:
     front: Address
     key: bytes | None
     stage: str
@@ -46,13 +46,13 @@ class Orders:
     """The id that a launcher gave it. That launcher replaces it, so it joins only once."""
 
 
-class OutsideWorker:
-    def __init__(self, orders: Orders) -> None:
+class RemoteWorker:
+    def __init__(self, args: RemoteWorkerArgs) -> None:
         self.is_ready = False
-        self._orders = orders
+        self._args = args
         self._scratch = Path(tempfile.mkdtemp(prefix="stagepipe-worker-"))
-        self._resident: Resident | None = None
-        self._uplink: Uplink | None = None
+        self._loaded: LoadedStages | None = None
+        self._control: RemoteControlClient | None = None
         self._last_id: str | None = None
         self._last_complaint = ""
         self._wait_s = _RETRY_S
@@ -61,68 +61,68 @@ class OutsideWorker:
 
     def run(self) -> NoReturn:
         self._watch_signals()
-        if self._orders.launched_as:
+        if self._args.launched_as:
             threading.Thread(target=self._die_with_launcher, daemon=True).start()
         while True:
-            worker = self._orders.launched_as or f"{self._orders.stage}-{secrets.token_hex(4)}"
+            worker = self._args.launched_as or f"{self._args.stage}-{secrets.token_hex(4)}"
             self._be_a_member(worker)
             time.sleep(self._wait_s)
 
     def _be_a_member(self, worker: str) -> None:
         from stagepipe.worker.failures import run_or_exit  # Imports torch, which would hold up the heartbeats later.
 
-        orders = self._orders
+        args = self._args
         join = Join(
             protocol=PROTOCOL_VERSION,
-            stage=orders.stage,
+            stage=args.stage,
             host=socket.gethostname(),
             pid=os.getpid(),
-            device=orders.device,
+            device=args.device,
             replaces=self._last_id,
         )
         try:
-            self._uplink = uplink = Uplink(orders.front, orders.key, worker, join, self._on_end)
+            self._control = control = RemoteControlClient(args.front, args.key, worker, join, self._on_end)
         except OSError as error:
-            self._on_end(Dismissed(f"{orders.front}: {error.strerror or error}", "rejoin"))
+            self._on_end(Dismissed(f"{args.front}: {error.strerror or error}", "rejoin"))
             return
-        run_or_exit(uplink.send, self._serve, worker, uplink)
-        uplink.close()
-        self._uplink = None
+        run_or_exit(control.send, self._serve, worker, control)
+        control.close()
+        self._control = None
         shutil.rmtree(self._scratch / worker, ignore_errors=True)
         self.is_ready = False
         if self._watchdog:
             self._watchdog.cancel()
 
-    def _serve(self, worker: str, uplink: Uplink) -> None:
+    def _serve(self, worker: str, control: RemoteControlClient) -> None:
         from stagepipe.worker import loaded_stages, session
         from stagepipe.worker.io import folders
 
         def on_ready() -> None:
-            self.is_ready = uplink.ending is None
+            self.is_ready = control.ending is None
             logger.info("ready", extra={"worker": worker})
 
         with contextlib.suppress(DisconnectedError):
-            setup = self._as_seen_from_here(session.await_message(uplink, Setup), uplink.address)
+            setup = self._as_seen_from_here(session.await_message(control, Setup), control.address)
             self._last_id, self._last_complaint = worker, ""
-            logger.info("joined %s", self._orders.front, extra={"worker": worker})
-            if self._resident:
-                self._resident.adapt_to(setup)
+            logger.info("joined %s", self._args.front, extra={"worker": worker})
+            if self._loaded:
+                self._loaded.adapt_to(setup)
             else:
-                self._resident = loaded_stages.Resident(setup)
-            own_folders = folders.RemoteFolders(self._scratch / worker, uplink.ask)
-            session.serve(worker, uplink, setup, self._resident, own_folders, on_ready)
+                self._loaded = loaded_stages.LoadedStages(setup)
+            own_folders = folders.RemoteFolders(self._scratch / worker, control.ask)
+            session.serve(worker, control, setup, self._loaded, own_folders, on_ready)
 
     def _as_seen_from_here(self, setup: Setup, front: Address) -> Setup:
         assert setup.network
-        model = self._orders.model or setup.pool.model
+        model = self._args.model or setup.pool.model
         pool = replace(
             setup.pool,
             model=str(DEMO_MODEL) if model == "demo" else model,
             import_paths=(*setup.pool.import_paths, str(Path.cwd())),
         )
-        data = self._orders.data or Address(front.reached_from(), 0)
+        data = self._args.data or Address(front.reached_from(), 0)
         # A port that was given may be published under an address that is not this host's, as by Docker.
-        bind = Address("::" if ":" in data.host else "0.0.0.0", data.port) if data.port and self._orders.key else data
+        bind = Address("::" if ":" in data.host else "0.0.0.0", data.port) if data.port and self._args.key else data
         network = replace(setup.network, bind=tuple(bind), advertised_host=data.host, front_host=front.host)
         return replace(setup, pool=pool, network=network)
 
@@ -131,14 +131,14 @@ class OutsideWorker:
         if ending.then == "exit" or (self._is_leaving and ending.then == "rejoin"):
             logger.info("has retired")
             self._exit(0)
-        if ending.then == "fail" or self._orders.launched_as:
+        if ending.then == "fail" or self._args.launched_as:
             logger.error("dismissed: %s", ending.reason)
             self._exit(1)
         if ending.reason != self._last_complaint:
             logger.warning("not connected, and trying again: %s", ending.reason)
             self._last_complaint = ending.reason
         self._wait_s = max(ending.after_s, _RETRY_S)
-        if self._uplink and (limit_s := self._uplink.step_limit_s):  # No front process watches the step in hand now.
+        if self._control and (limit_s := self._control.step_limit_s):  # No front process watches the step in hand now.
             self._watchdog = threading.Timer(limit_s, self._give_up, [limit_s])
             self._watchdog.start()
 
@@ -170,11 +170,11 @@ class OutsideWorker:
         if self._is_leaving:
             self._exit(128 + number)
         self._is_leaving = True
-        if not (self.is_ready and (uplink := self._uplink)):
+        if not (self.is_ready and (control := self._control)):
             self._exit(0)
         logger.info("draining; a second signal exits at once")
         self.is_ready = False
-        uplink.send(Leaving())
+        control.send(Leaving())
 
     def _exit(self, status: int) -> NoReturn:
         shutil.rmtree(self._scratch, ignore_errors=True)
