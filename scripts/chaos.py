@@ -90,14 +90,14 @@ class Chaos:
         if way == "SIGTERM":
             front.terminate()
             assert front.wait(60) == 0, "SIGTERM must exit 0"
-        for process in front.children() if way == "SIGKILL of all" else []:
+        for process in self.server.descendants() if way == "SIGKILL of all" else []:
             process.kill()
         self.server.restart()
         self.restarts[way] += 1
         self.samples.clear()
 
     def sample(self) -> None:
-        processes = [self.server.process, *self.server.process.children()]
+        processes = [self.server.process, *self.server.descendants()]
         sizes = []
         for path in self.server.state.rglob("*"):
             with contextlib.suppress(FileNotFoundError):

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 _TAGS = ("stage", "worker", "job")
@@ -11,6 +12,14 @@ _TAGS = ("stage", "worker", "job")
 MODEL: ContextVar[str | None] = ContextVar("model", default=None)
 """In a server of several models, the one that the present task or callback works for."""
 _MODEL_VARIABLE = "STAGEPIPE_LOG_MODEL"
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """Says how the workers should log."""
+
+    level: str = "warning"
+    format: str = "text"
 
 
 class _Formatter(logging.Formatter):

@@ -12,12 +12,9 @@ import uvloop
 
 from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.fitting import fitted
-from stagepipe.engine.jobs.service import Submission
-from stagepipe.engine.jobs.subscription import JobSubscription
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine import Engine, JobSubscription, Submission, fitted
 from stagepipe.errors import UnavailableError
+from stagepipe.logs import LogSettings
 from stagepipe.media.uploads import image_bytes
 from stagepipe.protocol.events import CompletedEvent, Event, QueuedEvent, Result
 from stagepipe.protocol.request import GenerationRequest

@@ -84,7 +84,7 @@ def test_leaving_a_stream_cancels_its_job(pipe, steering):
         if event.type == "progress" and (event.stage, event.step) == ("denoiser", 2):
             steering.wait_until_at("denoiser", event.job_id, 2)
             break
-    wait_for(lambda: not pipe._pipeline._engine.live.by_id)
+    wait_for(lambda: not pipe._pipeline._engine._tracker.by_id)
     steering.clear()
     pipe.generate("the next job")
     assert steering.steps("denoiser", event.job_id) == [0, 1, 2]
@@ -97,7 +97,7 @@ async def test_the_async_twin_cancels_with_its_task_and_fails_jobs_when_closed(s
         assert len({result.data for result in results}) == 2
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(pipe.generate("a", seed=7), 0.2)
-        assert not pipe._engine.live.by_id
+        assert not pipe._engine._tracker.by_id
         stream = pipe.stream("a", seed=7)
         await anext(stream)
     with pytest.raises(stagepipe.JobError, match="shut down"):

@@ -21,11 +21,12 @@ from scripts.bench.peers import ray_cluster
 from stagepipe import OmniPayload
 from stagepipe.payload.flat import flatten, unflatten
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.manifest import ConnectorName, PayloadRef
+from stagepipe.protocol.connectors import ConnectorName
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.to_worker import Network
 from stagepipe.transport import curve
+from stagepipe.transport.connectors.base import ConnectorContext
 from stagepipe.transport.connectors.connector_set import ConnectorSet
-from stagepipe.transport.connectors.tcp import TcpConnector
 from stagepipe.transport.descriptors import DescriptorStore
 
 WARM_UPS, REPEATS = 2, 7
@@ -182,8 +183,8 @@ class _RayConsumer:
 
 def _connectors(owner: str, device: str, slot_bytes: int, folder: str) -> ConnectorSet:
     network = Network(key=_KEY, bind=("127.0.0.1", 0), front_host="127.0.0.1", timeout_s=120)
-    tcp = TcpConnector(owner, slot_bytes, network, slot_bytes)
-    return ConnectorSet(owner, torch.device(device), slot_bytes, 1, f"{folder}/descriptors", tcp)
+    descriptors = f"{folder}/descriptors"
+    return ConnectorSet(ConnectorContext(owner, torch.device(device), slot_bytes, 1, descriptors, network, slot_bytes))
 
 
 def _settle_on(device: str) -> None:

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from scripts.bench.comparing import timed
 from scripts.bench.session import Session
-from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.engine.storage.file_store import FolderFileStore
+from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from tests.support.server import Server, wait_for
 
 SIZES = (1_000, 100_000)
@@ -23,13 +24,14 @@ SIZES = (1_000, 100_000)
 
 async def fill(state: Path, count: int) -> None:
     """Copies of the one real job in the folder, each with a result file of its own."""
-    store = JobStore(state / "jobs.sqlite3", state / "results")
+    store = SqliteJobStore(state / "jobs.sqlite3")
     (real,) = await store.page("video", None, 1, newest_first=True)
     stamp = int(real.created_at * 1e6)
     records = [replace(real, id=f"video_{stamp - number:014x}{number:024x}") for number in range(1, count)]
     await asyncio.gather(*map(store.insert, records))
     (clip := state / "clip").write_bytes(b"")
-    await asyncio.gather(*(store.finish(record, {record.file_name("output"): clip}) for record in records))
+    await FolderFileStore(state / "results").put({record.file_name("output"): clip for record in records})
+    await asyncio.gather(*map(store.finish, records))
     clip.unlink()
     store.close()
 

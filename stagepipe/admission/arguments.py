@@ -7,16 +7,34 @@ from typing import Annotated, Any
 import msgspec
 
 from stagepipe import schema
-from stagepipe.errors import RequestError
-from stagepipe.protocol.request import ArgumentValue
-from stagepipe.protocol.rules import Argument, ModelRules
+from stagepipe.errors import RequestError, StartupError
+from stagepipe.protocol.request import ArgumentValue, GenerationRequest, ResolvedRequest
+from stagepipe.protocol.rules import Argument, ModelRules, PoolFacts
 
 _LONGEST_TEXT = 1000
 _LARGEST_INTEGER = 2**62
+_COMMON_FIELDS = {*GenerationRequest.__struct_fields__, *dir(ResolvedRequest), "model", "stream", "response_format"}
 
 
 def declared_arguments(rules: ModelRules) -> dict[str, Argument]:
     return {name: rule if isinstance(rule, Argument) else Argument(rule) for name, rule in rules.arguments.items()}
+
+
+def with_stage_arguments(rules: ModelRules, pools: Mapping[str, PoolFacts]) -> ModelRules:
+    """The model's rules, with the request fields that the pools' stages add."""
+    arguments = dict(rules.arguments)
+    for pool, facts in pools.items():
+        for name, rule in facts.arguments.items():
+            if name in _COMMON_FIELDS or arguments.setdefault(name, rule) != rule:
+                raise StartupError(
+                    f"stage '{pool}' declares the request field '{name}', which has another meaning here"
+                )
+    merged = msgspec.structs.replace(rules, arguments=arguments)
+    switches = {name for name, rule in declared_arguments(merged).items() if isinstance(rule.default, bool)}
+    for pool, facts in pools.items():
+        if facts.only_if and facts.only_if not in switches and not hasattr(ResolvedRequest, facts.only_if):
+            raise StartupError(f"stage '{pool}': only_if names '{facts.only_if}', which is no true-or-false field")
+    return merged
 
 
 def resolve_arguments(rules: ModelRules, given: Mapping[str, object]) -> dict[str, ArgumentValue]:

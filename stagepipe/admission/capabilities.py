@@ -4,27 +4,21 @@ from collections.abc import Mapping, Sequence
 
 from stagepipe import schema
 from stagepipe.errors import RequestError
-from stagepipe.protocol.request import ResolvedRequest, Settings
+from stagepipe.protocol.request import ResolvedRequest, Sampling, Settings
 from stagepipe.protocol.rules import ModelRules
 
-_SAMPLING_FIELDS: dict[str, tuple[str, object]] = {
-    "negative_prompt": ("negative_prompt", ""),
-    "guidance_scale": ("guidance_scale", 1),
-    "guidance_scale_2": ("boundary_ratio", None),
-    "true_cfg_scale": ("true_cfg_scale", 1),
-    "boundary_ratio": ("boundary_ratio", None),
-    "flow_shift": ("flow_shift", None),
-    "sampler": ("sampler", None),
-    "sigmas": ("sigmas", None),
-}
-"""Each with the default that a model has if it supports the field, and the value that asks for nothing."""
+_NEUTRAL_VALUES = {"negative_prompt": "", "guidance_scale": 1, "true_cfg_scale": 1}
+"""These ask for nothing, so even a model without the field takes them."""
+_COMES_WITH = {"guidance_scale_2": "boundary_ratio"}
+"""A model supports the first field if it has a default for the second."""
 
 
 def drop_neutral_sampling_fields(values: dict[str, object], rules: ModelRules) -> None:
     if values.get("guidance_scale_2") == values.get("guidance_scale"):
         values.pop("guidance_scale_2", None)  # That is its default.
-    for name, (sign, neutral) in _SAMPLING_FIELDS.items():
-        is_supported = name in rules.optional or getattr(rules.defaults, sign) is not None
+    for name in Sampling.__struct_fields__:
+        is_supported = name in rules.optional or getattr(rules.defaults, _COMES_WITH.get(name, name)) is not None
+        neutral = _NEUTRAL_VALUES.get(name)
         if not is_supported and (value := values.pop(name, neutral)) != neutral:
             raise _unsupported(name, f"{schema.show(value)} is not supported by this model; leave the field out")
 

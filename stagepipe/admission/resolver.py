@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stagepipe import schema
 from stagepipe.admission import capabilities
-from stagepipe.admission.arguments import resolve_arguments
+from stagepipe.admission.arguments import resolve_arguments, with_stage_arguments
 from stagepipe.admission.defaults import merge, size_of
 from stagepipe.admission.memory import check_fits
 from stagepipe.admission.modalities import as_modality, as_text, choose_modality
@@ -56,7 +56,7 @@ class Admission:
         rules = next((facts.rules for facts in pools.values() if facts.rules), None)
         if rules is None:
             raise StartupError("no stage describes the model's sizes and defaults: a pipeline needs a denoiser")
-        self.rules = rules
+        rules = self.rules = with_stage_arguments(rules, pools)
         self.limits = limits
         self.max_audio_length = min(limits.max_audio_length, rules.max_audio_length or math.inf)
         self._find_loras = find_loras
@@ -113,7 +113,7 @@ class Admission:
     def skipped_pools(self, job: ResolvedRequest) -> frozenset[str]:
         skipped, has_ended = set(), False
         for name, pool in self._pools.items():
-            if has_ended or (pool.only_if and not getattr(job, pool.only_if)):
+            if has_ended or (pool.only_if and not job.value_of(pool.only_if)):
                 skipped.add(name)
             has_ended |= job.modality == "text" and "enhance_prompt" in pool.offers
         return frozenset(skipped)

@@ -6,9 +6,9 @@ import uvloop
 
 from stagepipe import logs
 from stagepipe.config.plan import Plan
-from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import StartupError
 from stagepipe.gateway.server import serve
+from stagepipe.logs import LogSettings
 
 
 def run(

@@ -14,12 +14,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from stagepipe import logs
 from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import Plan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.fitting import fitted
-from stagepipe.engine.jobs.service import Submission
-from stagepipe.engine.jobs.subscription import JobSubscription
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine import JobSubscription, Submission, fitted, running_engine
 from stagepipe.errors import RequestError, StagepipeError
+from stagepipe.logs import LogSettings
 from stagepipe.media.uploads import image_bytes
 from stagepipe.protocol.events import ProgressEvent, Result, format_of
 from stagepipe.protocol.request import GenerationRequest, OutputFormat
@@ -32,7 +29,6 @@ def run(
     request = parse_fields(
         GenerationRequest, fields | {"output_format": _format_of(output), "image": image_bytes(image)}
     )
-    (plan,) = uvloop.run(fitted([plan]))
     columns = (TextColumn("{task.description:<24}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -46,6 +42,7 @@ def run(
         if inline:
             from stagepipe.worker.inline import InlinePipeline  # Imports torch.
 
+            (plan,) = uvloop.run(fitted([plan]))
             result = InlinePipeline(plan).generate(request, show)
         else:
             result = uvloop.run(_through_pools(plan, request, LogSettings(log_level, log_format), show))
@@ -75,17 +72,11 @@ def _describe(result: Result) -> str:
 async def _through_pools(
     plan: Plan, request: GenerationRequest, log_settings: LogSettings, show: Callable[[ProgressEvent], None]
 ) -> Result:
-    engine = Engine(plan, None, log_settings)
-    try:
-        await engine.open()
-        await engine.start()
-        async with engine.jobs.blocking(Submission(request)) as job:
-            async for event in JobSubscription(job, previews=False, chunks=False):
-                if isinstance(event, ProgressEvent):
-                    show(event)
-            return await job.result()
-    finally:
-        await engine.close()
+    async with running_engine(plan, log_settings) as engine, engine.jobs.blocking(Submission(request)) as job:
+        async for event in JobSubscription(job, previews=False, chunks=False):
+            if isinstance(event, ProgressEvent):
+                show(event)
+        return await job.result()
 
 
 def _format_of(output: Path) -> str:

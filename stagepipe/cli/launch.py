@@ -17,10 +17,10 @@ import uvloop
 from stagepipe import logs
 from stagepipe.config.plan import Plan, load_plan
 from stagepipe.config.sharing import placed_together
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine import Engine
 from stagepipe.errors import ConfigError
 from stagepipe.gateway.server import serve
+from stagepipe.logs import LogSettings
 
 logger = logging.getLogger(__name__)
 
@@ -58,12 +58,12 @@ def run(plans: Sequence[Plan], host: str, port: int, state_dir: Path | None, log
     logs.configure(log_level, log_format)
 
     async def announce(engine: Engine, url: str | None, stop: asyncio.Event) -> None:
-        assert url and engine.orchestrator.model
+        assert url and engine.model
         url, name = url.replace("//0.0.0.0", "//127.0.0.1").replace("//[::]", "//[::1]"), engine.plan.served_name
         gc.freeze()  # What start-up made stays for good, and scanning it again would hold up requests.
         logger.info("ready at %s", url)
         if log_format == "text":
-            line = example(url, engine.orchestrator.model.admission.rules.tasks, name if len(plans) > 1 else None)
+            line = example(url, engine.model.admission.rules.tasks, name if len(plans) > 1 else None)
             click.echo(f"\nServing {name} at {url}\nTry:\n  {line}\n")
         await stop.wait()
 

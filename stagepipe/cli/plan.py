@@ -13,12 +13,12 @@ from stagepipe.config.document import Document
 from stagepipe.config.fitting import Fit
 from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import expand, presets
-from stagepipe.engine.telemetry.profile import counted_profile
 from stagepipe.errors import ConfigError, RequestError
 from stagepipe.planner import config_file, placements, sizing, sources
 from stagepipe.planner.advice import NO_FIT, Advice, Prediction, advise
 from stagepipe.planner.placements import PlacedPool
 from stagepipe.planner.profile import Profile, StageProfile
+from stagepipe.planner.sources import counted_profile
 from stagepipe.planner.workload import JobShape, Workload
 from stagepipe.scheduler.policy.autoscaler import TARGET_UTILISATION
 

@@ -10,7 +10,7 @@ import click
 import uvloop
 
 from stagepipe import logs
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.logs import LogSettings
 from stagepipe.selftest.report import Check, SelfTestReport
 from stagepipe.selftest.runner import SelfTest
 

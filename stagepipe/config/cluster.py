@@ -1,7 +1,7 @@
 """The checks on a config whose workers may be on other hosts, and what each claims of a Ray cluster's GPUs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from stagepipe.config.keys import Config, StageConfig
 from stagepipe.protocol.addresses import Address
@@ -37,11 +37,7 @@ def check(config: Config) -> Address | None:
         raise FieldError(("cluster", "listen"), str(error)) from None
 
 
-def is_denoiser(stage: StageConfig) -> bool:
-    return stage.parallel.ranks > 1 or "denoiser" in f"{stage.name} {stage.uses}".lower()
-
-
-def gpu_claims(stages: Sequence[StageConfig], gpus: int) -> dict[str, float]:
+def gpu_claims(stages: Sequence[StageConfig], denoisers: Container[str], gpus: int) -> dict[str, float]:
     """By pool: the GPUs that a replica claims in a cluster that has this many.
 
     Replicas share cards only if there are too few, and the denoisers are the last to share.
@@ -49,8 +45,8 @@ def gpu_claims(stages: Sequence[StageConfig], gpus: int) -> dict[str, float]:
     claims = {stage.name: stage.resources.get(GPU, 0.0) for stage in stages}
     automatic = [stage for stage in stages if gpus and not (stage.is_cpu_only or GPU in stage.resources)]
     free = max(gpus - math.ceil(sum(claims[stage.name] * _replicas(stage) for stage in stages)), 1)
-    main = sum(_replicas(stage) * stage.parallel.ranks for stage in automatic if is_denoiser(stage))
-    light = max(sum(_replicas(stage) for stage in automatic if not is_denoiser(stage)), 1)
+    main = sum(_replicas(stage) * stage.parallel.ranks for stage in automatic if stage.name in denoisers)
+    light = max(sum(_replicas(stage) for stage in automatic if stage.name not in denoisers), 1)
     if main < free or any(stage.parallel.ranks > 1 for stage in automatic):  # Ray gives several cards only whole.
         main_share, light_share = 1.0, 1 / math.ceil(light / max(free - main, 1))
     else:
@@ -60,7 +56,7 @@ def gpu_claims(stages: Sequence[StageConfig], gpus: int) -> dict[str, float]:
         main_share = 1 / (per_card + 0.5)
         light_share = (1 - per_card * main_share) / light
     for stage in automatic:
-        share = main_share * stage.parallel.ranks if is_denoiser(stage) else light_share
+        share = main_share * stage.parallel.ranks if stage.name in denoisers else light_share
         claims[stage.name] = max(math.floor(share * _PARTS_OF_A_GPU), 1) / _PARTS_OF_A_GPU
     return claims
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stagepipe.admission.memory import largest_that_fit
 from stagepipe.config.plan import Plan, PoolPlan
-from stagepipe.protocol.manifest import ConnectorName
+from stagepipe.protocol.connectors import CONNECTORS, ConnectorName
 from stagepipe.protocol.memory import (
     CardBudget,
     Footprint,
@@ -52,7 +52,7 @@ class Fit:
         self.counts = counts
         admission = plan.admission({name: count.facts for name, count in counts.items()})
         self._rules, self.job = admission.rules, admission.default_job
-        self._without_cuda_ipc: list[PoolPlan] = []
+        self._through_host: list[PoolPlan] = []
         self._stages = [_PlacedStage(pool, count) for pool in plan.pools for count in counts[pool.name].stages]
 
     @property
@@ -63,7 +63,7 @@ class Fit:
     def measures(self) -> list[str]:
         """Those taken, in the order of the stages."""
         by_stages = [f"{s.measure.description} ({s.setting(s.measure)})" for s in self._stages if s.measure]
-        edges = " ".join(f"stages.{pool.settings.next}.input.connector=shm" for pool in self._without_cuda_ipc)
+        edges = " ".join(f"stages.{pool.settings.next}.input.connector=shm" for pool in self._through_host)
         return [*by_stages, f"hand off through host memory ({edges})"] if edges else by_stages
 
     @property
@@ -96,12 +96,12 @@ class Fit:
                 if measure.order == order and after.weight_bytes < stage.footprint.weight_bytes:
                     stage.measure = measure
 
-    def give_up_cuda_ipc(self) -> None:
+    def hand_off_through_host(self) -> None:
         """The last measure: its slots lie on the card, and a hand-off through host memory takes only milliseconds."""
         for pool in self.plan.pools if self.plan.config.memory == "auto" else ():
             best, *others = pool.settings.output_connectors or ("",)
-            if best == "cuda_ipc" and others and self._is_on_a_full_card(pool):
-                self._without_cuda_ipc.append(pool)
+            if best and CONNECTORS[best].on_gpu and others and self._is_on_a_full_card(pool):
+                self._through_host.append(pool)
 
     @property
     def orders(self) -> list[int]:
@@ -135,7 +135,7 @@ class Fit:
 
     def _connectors(self, pool: PoolPlan) -> tuple[ConnectorName, ...]:
         connectors = pool.settings.output_connectors
-        return connectors[1:] if pool in self._without_cuda_ipc else connectors
+        return connectors[1:] if pool in self._through_host else connectors
 
     def _is_on_a_full_card(self, pool: PoolPlan) -> bool:
         return any(budget.name in _cards_of(pool) for budget in self._overfull())
@@ -200,7 +200,7 @@ class Fit:
         resident, working = 0, []
         for pool, stages in workers:
             resident += CONTEXT_BYTES + sum(stage.footprint.weight_bytes for stage in stages)
-            if "cuda_ipc" in self._connectors(pool):
+            if any(CONNECTORS[name].on_gpu for name in self._connectors(pool)):
                 resident += pool.settings.output_slots * self.counts[pool.name].facts.slot_bytes
             factor = ALLOCATOR_MARGIN * pool.settings.max_batch
             working.append(tuple(_times(rule, factor) for stage in stages if (rule := stage.footprint.working)))
@@ -216,7 +216,7 @@ def fit_together(pipelines: Sequence[tuple[Plan, Counts]]) -> list[Fit]:
         for fit in fits:
             fit.take(order)
     for fit in fits:
-        fit.give_up_cuda_ipc()
+        fit.hand_off_through_host()
     return fits
 
 

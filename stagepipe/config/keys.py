@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from stagepipe.protocol.connectors import ConnectorChoice
 from stagepipe.protocol.policies import MAX_REPLICAS, Autoscale, Order, Routing
 from stagepipe.protocol.request import Count, Limits, Seconds, Settings
 from stagepipe.protocol.to_worker import DtypeName, Numerics, Parallel
@@ -24,7 +25,7 @@ Host = Annotated[str, Meta(pattern=r"^[^/@*\s]+\Z", extra={"expected": "HOST or 
 
 
 class InputConfig(Struct, frozen=True, kw_only=True):
-    connector: Literal["auto", "shm", "cuda_ipc", "tcp"] = "auto"
+    connector: ConnectorChoice = "auto"
     credits: Annotated[int, Meta(ge=1, le=256)] = 2
     max_bytes: Annotated[int, Meta(ge=1, le=2**36)] | None = None
 
@@ -43,6 +44,10 @@ class StageConfig(Struct, frozen=True, kw_only=True):
     autoscale: Autoscale | None = None
     resources: dict[str, Annotated[float, Meta(gt=0, le=1e9)]] = {}
     options: dict[str, Any] = {}
+
+    @property
+    def stage_names(self) -> tuple[str, ...]:
+        return (self.uses,) if isinstance(self.uses, str) else tuple(self.uses)
 
     @property
     def credits(self) -> int:

@@ -18,9 +18,10 @@ from stagepipe.config.document import Document
 from stagepipe.config.keys import Config, StageConfig, Text
 from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import config_named, find_config, presets
+from stagepipe.config.stage_catalog import denoiser_pools
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.manifest import ConnectorName
+from stagepipe.protocol.connectors import CONNECTORS, ConnectorName
 from stagepipe.protocol.memory import CardBudget
 from stagepipe.protocol.policies import Autoscale, Routing
 from stagepipe.protocol.rules import PoolFacts
@@ -66,6 +67,8 @@ class Plan:
     loras: LoraCatalogue
     listen: Address | None
     """The control port for workers on other hosts."""
+    denoisers: frozenset[str]
+    """The pools that get cards of their own."""
     budgets: tuple[CardBudget, ...] = ()
     """Of the cards in use, once the stages' memory has been counted."""
 
@@ -163,13 +166,16 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
     listen = cluster.check(config)
     if cards is None:
         cards = [] if config.launcher == "ray" else devices.visible_cards()
-    placement, notices = place(stages, cards)
+    beside = document.path.resolve().parent if document.is_file else Path.cwd()
+    import_paths = tuple(dict.fromkeys(map(str, (beside, Path.cwd(), *(Path(entry).resolve() for entry in sys.path)))))
+    # Asking other people's stages for their roles takes seconds, and only a choice among cards depends on the answer.
+    has_choice = config.launcher == "ray" or (len(cards) > 1 and any(stage.devices == "auto" for stage in stages))
+    denoisers = denoiser_pools(stages, import_paths if has_choice else None)
+    placement, notices = place(stages, [stage.name in denoisers for stage in stages], cards)
     is_local = config.launcher == "local" and any(placement)
     model = models.locate_model(config.model, document, config.revision)
     weights = models.locate_weights(config.weights, document)
     loras = LoraCatalogue(config.lora, document)
-    beside = document.path.resolve().parent if document.is_file else Path.cwd()
-    import_paths = (beside, Path.cwd(), *(Path(entry).resolve() for entry in sys.path))
 
     pools = []
     for index, stage in enumerate(stages):
@@ -177,7 +183,7 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
         handed_off = consumer.credits * len(placement[index + 1]) if consumer else 0
         settings = PoolSettings(
             name=stage.name,
-            uses=(stage.uses,) if isinstance(stage.uses, str) else tuple(stage.uses),
+            uses=stage.stage_names,
             options=stage.options,
             device=next(iter(placement[index]), "cpu"),
             dtype=stage.dtype,
@@ -188,7 +194,7 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
             weights=weights,
             numerics=config.numerics,
             limits=config.limits,
-            import_paths=tuple(dict.fromkeys(map(str, import_paths))),
+            import_paths=import_paths,
             previous=stages[index - 1].name if index else None,
             next=consumer.name if consumer else None,
             output_connectors=_connectors(config, index + 1, placement) if consumer else (),
@@ -204,7 +210,9 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
     # Clients are not told the server's paths.
     public_name = Path(str(model)).name if is_own_folder else config.model and os.path.expandvars(config.model)
     served_name = config.served_name or public_name or document.path.stem
-    return Plan(config, document, served_name, tuple(pools), tuple(cards), tuple(notices * is_local), loras, listen)
+    return Plan(
+        config, document, served_name, tuple(pools), tuple(cards), tuple(notices * is_local), loras, listen, denoisers
+    )
 
 
 def max_waiting_outputs(credits: int) -> int:
@@ -212,7 +220,9 @@ def max_waiting_outputs(credits: int) -> int:
     return 2 * credits
 
 
-def place(stages: Sequence[StageConfig], cards: Sequence[devices.Gpu]) -> tuple[list[list[str]], list[str]]:
+def place(
+    stages: Sequence[StageConfig], is_denoiser: Sequence[bool], cards: Sequence[devices.Gpu]
+) -> tuple[list[list[str]], list[str]]:
     placement = [_named_devices(stage, index, cards) for index, stage in enumerate(stages)]
     automatic = [index for index, named in enumerate(placement) if not named and stages[index].replicas != 0]
     replicas = [stages[index].replicas or 1 for index in automatic]
@@ -221,17 +231,17 @@ def place(stages: Sequence[StageConfig], cards: Sequence[devices.Gpu]) -> tuple[
         notices.append(f"{reason}, so stages with 'devices: auto' run on the CPU")
         chosen = [["cpu"] * count for count in replicas]
     else:
-        main = [place for place, index in enumerate(automatic) if _is_denoiser(stages[index])]
+        main = [place for place, index in enumerate(automatic) if is_denoiser[index]]
         gpus = [f"cuda:{index}" for index in range(len(cards))]
         for index in automatic:
             _check_spans(stages[index], index, gpus[:1], cards)
         taken = [
-            (stage, card)
-            for stage, named in zip(stages, placement, strict=True)
+            (index, card)
+            for index, named in enumerate(placement)
             for first in named
-            for card in devices.span(first, stage.parallel.ranks)
+            for card in devices.span(first, stages[index].parallel.ranks)
         ]
-        reserved = {card for stage, card in taken if _is_denoiser(stage)}
+        reserved = {card for index, card in taken if is_denoiser[index]}
         free = [gpu for gpu in gpus if gpu not in reserved]
         ranks = [stages[index].parallel.ranks for index in automatic]
         if not devices.least_used(free, max(ranks, default=1), Counter()):
@@ -240,10 +250,6 @@ def place(stages: Sequence[StageConfig], cards: Sequence[devices.Gpu]) -> tuple[
     for index, picked in zip(automatic, chosen, strict=True):
         placement[index] = picked
     return placement, notices
-
-
-def _is_denoiser(stage: StageConfig) -> bool:
-    return stage.parallel.ranks > 1 or "denoiser" in f"{stage.name} {stage.uses}".lower()
 
 
 def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Gpu]) -> list[str]:
@@ -278,9 +284,9 @@ def _connectors(config: Config, index: int, placement: Sequence[Sequence[str]]) 
     if config.spans_hosts:
         on_gpus = not (producer.is_cpu_only or consumer.is_cpu_only)
     if consumer.input.connector == "auto":
-        candidates: dict[ConnectorName, bool] = {"cuda_ipc": on_gpus, "shm": True, "tcp": config.spans_hosts}
-        return tuple(name for name, may_work in candidates.items() if may_work)
-    if consumer.input.connector == "cuda_ipc" and not on_gpus:
-        problem = "cuda_ipc needs this stage and the one before it on GPUs; use auto or shm"
+        usable = {name: spec for name, spec in CONNECTORS.items() if on_gpus or not spec.on_gpu}
+        return tuple(name for name, spec in usable.items() if config.spans_hosts or not spec.crosses_hosts)
+    if CONNECTORS[consumer.input.connector].on_gpu and not on_gpus:
+        problem = f"{consumer.input.connector} needs this stage and the one before it on GPUs; use auto or shm"
         raise schema.FieldError(("stages", index, "input", "connector"), problem)
     return (consumer.input.connector,)

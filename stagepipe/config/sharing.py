@@ -11,7 +11,8 @@ def placed_together(plans: Sequence[Plan]) -> list[Plan]:
     local = [plan for plan in plans if plan.cards]
     if len(local) < 2:
         return list(plans)
-    placement, _ = place([stage for plan in local for stage in plan.config.stages], local[0].cards)
+    is_denoiser = [pool.name in plan.denoisers for plan in local for pool in plan.pools]
+    placement, _ = place([stage for plan in local for stage in plan.config.stages], is_denoiser, local[0].cards)
     chosen = iter(placement)
     return [
         dataclasses.replace(plan, pools=tuple(_moved(pool, next(chosen)) for pool in plan.pools))

@@ -10,22 +10,25 @@ from dynamo.llm import HttpError as DynamoError
 from dynamo.llm.exceptions import InvalidArgument
 from dynamo.runtime import Context
 
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine import Engine, JobHandle, Submission
 from stagepipe.errors import RequestError, UnavailableError
 from stagepipe.gateway.parsing.fields import parse_request
+from stagepipe.gateway.parsing.schemas import GenerationBody, ImageBody, VideoBody
+from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import results
 from stagepipe.gateway.responses.replies import HttpError, http_error
 from stagepipe.protocol.request import Modality
 
 logger = logging.getLogger(__name__)
 
+_SCHEMAS: dict[Modality, type[GenerationBody]] = {"image": ImageBody, "video": VideoBody}
+
 
 class GenerationEndpoint:
     def __init__(self, engine: Engine, modality: Modality) -> None:
         self._engine = engine
-        self._modality = modality
+        self._models = ModelRegistry([engine])
+        self._schema = _SCHEMAS[modality]
 
     async def generate(self, request: dict[str, Any], context: Context) -> AsyncIterator[dict[str, Any]]:
         """Dynamo calls this. As with any caller that waits, the job lasts only as long as the request."""
@@ -51,9 +54,9 @@ class GenerationEndpoint:
         known, others = fields.pop("nvext", None) or {}, fields.pop("extra_args", None) or {}
         known.pop("annotations", None)
         fields = others.get("media_passthrough", {}) | known | fields
-        parsed = await parse_request(fields, self._modality, ["response_format", "stream"], self._engine)
-        if parsed.envelope.response_format not in (None, "b64_json"):
+        if fields.pop("response_format", None) not in (None, "b64_json"):
             raise RequestError("response_format: through Dynamo, a result comes as b64_json", param="response_format")
+        parsed = await parse_request(fields, self._schema, self._models)
         results.refuse_trajectory(parsed.submission.request)
         return parsed.submission
 

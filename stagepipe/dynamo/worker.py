@@ -15,8 +15,7 @@ from dynamo.runtime import DistributedRuntime, Endpoint
 
 from stagepipe import schema
 from stagepipe.dynamo.generation import GenerationEndpoint
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.telemetry.card import Card, card_of
+from stagepipe.engine import Card, Engine
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.request import Modality
 
@@ -42,7 +41,7 @@ class DynamoWorker:
         self._namespace = namespace
 
     async def serve(self, engine: Engine, url: str | None, stop: asyncio.Event) -> None:
-        plan, tasks = engine.plan, card_of(engine).tasks
+        plan, tasks = engine.plan, engine.card().tasks
         modalities = [modality for modality in _MODEL_TYPES if any(task.endswith(modality) for task in tasks)]
         if not modalities:
             raise StartupError(f"only images and videos are served through Dynamo; this model does {', '.join(tasks)}")
@@ -89,23 +88,17 @@ def _component_of(model: str) -> str:
 
 
 def _card(engine: Engine) -> object:
-    return msgspec.json.decode(msgspec.json.encode(Card([card_of(engine)])))
+    return msgspec.json.decode(msgspec.json.encode(Card([engine.card()])))
 
 
 async def _follow_health(engine: Engine, endpoints: list[Endpoint]) -> None:
     """A pipeline that would refuse every request, or has a pool that nobody will fill, is kept out of the routing."""
-
-    def is_down() -> bool:
-        fleet, fixed = engine.orchestrator.fleet, [pool.name for pool in engine.plan.pools if not pool.autoscale]
-        is_unmanned = not all(map(fleet.size_of, fixed))
-        return bool(is_unmanned or engine.supervisor.fault or engine.outage() or engine.storage_trouble())
-
     while True:
-        await engine.orchestrator.changes.wait_until(is_down)
+        await engine.wait_until(lambda: engine.is_down)
         for endpoint in endpoints:
             await endpoint.unregister_endpoint_instance()
         logger.warning("is out of Dynamo's routing until it can take jobs again")
-        await engine.orchestrator.changes.wait_until(lambda: not is_down())
+        await engine.wait_until(lambda: not engine.is_down)
         for endpoint in endpoints:
             await endpoint.register_endpoint_instance()
         logger.info("is back in Dynamo's routing")

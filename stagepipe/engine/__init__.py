@@ -1,1 +1,30 @@
-"""Drives the scheduler with real workers, sockets, time and storage. It imports no torch."""
+"""The engine runs one pipeline in the front process. Other packages may use only what is exported here."""
+
+from stagepipe.engine.engine import Engine, running_engine
+from stagepipe.engine.fitting import fitted
+from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.engine.jobs.recent import Span
+from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine.jobs.subscription import JobSubscription
+from stagepipe.engine.replicas.launcher import describe_exit, thread_variables
+from stagepipe.engine.telemetry.card import Card
+from stagepipe.engine.telemetry.gauges import metrics_of
+from stagepipe.engine.telemetry.status import Health, HealthState, StageHealth, Status
+
+__all__ = [
+    "Card",
+    "Engine",
+    "Health",
+    "HealthState",
+    "JobHandle",
+    "JobSubscription",
+    "Span",
+    "StageHealth",
+    "Status",
+    "Submission",
+    "describe_exit",
+    "fitted",
+    "metrics_of",
+    "running_engine",
+    "thread_variables",
+]

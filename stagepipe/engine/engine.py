@@ -1,214 +1,308 @@
-"""A running pipeline, from start-up through recovery of stored jobs to shutdown."""
+"""Defines the Engine, through which the gateway, the CLI, the Python API and Dynamo all use a pipeline."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry
 
 from stagepipe.config.plan import Plan
+from stagepipe.engine.fitting import fitted
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.service import JobService
 from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine.replicas.launcher import Launcher
+from stagepipe.engine.replicas.local_launcher import LocalLauncher
+from stagepipe.engine.replicas.ray_launcher import RayLauncher
 from stagepipe.engine.replicas.scaling import ScalingController
 from stagepipe.engine.served_model import ServedModel
-from stagepipe.engine.storage.database import StorageUnavailableError
+from stagepipe.engine.storage.file_store import FolderFileStore
 from stagepipe.engine.storage.folders import Folders
-from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.engine.storage.job_files import JobFiles
+from stagepipe.engine.storage.job_store import JobStore, StorageUnavailableError
+from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from stagepipe.engine.supervisor import TaskSupervisor
+from stagepipe.engine.telemetry.card import ModelCard, card_of
+from stagepipe.engine.telemetry.gauges import Gauges
 from stagepipe.engine.telemetry.metrics import EngineMetrics
-from stagepipe.errors import StartupError, UnavailableError
+from stagepipe.engine.telemetry.profile import profile_of
+from stagepipe.engine.telemetry.snapshot import Snapshot, bottleneck_of, pool_snapshots
+from stagepipe.engine.telemetry.status import Health, Status, health_of, status_of
+from stagepipe.errors import StagepipeError, StartupError, UnavailableError
+from stagepipe.logs import LogSettings
+from stagepipe.planner.profile import Profile
 from stagepipe.protocol.jobs import Failure, JobRecord
 from stagepipe.scheduler import events
 
 logger = logging.getLogger(__name__)
 
-_SWEEP_RETRY_S = 5.0
 _LAST_COMMITS_S = 5.0
 
 
 class Engine:
-    """Call `open`, then `start`, and `close` whatever happens. Stored jobs can be read between the first two."""
+    """Runs one pipeline, from start-up through the recovery of stored jobs to shutdown.
 
-    def __init__(self, plan: Plan, state_folder: Path | None, logs: LogSettings) -> None:
+    Call `open`, then `start`, and `close` whatever happens. Stored jobs can be read between the first two. With no
+    `state_folder` nothing is kept, and with no `launcher` the config chooses one.
+    """
+
+    def __init__(
+        self, plan: Plan, state_folder: Path | None, logs: LogSettings, launcher: Launcher | None = None
+    ) -> None:
         self.plan = plan
         self.created_at = time.time()
         self.stopping = False
-        self.supervisor = TaskSupervisor(self._on_fault)
-        self.metrics = EngineMetrics([pool.name for pool in plan.pools])
+        launcher = launcher or (RayLauncher if plan.config.launcher == "ray" else LocalLauncher)(plan, logs)
+        pools = [pool.name for pool in plan.pools]
+        supervisor = self._supervisor = TaskSupervisor(self._on_fault)
+        metrics = self._metrics = EngineMetrics(pools)
         with contextlib.ExitStack() as undo:
-            self.folders = Folders(state_folder)
-            undo.callback(self.folders.close)
-            self.store = JobStore(self.folders.database, self.folders.results)
-            undo.callback(self.store.close)
-            self.live = JobTracker(
-                self.folders, self.store, self.supervisor, self.metrics, lambda event: self.orchestrator.handle(event)
-            )
-            self.orchestrator: Orchestrator = Orchestrator(
-                plan, self.folders, logs, self.supervisor, self.metrics, self.live.on_update, self._on_worker_exit
+            folders = self._folders = Folders(state_folder)
+            undo.callback(folders.close)
+            self._store: JobStore = SqliteJobStore(folders.database)
+            undo.callback(self._store.close)
+            self._files = JobFiles(folders.layout, FolderFileStore(folders.results), pools)
+            self._tracker = JobTracker(self._files, self._store, supervisor, metrics, self._tell_scheduler)
+            self._orchestrator = Orchestrator(
+                plan, folders, launcher, supervisor, metrics, self._tracker.on_command, self._on_worker_exit
             )
             undo.pop_all()
-        self.estimates = Estimates(self.orchestrator.scheduler)
-        self.jobs = JobService(
-            plan, self.folders, self.store, self.live, self.supervisor, self.estimates, self.require_ready
-        )
-        self.scaling = ScalingController(plan, self.store, self.orchestrator)
+        self._manager, self._scheduler = self._orchestrator.manager, self._orchestrator.scheduler
+        estimates = Estimates(self._scheduler)
+        self.jobs = JobService(plan, self._files, self._store, self._tracker, supervisor, estimates, self.require_ready)
+        self._scaling = ScalingController(plan, self._store, self._manager, metrics.on_autoscaling)
         self._autoscaling: asyncio.Task[None] | None = None
+        metrics.registry.register(Gauges(self.snapshot))
+
+    # Starting and stopping.
 
     async def open(self) -> None:
         await self.jobs.open()
-        await self.scaling.restore()
-        for record in await self.store.unfinished():
-            self.live.add(record, durable=True)
-        self.live.sweep_checkpoints()
-        self.supervisor.spawn(self._enforce_retention())
+        await self._scaling.restore()
 
     async def start(self) -> None:
         """Returns when every replica is warm and one job has crossed every edge."""
-        orchestrator, fleet = self.orchestrator, self.orchestrator.fleet
+        manager = self._manager
         for notice in self.plan.notices:
             logger.warning(notice)
-        if not all(map(fleet.device_for, fleet.slots)):
+        if not all(map(manager.device_for, manager.slots)):
             logger.warning("every GPU is cordoned, which would make a start impossible; the cordons are not applied")
-            fleet.cordoned = set()
-        await orchestrator.open()
+            manager.cordoned = set()
+        await self._orchestrator.open()
         for pool in self.plan.pools:
-            if not fleet.slots_of(pool.name):
+            if not manager.slots_of(pool.name):
                 logger.info("waiting for an outside worker", extra={"stage": pool.name})
-        await orchestrator.changes.wait_until(lambda: self._cannot_start or self._is_manned)
-        self._check_startup()
-        model = orchestrator.model
+        await self._wait_during_start(self._has_all_workers)
+        model = self.model
         assert model
         for notice in model.admission.notices:
             logger.warning(notice)
-        await self._send_warm_up_job(model)
-        orchestrator.has_started = True
-        self.scaling.settle()
-        self._carry_on_stored_jobs(model)
+        await self._run_warm_up_job(model)
+        self._orchestrator.has_started = True
+        self._scaling.apply_saved_counts()
+        self._resume_stored_jobs(model)
         if any(pool.autoscale for pool in self.plan.pools):
-            self._autoscaling = self.supervisor.spawn(AutoscalingLoop(self.plan, orchestrator, self.scaling).run())
+            autoscaling = AutoscalingLoop(self.plan, manager, self._scheduler, self._scaling)
+            self._autoscaling = self._supervisor.spawn(autoscaling.run(self._orchestrator.changes))
 
-    def require_ready(self, can_wait: bool = True) -> ServedModel:
-        """A caller that cannot wait is also turned away during an outage."""
-        if not can_wait and (outage := self.outage() or self.storage_trouble()):
-            raise UnavailableError(outage.message, code=outage.code)
-        if self.supervisor.fault:
-            raise UnavailableError(f"the server is broken: {self.supervisor.fault}", code="internal_error")
-        if self.stopping:
-            raise UnavailableError("the server is shutting down", code="shutting_down")
-        if not self.orchestrator.has_started or self.orchestrator.model is None:
-            raise UnavailableError("the model is still loading; try again shortly")
-        return self.orchestrator.model
-
-    def outage(self) -> Failure | None:
-        """Set while a pool has no worker and its replacements keep dying."""
-        for pool in self.plan.pools:
-            slots = self.orchestrator.fleet.slots_of(pool.name)
-            if (
-                slots
-                and all(slot.in_crash_loop for slot in slots)
-                and not self.orchestrator.fleet.unmanaged_of(pool.name)
-            ):
-                message = f"stage '{pool.name}' is in a crash loop: {slots[0].last_error}"
-                return Failure("stage_unavailable", message, pool.name)
-        return None
-
-    def storage_trouble(self) -> Failure | None:
-        for pool in self.orchestrator.scheduler.pools:
-            if pool.backing_off:
-                message = f"stage '{pool.name}' cannot write to the state folder; is its disk full or read-only?"
-                return Failure(StorageUnavailableError.code, message, pool.name)
-        return None
+    async def give_up(self, error: StagepipeError) -> None:
+        """Ends the workers of a pipeline that did not start. Its store stays open, so its results can be fetched."""
+        self._supervisor.fail(f"'{self.plan.served_name}' did not start: {error}")
+        await self._orchestrator.stop_workers()
 
     async def drain(self) -> None:
-        """Stop admission, give jobs their grace period, then have the rest saved."""
+        """Stops admission, gives jobs their grace period, and then has the rest saved."""
         if self.stopping:
             return
         self.stopping = True
-        timeouts, orchestrator = self.plan.config.timeouts, self.orchestrator
-        if orchestrator.has_started and self.live.by_id and not self.supervisor.fault:
-            logger.info("giving %d jobs %g s to finish", len(self.live.by_id), timeouts.shutdown_grace_s)
-            await self.live.changes.wait_until(lambda: not self.live.by_id, timeouts.shutdown_grace_s)
+        timeouts, active = self.plan.config.timeouts, self._tracker.by_id
+        if self._orchestrator.has_started and active and not self.fault:
+            logger.info("giving %d jobs %g s to finish", len(active), timeouts.shutdown_grace_s)
+            await self._tracker.changes.wait_until(lambda: not active, timeouts.shutdown_grace_s)
             if self._autoscaling:
                 self._autoscaling.cancel()
-            orchestrator.handle(events.Suspend())
+            self._tell_scheduler(events.Suspend())
             self._stop_blocking_jobs()
-            scheduler = orchestrator.scheduler
-            await orchestrator.changes.wait_until(lambda: not scheduler.is_working, timeouts.shutdown_checkpoint_s)
-        if unfinished := sum(not job.ending for job in self.live.by_id.values()):
+            await self.wait_until(lambda: not self._scheduler.is_working, timeouts.shutdown_checkpoint_s)
+        if unfinished := sum(not job.ending for job in active.values()):
             logger.info("%d unfinished jobs will carry on at the next start", unfinished)
 
     async def close(self) -> None:
         self.stopping = True
         self._stop_blocking_jobs()
-        await self.orchestrator.close()
-        jobs = self.live.by_id.values()
-        await self.live.changes.wait_until(lambda: not any(job.ending for job in jobs), _LAST_COMMITS_S)
-        await self.supervisor.cancel_all()
-        await asyncio.to_thread(self.store.close)
-        self.folders.close()
+        await self._orchestrator.close()
+        jobs = self._tracker.by_id.values()
+        await self._tracker.changes.wait_until(lambda: not any(job.ending for job in jobs), _LAST_COMMITS_S)
+        await self._supervisor.cancel_all()
+        await asyncio.to_thread(self._store.close)
+        self._folders.close()
+
+    # Its state.
 
     @property
-    def _cannot_start(self) -> bool:
-        return bool(self.orchestrator.agreement.startup_error or self.supervisor.fault)
+    def model(self) -> ServedModel | None:
+        """It is None until every pool has described itself."""
+        return self._orchestrator.handshake.model
 
     @property
-    def _is_manned(self) -> bool:
-        orchestrator = self.orchestrator
-        has_workers = all(pool.workers for pool in orchestrator.scheduler.pools)
-        return (
-            has_workers and all(slot.is_ready for slot in orchestrator.fleet.slots) and not orchestrator.trials.pending
+    def fault(self) -> str | None:
+        """Says why the front process must be restarted, if it must."""
+        return self._supervisor.fault
+
+    @property
+    def state_folder(self) -> Path:
+        return self._folders.state
+
+    @property
+    def is_down(self) -> bool:
+        """It would refuse every blocking request, or has an empty pool that nothing will fill."""
+        is_empty = any(not (pool.autoscale or self._manager.size_of(pool.name)) for pool in self.plan.pools)
+        return bool(is_empty or self.fault or self._outage() or self._storage_trouble())
+
+    def require_ready(self, can_wait: bool = True) -> ServedModel:
+        """Raises UnavailableError unless jobs are accepted. A caller that cannot wait is also refused in an outage."""
+        if not can_wait and (outage := self._outage() or self._storage_trouble()):
+            raise UnavailableError(outage.message, code=outage.code)
+        if self.fault:
+            raise UnavailableError(f"the server is broken: {self.fault}", code="internal_error")
+        if self.stopping:
+            raise UnavailableError("the server is shutting down", code="shutting_down")
+        if not self._orchestrator.has_started or self.model is None:
+            raise UnavailableError("the model is still loading; try again shortly")
+        return self.model
+
+    async def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """The condition is tried again whenever a worker or the scheduler has changed."""
+        return await self._orchestrator.changes.wait_until(condition, timeout_s)
+
+    def snapshot(self) -> Snapshot:
+        now = asyncio.get_running_loop().time()
+        return Snapshot(
+            plan=self.plan,
+            model=self.model,
+            has_started=self._orchestrator.has_started,
+            is_stopping=self.stopping,
+            fault=self.fault,
+            outage=self._outage(),
+            storage_trouble=self._storage_trouble(),
+            queued_jobs=self._tracker.waiting,
+            running_jobs=len(self._tracker.by_id) - self._tracker.waiting,
+            pools=pool_snapshots(self.plan, self._scheduler, self._manager, self._orchestrator.probe.chosen, now),
+            peak_memory_bytes=dict(self._metrics.peak_memory_bytes),
+            bottleneck=bottleneck_of(self._scheduler, now),
+            cordoned=sorted(self._manager.cordoned),
+            cache_bytes=self._scheduler.cache.nbytes,
+            dropped_messages=self._orchestrator.dropped_messages,
         )
 
-    def _check_startup(self) -> None:
-        if self._cannot_start:
-            raise self.orchestrator.agreement.startup_error or StartupError(f"internal error: {self.supervisor.fault}")
+    def health(self) -> Health:
+        return health_of(self.snapshot())
 
-    async def _send_warm_up_job(self, model: ServedModel) -> None:
+    def status(self) -> Status:
+        return status_of(self.snapshot())
+
+    def card(self) -> ModelCard:
+        return card_of(self.snapshot())
+
+    def profile(self) -> Profile:
+        return profile_of(self.snapshot(), self.require_ready())
+
+    @property
+    def metrics(self) -> CollectorRegistry:
+        return self._metrics.registry
+
+    # What an operator can change. Each returns once the change is stored, while workers start or drain.
+
+    async def scale(self, pool: str, replicas: int) -> None:
+        await self._change(lambda: self._scaling.scale(pool, replicas))
+
+    async def drain_worker(self, worker: str, cordon: bool = False) -> None:
+        await self._change(lambda: self._scaling.drain(worker, cordon))
+
+    async def cordon(self, device: str, is_cordoned: bool = True) -> None:
+        await self._change(lambda: self._scaling.cordon(device, is_cordoned))
+
+    async def _change(self, change: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self.require_ready()
+        await asyncio.shield(self._supervisor.run_to_end(change()))
+
+    def _outage(self) -> Failure | None:
+        """It is set while a pool has no worker and its replacements keep dying."""
+        for pool in self.plan.pools:
+            slots = self._manager.slots_of(pool.name)
+            if slots and all(slot.in_crash_loop for slot in slots) and not self._manager.unmanaged_of(pool.name):
+                message = f"stage '{pool.name}' is in a crash loop: {slots[0].last_error}"
+                return Failure("stage_unavailable", message, pool.name)
+        return None
+
+    def _storage_trouble(self) -> Failure | None:
+        for pool in self._scheduler.pools:
+            if pool.backing_off:
+                message = f"stage '{pool.name}' cannot write to the state folder; is its disk full or read-only?"
+                return Failure(StorageUnavailableError.code, message, pool.name)
+        return None
+
+    def _has_all_workers(self) -> bool:
+        every_pool = all(pool.workers for pool in self._scheduler.pools)
+        return (
+            every_pool and all(slot.is_ready for slot in self._manager.slots) and not self._orchestrator.probe.pending
+        )
+
+    async def _wait_during_start(self, condition: Callable[[], bool]) -> None:
+        handshake = self._orchestrator.handshake
+        await self.wait_until(lambda: handshake.startup_error or self.fault or condition())
+        if handshake.startup_error or self.fault:
+            raise handshake.startup_error or StartupError(f"internal error: {self.fault}")
+
+    async def _run_warm_up_job(self, model: ServedModel) -> None:
         record = JobRecord(id=WARM_UP, model="", weights="", request=model.warm_up, created_at=time.time())
-        job = self.live.add(record, durable=False)
-        self.live.schedule(job, model, live=False, warm_up=True)
-        await self.orchestrator.changes.wait_until(lambda: self._cannot_start or job.record.state.ended)
-        self._check_startup()
+        job = self._tracker.add(record, durable=False)
+        self._tracker.schedule(job, model, live=False)
+        await self._wait_during_start(lambda: job.record.state.ended)
         if job.record.failure:
             raise StartupError(f"the warm-up job failed: {job.record.failure.message}")
-        job.delete_files()
+        self._files.drop_staged(job.staged)
 
-    def _carry_on_stored_jobs(self, model: ServedModel) -> None:
-        for job in [job for job in self.live.by_id.values() if not job.ending]:
+    def _resume_stored_jobs(self, model: ServedModel) -> None:
+        for job in [job for job in self._tracker.by_id.values() if not job.ending]:
             if model.has_weights(job.record.weights):
                 logger.info("carrying on from the last run", extra={"job": job.record.id})
-                self.live.schedule(job, model)
+                self._tracker.schedule(job, model, resume=True)
             else:
                 message = f"the server was restarted with another model or revision than '{job.record.model}' had"
-                self.live.stop(job, Failure("model_changed", message))
+                self._tracker.stop(job, Failure("model_changed", message))
 
-    async def _enforce_retention(self) -> None:
-        with contextlib.suppress(StorageUnavailableError):
-            await self.store.empty_trash()
-        while True:
-            await self._sweep_and_wait()
-
-    async def _sweep_and_wait(self) -> None:
-        stored = self.live.stored
-        try:
-            again = await self.store.sweep(self.plan.config.retention, time.time())
-        except StorageUnavailableError:
-            again = time.time() + _SWEEP_RETRY_S
-        wait_s = None if again is None else max(again - time.time(), 0.001)
-        await self.live.changes.wait_until(lambda: self.live.stored != stored, wait_s)
+    def _tell_scheduler(self, event: events.Event) -> None:
+        self._orchestrator.handle(event)
 
     def _stop_blocking_jobs(self) -> None:
-        self.live.stop_blocking(Failure("shutting_down", "the server shut down before the job was done"))
+        self._tracker.stop_blocking(Failure("shutting_down", "the server shut down before the job was done"))
 
-    def _on_worker_exit(self) -> None:
-        self.live.sweep_checkpoints()
-        if outage := self.outage():
-            self.live.stop_blocking(outage)
+    def _on_worker_exit(self, worker: str) -> None:
+        self._files.drop_partial_checkpoint(worker)
+        self._tracker.drop_orphan_files()
+        if outage := self._outage():
+            self._tracker.stop_blocking(outage)
 
     def _on_fault(self, reason: str) -> None:
-        self.live.stop_blocking(Failure("internal_error", f"the server is broken: {reason}"))
-        self.orchestrator.changes.notify()
+        self._tracker.stop_blocking(Failure("internal_error", f"the server is broken: {reason}"))
+        self._orchestrator.changes.notify()
+
+
+@contextlib.asynccontextmanager
+async def running_engine(plan: Plan, logs: LogSettings) -> AsyncIterator[Engine]:
+    """Fits the plan to the cards, and runs it with nothing stored for the length of the block."""
+    (plan,) = await fitted([plan])
+    engine = Engine(plan, None, logs)
+    try:
+        await engine.open()
+        await engine.start()
+        yield engine
+    finally:
+        await engine.close()

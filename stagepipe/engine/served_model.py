@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from msgspec.structs import replace
-
 from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import Plan
 from stagepipe.protocol.caching import CacheUse, uses_of
@@ -32,10 +30,10 @@ class ServedModel:
         self.facts = {pool.name: facts[pool.name] for pool in plan.pools}
         self.admission = plan.admission(facts)
         every_pool: dict[str, Any] = {pool.only_if: True for pool in facts.values() if pool.only_if}
-        self.warm_up = replace(minimal_request(self.admission.rules), **every_pool)
+        self.warm_up = minimal_request(self.admission.rules).with_values(every_pool)
         # On a GPU only the default shape shows that a job fits, and builds the kernels' plans for it.
         usual = self.warm_up if self.admission.notices else self.admission.heaviest_default_job
-        self._gpu_warm_up = replace(usual, **every_pool)
+        self._gpu_warm_up = usual.with_values(every_pool)
         self._identities = {identity for pool in facts.values() for identity in pool.weights}
         self._name = [config.model, config.revision]
         self.weights = self._digest_with(r"\g<repository>#\g<patterns>#\g<digest>")
@@ -98,7 +96,7 @@ class ServedModel:
         rules = self._cache_rules.get(first)
         if rules is None or request.enhance_prompt:
             return False
-        return rules.is_whole_output and not (rules.unless and getattr(request, rules.unless))
+        return rules.is_whole_output and not (rules.unless and request.value_of(rules.unless))
 
     def step_limit_s(self, request: ResolvedRequest) -> float:
         """Attention is quadratic in a clip's size, so the limit is too, above the default size."""

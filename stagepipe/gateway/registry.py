@@ -1,15 +1,16 @@
-"""Several models behind one URL: which pipeline a name or a job belongs to."""
+"""Finds the engine that a request is for. A server of one model is simply a registry with one entry."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 
-from stagepipe import schema
+from aiohttp import web
+
+from stagepipe import logs, schema
 from stagepipe.config.plan import Plan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.service import ID_SUFFIX
+from stagepipe.engine import Engine, JobHandle
 from stagepipe.errors import UnavailableError
 from stagepipe.gateway.responses.replies import HttpError
+from stagepipe.protocol.request import Modality
 
 
 def index_by_name(plans: Sequence[Plan]) -> dict[str, int]:
@@ -27,41 +28,72 @@ def index_by_name(plans: Sequence[Plan]) -> dict[str, int]:
 
 
 class ModelRegistry:
+    """Maps model names and job ids to engines."""
+
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines = engines
         self.names = [engine.plan.served_name for engine in engines]
+        self.has_several = len(engines) > 1
+        self.max_upload_bytes = max(engine.plan.config.limits.max_upload_bytes for engine in engines)
         self._index = index_by_name([engine.plan for engine in engines])
 
     def named(self, name: str | None) -> Engine:
-        if name is None:
-            return self.engines[0]
-        if name not in self._index:
-            message = f"model: {schema.show(name)} is not served here; use one of: {', '.join(self.names)}"
-            raise HttpError(404, "model_not_found", message, "model")
-        return self.engines[self._index[name]]
+        """With no name it is the first."""
+        if name is not None and name not in self._index:
+            advice = (
+                f"one of: {', '.join(self.names)}" if self.has_several else f"'{self.names[0]}' or leave the field out"
+            )
+            raise HttpError(
+                404, "model_not_found", f"model: {schema.show(name)} is not served here; use {advice}", "model"
+            )
+        return self._chosen(self.engines[0 if name is None else self._index[name]])
 
-    async def holding(self, job: str) -> Engine:
-        """The first pipeline if none has the job, so that its route words the 404. No store waits for another."""
-        if not re.fullmatch(f"[a-z]+{ID_SUFFIX}", job):
-            return self.engines[0]
-        if live := next((engine for engine in self.engines if job in engine.live.by_id), None):
-            return live
-        searches = [asyncio.create_task(_search(engine, job)) for engine in self.engines]
+    def selected(self, request: web.Request) -> Sequence[Engine]:
+        """The one that `?model=` picks among several, or else all."""
+        name = request.query.get("model")
+        return [self.named(name)] if name and self.has_several else self.engines
+
+    async def find_job(self, modality: Modality, job: str) -> tuple[Engine, JobHandle]:
+        """The stores are searched side by side, so that none waits for another."""
+        engines = [engine for engine in self.engines if engine.jobs.is_active(job)] or self.engines
+        searches = [asyncio.create_task(_search(engine, modality, job)) for engine in engines]
+        trouble = None
         try:
             for search in asyncio.as_completed(searches):
-                if isinstance(found := await search, Engine):
-                    return found
+                engine, found = await search
+                if isinstance(found, JobHandle):
+                    return self._chosen(engine), found
+                trouble = trouble or found
         finally:
             for task in searches:
                 task.cancel()
-        for task in searches:
-            if isinstance(error := task.result(), UnavailableError):
-                raise error  # The job may be in that store.
-        return self.engines[0]
+        message = f"there is no {modality} {schema.show(job)}; it may have expired"
+        raise trouble or HttpError(404, f"{modality}_not_found", message, "id")  # It may be in the store that failed.
+
+    def _chosen(self, engine: Engine) -> Engine:
+        if self.has_several:
+            logs.MODEL.set(engine.plan.served_name)  # Each request has a task, and so a context, of its own.
+        return engine
 
 
-async def _search(engine: Engine, job: str) -> Engine | UnavailableError | None:
+def unbroken(engines: Sequence[Engine]) -> Sequence[Engine]:
+    """If every one is broken it returns them all, so that they can say what is wrong."""
+    return [engine for engine in engines if not engine.fault] or engines
+
+
+def require_all_ready(engines: Sequence[Engine]) -> Sequence[Engine]:
+    """Returns those that are not broken, or raises for one of them that takes no jobs."""
+    for engine in (chosen := unbroken(engines)):
+        try:
+            engine.require_ready()
+        except UnavailableError as error:
+            whose = f"{engine.plan.served_name}: " if len(engines) > 1 else ""
+            raise UnavailableError(f"{whose}{error}", code=error.code) from None
+    return chosen
+
+
+async def _search(engine: Engine, modality: Modality, job: str) -> tuple[Engine, JobHandle | UnavailableError | None]:
     try:
-        return engine if await engine.store.get(job) else None
+        return engine, await engine.jobs.get(modality, job)
     except UnavailableError as error:
-        return error
+        return engine, error

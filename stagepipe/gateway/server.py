@@ -14,20 +14,12 @@ from aiohttp import web
 
 from stagepipe import logs
 from stagepipe.config.plan import Plan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.fitting import fitted
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.engine import Engine, fitted
 from stagepipe.errors import StagepipeError, StartupError
 from stagepipe.gateway.access import AccessControl, require_same_access
-from stagepipe.gateway.generation import GENERATION_GROUPS
-from stagepipe.gateway.page import Page
+from stagepipe.gateway.app import build_app
 from stagepipe.gateway.registry import index_by_name
-from stagepipe.gateway.responses import replies
-from stagepipe.gateway.routes import openapi
-from stagepipe.gateway.routes.admin import AdminRoutes
-from stagepipe.gateway.routes.route import Route
-from stagepipe.gateway.routes.service import ServiceRoutes
-from stagepipe.gateway.routing import merged_routes
+from stagepipe.logs import LogSettings
 from stagepipe.protocol.addresses import Address
 
 logger = logging.getLogger(__name__)
@@ -37,21 +29,6 @@ _LONGEST_HEADER = 32 * 1024  # A browser sends the cookies of every app on local
 
 WhileReady = Callable[[Engine, str | None, asyncio.Event], Awaitable[None]]
 """Gets a pipeline that has started, the gateway's URL, and the signal to stop. The pipeline drains when it returns."""
-
-
-def build_app(engines: Engine | Sequence[Engine], access: AccessControl) -> web.Application:
-    engines = engines if isinstance(engines, Sequence) else [engines]
-    app = web.Application(middlewares=[replies.errors_as_json, access.check])
-    app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
-    routes = _routes_of(engines[0]) if len(engines) == 1 else merged_routes(engines, _routes_of)
-    contract = openapi.document(routes)
-
-    async def publish_contract(request: web.Request) -> web.Response:
-        return replies.json_reply(contract)
-
-    app.add_routes([web.route(route.method, route.path, route.handler) for route in routes])
-    app.add_routes([web.get("/openapi.json", publish_contract), *Page().routes()])
-    return app
 
 
 async def serve(
@@ -88,16 +65,12 @@ async def serve(
             raise StartupError("\n  ".join(["no model could start", *causes]))
 
 
-def _routes_of(engine: Engine) -> list[Route]:
-    return [route for group in (*GENERATION_GROUPS, ServiceRoutes, AdminRoutes) for route in group(engine).routes()]
-
-
 async def _run(
     engine: Engine, url: str | None, stop: asyncio.Event, while_ready: WhileReady, is_alone: bool
 ) -> StagepipeError | None:
     """One pipeline, from its start until it has drained. Returns why it could not start."""
     if url:
-        logger.info("listening on %s, with jobs in %s", url, engine.folders.state)
+        logger.info("listening on %s, with jobs in %s", url, engine.state_folder)
     starting, stopping = asyncio.create_task(engine.start()), asyncio.create_task(stop.wait())
     await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
@@ -107,8 +80,7 @@ async def _run(
         except StagepipeError as error:
             if is_alone:
                 raise
-            engine.supervisor.fail(f"'{engine.plan.served_name}' did not start: {error}")
-            engine.orchestrator.fleet.close()  # Its store stays open, so that its results can be fetched.
+            await engine.give_up(error)
             return error
         await while_ready(engine, url, stop)
     await engine.drain()  # With the port still open, so that clients can fetch what finishes.

@@ -1,5 +1,6 @@
 """Reads a profile as strictly as a config, from a file, the package or a server's reply."""
 
+import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -7,10 +8,13 @@ from typing import Any
 
 from stagepipe import schema
 from stagepipe.config.document import Document
+from stagepipe.config.fitting import Fit
 from stagepipe.config.keys import Config, StageConfig
+from stagepipe.config.plan import Plan
 from stagepipe.config.presets import expand, presets
 from stagepipe.errors import ConfigError
-from stagepipe.planner.profile import FORMAT_VERSION, Profile
+from stagepipe.planner.profile import FORMAT_VERSION, DefaultJob, Profile, StageProfile, Timing
+from stagepipe.protocol.memory import shape_of
 from stagepipe.schema import FieldError, KeyPath
 
 _MOST_STAGES = 8
@@ -94,3 +98,50 @@ def _check_config(profile: Profile) -> None:
     configured = [stage.name for stage in config_of(profile).stages]
     if configured != [stage.name for stage in profile.stages]:
         raise FieldError(("stages",), f"they must be those of the preset or config: {', '.join(configured)}")
+
+
+def counted_profile(fit: Fit) -> Profile:
+    """Its times are only each stage's usual share of a job, so they give proportions and no speed."""
+    plan, job, stages = fit.plan, fit.job, []
+    for pool in plan.pools:
+        facts, gigabytes = fit.counts[pool.name].facts, round(fit.alone_bytes(pool) / 2**30, 2)
+        is_skipped = facts.only_if and not job.value_of(facts.only_if)
+        stages.append(
+            StageProfile(
+                name=pool.name,
+                gpu=pool.may_use_gpu or not any(other.may_use_gpu for other in plan.pools),
+                memory_gb=gigabytes if set(fit.untraced).isdisjoint(pool.settings.uses) else None,
+                weights_gb=gigabytes,
+                times=[Timing(once_s=0 if is_skipped else facts.time_share)],
+            )
+        )
+    return Profile(
+        version=FORMAT_VERSION,
+        source=f"{plan.served_name}, with its memory counted at {shape_of(job)}",
+        defaults=DefaultJob(steps=job.num_inference_steps),
+        stages=stages,
+        config=portable_config(plan),
+    )
+
+
+def portable_config(plan: Plan) -> dict[str, Any]:
+    """The plan's config with absolute paths, so that it works from any folder."""
+
+    def absolute(value: object, key: KeyPath) -> object:
+        if isinstance(value, dict):
+            return {name: absolute(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [absolute(item, (*key, index)) for index, item in enumerate(value)]
+        return str(plan.document.find(value, key) or value) if isinstance(value, str) else value
+
+    data = copy.deepcopy(plan.document.data)
+    if plan.config.model not in (None, "demo"):
+        data["model"] = plan.pools[0].settings.model
+    if data.get("weights"):
+        data["weights"] = dict(plan.pools[0].settings.weights)
+    if data.get("lora"):
+        data["lora"] = absolute(data["lora"], ("lora",))
+    for name in ("api_key_file", "admin_key_file"):
+        if getattr(plan.config.access, name):
+            data["access"][name] = absolute(data["access"][name], ("access", name))
+    return data

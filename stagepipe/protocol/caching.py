@@ -40,14 +40,14 @@ def uses_of(
     """By pool. A revised prompt is not known in advance, so nothing that is made from one is kept."""
 
     def use(pool: str, name: str, entry: CacheEntry) -> CacheUse:
-        parts = [fingerprint, pool, name, request.loras, *(getattr(request, field) for field in entry.depends_on)]
+        parts = [fingerprint, pool, name, request.loras, *(request.value_of(field) for field in entry.depends_on)]
         return CacheUse(name, hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest(), entry.max_bytes)
 
     return {
         pool: tuple(
             use(pool, name, entry)
             for name, entry in its_rules.entries.items()
-            if entry.only_if is None or getattr(request, entry.only_if)
+            if entry.only_if is None or request.value_of(entry.only_if)
             if not (request.enhance_prompt and "prompt" in entry.depends_on)
         )
         for pool, its_rules in rules.items()

@@ -7,8 +7,6 @@ from msgspec import Struct
 
 from stagepipe.protocol.manifest import Natural
 
-AREAS = WORK, CACHE, CHECKPOINTS = "work", "cache", "checkpoints"
-
 
 class GetFile(Struct, frozen=True, tag=True):
     """A folder reads as the names in it, a line each."""

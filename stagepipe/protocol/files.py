@@ -1,27 +1,47 @@
-"""Names of the files that workers write and the front process collects."""
+"""Names the files of unfinished jobs, which the front process and the workers both use."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 FileKind = Literal["output", "stream", "trajectory"]
 FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
 
-# These lie among a job's checkpoints, under names that no pool can have, and go when the checkpoints go.
-IMAGE = "_image"
-TRAJECTORY = "_trajectory"
+WORK, CACHE, CHECKPOINTS, INPUTS, TRAJECTORIES = "work", "cache", "checkpoints", "inputs", "trajectories"
+JOB_AREAS = (CHECKPOINTS, INPUTS, TRAJECTORIES)
+"""The folders whose entries each belong to one job, and outlast a restart."""
 
 
-def output_file(work_folder: Path, attempt: int, kind: FileKind = "output") -> Path:
-    return work_folder / f"{attempt}.{kind}"
+@dataclass(frozen=True)
+class FileLayout:
+    """Gives the path of each file in a state folder. `work` holds what is being written, and lasts for one run."""
+
+    state: Path
+    work: Path
+
+    def output(self, attempt: int, kind: FileKind = "output") -> Path:
+        return self.work / f"{attempt}.{kind}"
+
+    def partial_checkpoint(self, worker: str) -> Path:
+        return self.work / f"{worker}.partial"
+
+    def checkpoint(self, part: str, pool: str) -> Path:
+        return self.state / f"{CHECKPOINTS}/{part}.{pool}"
+
+    def input(self, file_name: str) -> Path:
+        return self.state / f"{INPUTS}/{file_name}"
+
+    def trajectory(self, part: str) -> Path:
+        return self.state / f"{TRAJECTORIES}/{part}"
+
+    def cache_entry(self, key: str) -> Path:
+        return self.state / f"{CACHE}/{key}"
+
+    def create_folders(self) -> None:
+        for folder in (self.work, *(self.state / area for area in (CACHE, *JOB_AREAS))):
+            folder.mkdir(parents=True, exist_ok=True)
 
 
-def partial_checkpoint(work_folder: Path, worker: str) -> Path:
-    return work_folder / f"{worker}.partial"
-
-
-def checkpoint_name(job: str, pool: str) -> str:
-    return f"{job}.{pool}"
-
-
-def checkpoint_file(checkpoint_folder: Path, job: str, pool: str) -> Path:
-    return checkpoint_folder / checkpoint_name(job, pool)
+def owner_of(entry: Path) -> str:
+    """The job, or the part of one, that an entry of a job area belongs to."""
+    return entry.name.partition(".")[0]

@@ -4,27 +4,24 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from stagepipe.protocol.connectors import ConnectorName
 from stagepipe.protocol.jobs import FileInfo
-from stagepipe.protocol.manifest import ConnectorName, PayloadRef
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.rules import PoolFacts
 
 PROTOCOL_VERSION = 2
 """Raise it when a worker of the last release could no longer serve this front process, or the other way round."""
 
 FailureKind = Literal["stage_error", "invalid_request", "out_of_memory", "input_lost", "storage"]
-StartupPhase = Literal["importing", "downloading", "loading", "warming up"]
+StartupPhase = Literal["downloading", "loading", "warming up"]
 
 
 class WorkerMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Hello(WorkerMessage, frozen=True):
-    pass
-
-
 class Join(WorkerMessage, frozen=True, kw_only=True):
-    """The Hello of a worker on another host. It keeps its form in every protocol version, so that it can be refused."""
+    """Every worker begins with this. It keeps its form in every protocol version, so that it can be refused."""
 
     protocol: int
     stage: str
@@ -177,5 +174,6 @@ class Reports(WorkerMessage, frozen=True):
     items: list[WorkReport]
 
 
-Membership = Hello | Join | Ping | Leaving | Phase | Described | Loaded | TrialResult | Fatal
-FromWorker = Reports | Membership | OutOfMemory | MemoryReleased | WorkReport
+StartupMessage = Join | Described | Phase | Loaded
+OtherMessage = Ping | Leaving | TrialResult | OutOfMemory | MemoryReleased | Fatal
+FromWorker = StartupMessage | WorkReport | Reports | OtherMessage

@@ -1,12 +1,15 @@
 """A job's states, and its record. Records are stored, so a new field needs a default."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct, field
 
 from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.request import ResolvedRequest
+
+ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
+"""After the modality come microseconds since 1970, so that ids sort by age, and then random digits."""
 
 
 class JobState(StrEnum):
@@ -106,7 +109,8 @@ class JobRecord(Struct, kw_only=True):
     """One for each output, once the job is completed."""
     stream: Stream | None = None
     """Kept only if someone listened."""
-    image_bytes: int = 0
+    inputs: dict[str, int] = {}
+    """The size of each input file that came with the request, by the name of its field."""
     remixed_from: str | None = None
     usage: Usage = field(default_factory=Usage)
     revised_prompt: str | None = None
@@ -116,12 +120,19 @@ class JobRecord(Struct, kw_only=True):
         """Each output is a job of its own to the scheduler, under this id."""
         return f"{self.id}_{index}" if index else self.id
 
-    def file_name(self, kind: FileKind | Literal["image"], index: int = 0) -> str:
+    @property
+    def parts(self) -> list[str]:
+        return [self.part(index) for index in range(self.request.n)]
+
+    def input_name(self, name: str) -> str:
+        return f"{self.id}.{name}"
+
+    def file_name(self, kind: FileKind, index: int = 0) -> str:
         return f"{self.part(index)}.{self.request.output_format if kind == 'output' else kind}"
 
     def stored_files(self) -> dict[str, int]:
         """The sizes of the files that are kept with an ended job, by name."""
-        sizes = {self.file_name("image"): self.image_bytes}
+        sizes = {self.input_name(name): size for name, size in self.inputs.items()}
         sizes[self.file_name("stream")] = self.stream.ends[-1] if self.stream else 0
         for index, file in enumerate(self.files):
             sizes[self.file_name("output", index)] = file.nbytes

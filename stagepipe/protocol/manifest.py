@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from stagepipe.protocol.connectors import CONNECTORS, ConnectorName
+
 Natural = Annotated[int, Meta(ge=0)]
-ConnectorName = Literal["shm", "cuda_ipc", "tcp"]
 
 
 class TensorEntry(Struct, frozen=True, tag="tensor"):
@@ -47,4 +48,4 @@ class PayloadRef(Struct, frozen=True, kw_only=True, tag="parcel"):
 
     @property
     def outlives_producer(self) -> bool:
-        return self.connector == "shm"
+        return CONNECTORS[self.connector].outlives_producer

@@ -24,6 +24,8 @@ FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
     "text": ("txt",),
 }
 """The first of each is its default."""
+INPUT_FIELDS = ("image",)
+"""The fields of a GenerationRequest that hold a file. Each is stored with the job, and reaches stages by its name."""
 ArgumentValue = bool | int | float | str
 
 
@@ -105,8 +107,30 @@ class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True)
     image: bytes | None = None
     """The reference image's file, as it was saved."""
 
+    @property
+    def inputs(self) -> dict[str, bytes]:
+        """The files that came with the request, by the name of their field."""
+        return {name: data for name in INPUT_FIELDS if (data := getattr(self, name)) is not None}
 
-class ResolvedRequest(Struct, frozen=True, kw_only=True):
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Holds a job's values for the fields that only some models take. A job's view shows them as they are.
+
+    Admission refuses each of them for a model that neither gives it a default nor lists it as optional.
+    """
+
+    negative_prompt: str = ""
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    boundary_ratio: float | None = None
+    flow_shift: float | None = None
+    sampler: str | None = None
+    true_cfg_scale: float | None = None
+    sigmas: tuple[float, ...] | None = None
+    """One for each step. A job that has them has no `flow_shift`."""
+
+
+class ResolvedRequest(Sampling, frozen=True, kw_only=True):
     """The values that a job really uses. It is stored with the job, so a new field needs a default.
 
     Sound alone has 0 for its width, height, frames and fps.
@@ -119,12 +143,6 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     fps: int
     num_inference_steps: int
     seed: int
-    negative_prompt: str = ""
-    guidance_scale: float | None = None
-    guidance_scale_2: float | None = None
-    boundary_ratio: float | None = None
-    flow_shift: float | None = None
-    sampler: str | None = None
     loras: tuple[LoraFile, ...] = ()
     has_image: bool = False
     n: int = 1
@@ -141,7 +159,6 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     priority: int = 0
     deadline_s: float | None = None
     affinity_key: str | None = None
-    true_cfg_scale: float | None = None
     guided_above: float | None = 1.0
     guided_below: float = 0.0
     """Both from `ModelRules`."""
@@ -150,8 +167,6 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     """Every one of `ModelRules.arguments`."""
     enhance_prompt: bool = False
     max_tokens: int | None = None
-    sigmas: tuple[float, ...] | None = None
-    """One for each step. A job that has them has no `flow_shift`."""
 
     @property
     def duration_s(self) -> float:
@@ -178,6 +193,15 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True):
     def batch_key(self) -> tuple[object, ...]:
         """Jobs can share a step only if this is equal."""
         return self.width, self.height, self.num_frames, self.audio_length, self.has_image, self.loras
+
+    def value_of(self, name: str) -> Any:
+        """A common field or a stage's own, by name."""
+        return self.arguments[name] if name in self.arguments else getattr(self, name)
+
+    def with_values(self, values: dict[str, Any]) -> "ResolvedRequest":
+        own = {name: value for name, value in values.items() if name in self.arguments}
+        common = {name: value for name, value in values.items() if name not in own}
+        return structs.replace(self, arguments=self.arguments | own, **common)
 
     def for_output(self, index: int) -> "ResolvedRequest":
         return structs.replace(self, seed=self.seed + index, n=1)

@@ -8,6 +8,7 @@ from stagepipe.protocol.caching import CacheRules
 from stagepipe.protocol.request import FORMATS, ArgumentValue, Limits, Modality, ResolvedRequest, Settings
 
 Task = Literal["text-to-video", "image-to-video", "text-to-image", "image-to-image", "text-to-audio"]
+Role = Literal["encoder", "denoiser", "decoder", "other"]
 
 
 class SizeRule(Struct, frozen=True, kw_only=True):
@@ -105,3 +106,5 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     """An identity for each component, so that regrouping the stages does not change the model."""
     commit: str | None
     """The hub commit that the revision named."""
+    arguments: dict[str, ArgumentValue | Argument] = {}
+    """The request fields that its stages add."""

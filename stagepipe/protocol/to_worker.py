@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from stagepipe.protocol.caching import CacheUse
-from stagepipe.protocol.manifest import ConnectorName, PayloadRef
+from stagepipe.protocol.connectors import ConnectorName
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.request import Limits, LoraFile, ResolvedRequest
 
 HEARTBEATS_PER_LIMIT = 5
@@ -83,9 +84,8 @@ class FrontMessage(Struct, frozen=True, tag=True):
 class Setup(FrontMessage, frozen=True, kw_only=True):
     pool: PoolSettings
     descriptor_socket: str
+    state_folder: str
     work_folder: str
-    cache_folder: str
-    checkpoint_folder: str
     checkpoint_interval_s: float | None
     heartbeat_s: float
     commit: str | None
@@ -147,7 +147,8 @@ class Assign(FrontMessage, frozen=True, kw_only=True):
     cache: tuple[CacheUse, ...] = ()
     cached_inputs: tuple[CacheUse, ...] = ()
     """The job has skipped the first pool, whose output these entries make up."""
-    image_file: str | None = None
+    input_files: dict[str, str] = {}
+    """The file name of each of the request's inputs."""
     live: bool = False
     """Someone may listen, so report the clip's fragments."""
     watched: bool = False

@@ -42,6 +42,12 @@ class DropCheckpoint(Struct, frozen=True):
     pool: str
 
 
+class DropTrajectory(Struct, frozen=True):
+    """A worker may have recorded a step of this job after its end."""
+
+    job: str
+
+
 class DropCacheEntry(Struct, frozen=True):
     key: str
 
@@ -104,4 +110,5 @@ class Stuck(Struct, frozen=True):
 
 
 JobUpdate = JobStarted | JobLeftWorker | JobProgressed | JobLiveOutput | JobRetried | JobCompleted | JobFailed
-Command = Send | Kill | Drained | DropOutputSpace | DropOutputFile | DropCheckpoint | DropCacheEntry | JobUpdate | Stuck
+DropFile = DropOutputFile | DropCheckpoint | DropTrajectory | DropCacheEntry
+Command = Send | Kill | Drained | DropOutputSpace | DropFile | JobUpdate | Stuck

@@ -22,7 +22,7 @@ class Submit(Struct, frozen=True, kw_only=True):
     """By pool."""
     may_skip_first: bool = False
     """The first pool's entries are all that it would make."""
-    image_file: str | None = None
+    input_files: dict[str, str] = {}
     live: bool = False
     warm_up: bool = False
 

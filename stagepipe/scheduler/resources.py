@@ -48,7 +48,7 @@ class ResourceManager:
             step_limit_s=job.spec.step_limit_s,
             cache=tuple(self._use(task, use) for use in job.spec.cache.get(worker.pool.name, ())),
             cached_inputs=job.cached_input if worker.pool is job.route[0] else (),
-            image_file=job.spec.image_file,
+            input_files=job.spec.input_files,
             live=job.spec.live,
             watched=job.watched,
             warnings=source.warnings if source else (),
@@ -71,6 +71,8 @@ class ResourceManager:
             self._release_hold(output, task)
         if task.output is None and not keep_file:
             self.outbox.append(commands.DropOutputFile(task.attempt))
+        if task.job.state.ended and task.job.spec.request.wants_trajectory:
+            self.outbox.append(commands.DropTrajectory(task.job.id))
 
     def settle_cache(self, task: Task, sizes: Mapping[str, int]) -> None:
         """`sizes` has the entries that a finished task found or saved."""

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from stagepipe.config import devices
-from stagepipe.engine.replicas.launcher import describe_exit
+from stagepipe.engine import describe_exit
 from stagepipe.errors import StagepipeError
 from stagepipe.selftest.report import GpuInfo, Host
 

@@ -1,25 +1,19 @@
 """The self-test's jobs, run through real worker processes."""
 
-import contextlib
 import io
 import logging
 import math
 import os
 import signal
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image
 
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.config.plan import Plan, PoolPlan, load_plan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.fitting import fitted
-from stagepipe.engine.jobs.service import Submission
-from stagepipe.engine.jobs.subscription import JobSubscription
-from stagepipe.engine.replicas.launcher import LogSettings
-from stagepipe.engine.telemetry.metrics import PREFIX
-from stagepipe.engine.telemetry.status import status_of
+from stagepipe.config.plan import PoolPlan, load_plan
+from stagepipe.engine import Engine, JobSubscription, Submission, running_engine
+from stagepipe.logs import LogSettings
 from stagepipe.protocol.events import ProgressEvent, Result
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.selftest.report import Check
@@ -39,18 +33,6 @@ _MOST_STEPS = 200
 _KILL_TRIES = 3
 
 
-@contextlib.asynccontextmanager
-async def running(plan: Plan, logs: LogSettings) -> AsyncIterator[Engine]:
-    (plan,) = await fitted([plan])
-    engine = Engine(plan, None, logs)
-    try:
-        await engine.open()
-        await engine.start()
-        yield engine
-    finally:
-        await engine.close()
-
-
 async def generate(engine: Engine, fields: Fields) -> Result:
     async with engine.jobs.blocking(Submission(parse_fields(GenerationRequest, fields))) as job:
         return await job.result()
@@ -61,7 +43,7 @@ async def try_connector(name: str, connector: str, device: str, logs: LogSetting
     sender = {"name": "sender", "uses": "stagepipe.selftest.stages:Sender", **each}
     receiver = {"name": "receiver", "uses": "stagepipe.selftest.stages:Receiver", **each}
     plan = load_plan("synthetic", None, {"stages": [sender, receiver | {"input": {"connector": connector}}]})
-    async with running(plan, logs) as engine:
+    async with running_engine(plan, logs) as engine:
         for seed in range(_HAND_OFFS):
             await generate(engine, {"prompt": "noise", "seed": seed, "output_format": "npy"})
     return Check(name, "passed", f"{_HAND_OFFS} hand-offs of 6 MiB between two processes on {device} arrived intact")
@@ -108,7 +90,7 @@ async def try_recovery(name: str, engine: Engine, fields: Fields, first: Result)
         if result.data != undisturbed.data:
             cause = killed if step else "ran the same job twice"
             return Check(name, "failed", f"{cause}; the bytes differ from an undisturbed job's")
-        if engine.metrics.registry.get_sample_value(f"{PREFIX}_resumes_total", {"stage": pool.name}):
+        if engine.metrics.get_sample_value("stagepipe_resumes_total", {"stage": pool.name}):
             return Check(name, "passed", f"{killed}; the job resumed from its checkpoint and gave the same bytes")
         if step and not must_resume:
             return Check(name, "passed", f"{killed}; with no checkpoints, the job began again and gave the same bytes")
@@ -126,7 +108,7 @@ async def _generate_with_kill(engine: Engine, fields: Fields, pool: str) -> tupl
             if killed_at or not isinstance(event, ProgressEvent) or event.stage != pool:
                 continue
             if _KILL_AFTER_STEP <= event.step < event.steps:
-                (worker,) = next(stage.workers for stage in status_of(engine).stages if stage.name == pool)
+                (worker,) = next(stage.workers for stage in engine.status().stages if stage.name == pool)
                 os.kill(worker.pid, signal.SIGKILL)
                 logger.warning("killed %s on purpose; the error about it is part of the test", worker.id)
                 killed_at = event.step

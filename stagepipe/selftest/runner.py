@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from stagepipe.config import devices
 from stagepipe.config.plan import Plan, PoolPlan, load_plan
-from stagepipe.engine.replicas.launcher import LogSettings, thread_variables
+from stagepipe.engine import running_engine, thread_variables
 from stagepipe.errors import StagepipeError
+from stagepipe.logs import LogSettings
+from stagepipe.protocol.connectors import CONNECTORS
 from stagepipe.protocol.events import Result
 from stagepipe.selftest import comparison, pools
 from stagepipe.selftest.comparison import StockAnswer, StockQuestion
@@ -69,9 +71,9 @@ class SelfTest:
     async def check_connectors(self) -> None:
         in_use = (pool.settings.device for pool in self._fast.pools)
         device = next((one for one in in_use if one != "cpu"), "cpu" if self._why_no_gpu else "cuda:0")
-        for connector in ("shm", "tcp", "cuda_ipc"):
+        for connector in sorted(CONNECTORS, key=lambda name: CONNECTORS[name].on_gpu):
             name = f"connector.{connector}"
-            if connector == "cuda_ipc" and device == "cpu":
+            if CONNECTORS[connector].on_gpu and device == "cpu":
                 self._add(Check(name, "skipped", str(self._why_no_gpu)))
                 continue
             with self._failing(name):
@@ -80,7 +82,7 @@ class SelfTest:
     async def check_model(self) -> None:
         fast = None
         with self._failing("generate"):
-            async with pools.running(self._fast, self._logs) as engine:
+            async with running_engine(self._fast, self._logs) as engine:
                 fields = pools.small_job(engine)
                 fast = _JobRun(engine.plan, pools.denoiser_of(engine), fields, await pools.generate(engine, fields))
                 self._note_job(fast)
@@ -107,7 +109,7 @@ class SelfTest:
         if why_not := comparison.why_rounding_differs(fast.plan):
             return self._skip(why_not, "reference")
         with self._failing("reference"):
-            async with pools.running(reference, self._logs) as engine:
+            async with running_engine(reference, self._logs) as engine:
                 result = await pools.generate(engine, fast.fields)
             self._add(comparison.compare("reference", result.data, stock.npy, most_levels=0))
         return None

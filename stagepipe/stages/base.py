@@ -1,6 +1,6 @@
 """What a stage is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -14,8 +14,8 @@ from stagepipe.payload.trajectory import Trajectory
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheRules
 from stagepipe.protocol.memory import Measure
-from stagepipe.protocol.request import LoraFile, ResolvedRequest
-from stagepipe.protocol.rules import ModelRules, SizeRule
+from stagepipe.protocol.request import ArgumentValue, LoraFile, ResolvedRequest
+from stagepipe.protocol.rules import Argument, ModelRules, Role, SizeRule
 from stagepipe.protocol.to_worker import DtypeName, Numerics
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.ranks import Ranks
@@ -67,13 +67,18 @@ class Job:
     """For what can be recomputed. It lasts across steps and chunks, and is never saved."""
     chunks_made: int = 0
     """Counted by the runtime."""
-    image_file: Path | None = None
+    inputs: dict[str, Path] = field(default_factory=dict)
+    """The files that came with the request, by the name of their field. A warm-up has none."""
     trajectory: Trajectory | None = None
     """Set if the request asks for any part of its trajectory."""
     cache: "Callable[[Job, str, Callable[[], Any]], Any] | None" = None
     """Set by the runtime, for `cached`."""
     revised_prompt: str | None = None
     """Set by the runtime once a stage has made one."""
+
+    @property
+    def image_file(self) -> Path | None:
+        return self.inputs.get("image")
 
     def cached(self, name: str, make: Callable[[], T]) -> T:
         """The payload value that `cache_rules` lists under this name: an earlier job's on any replica, or made now."""
@@ -104,8 +109,12 @@ class Stage:
     """Any step may return a chunk. Otherwise only the last step returns anything."""
     ends_early: ClassVar[bool] = False
     """`count_steps` is only an upper bound: the step that returns the output is the last."""
+    role: ClassVar[Role | None] = None
+    """With `devices: auto`, each replica of a pool that has a denoiser gets a card of its own."""
+    arguments: ClassVar[Mapping[str, ArgumentValue | Argument]] = {}
+    """The request fields that the stage adds, each with a default or an `Argument`. See `job.request.arguments`."""
     only_if: ClassVar[str | None] = None
-    """A request field. Jobs in which it is false skip the stage."""
+    """Names a true-or-false request field, which may be its own. Jobs in which it is false skip the stage."""
     uses_ranks: ClassVar[bool] = False
     """It shares its steps among `context.ranks`, so its pool may set `parallel`."""
     time_share: float = 0.05

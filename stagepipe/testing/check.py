@@ -60,7 +60,7 @@ def check_stage(
             rig = StageHarness(plan, stage, Path(folder))
             cases = rig.case(_FIRST_JOB | settings), rig.case({**settings, **_SECOND_JOB, **(second or {})})
             field = rig.stage_index.stage.only_if
-            if field and not all(getattr(case.request, field) for case in cases):
+            if field and not all(case.request.value_of(field) for case in cases):
                 raise RequestError(f"{field}: jobs skip {rig.stage_index.name} unless it is set", param=field)
             return _StageChecker(rig).run(*cases)
     finally:

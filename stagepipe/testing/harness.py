@@ -112,7 +112,7 @@ class StageHarness:
         return HarnessRun(runner, job, [ResumePoint(0, header.step, packing.views(header.manifest, body))])
 
     def _job(self, case: Case) -> Job:
-        job = Job(f"job-{next(self._numbers)}", case.request, image_file=case.image_file)
+        job = Job(f"job-{next(self._numbers)}", case.request, inputs={"image": case.image_file})
         if case.request.wants_trajectory:
             job.trajectory = Trajectory(case.image_file.with_suffix(".trajectory"))
         return job

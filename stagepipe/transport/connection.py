@@ -1,6 +1,6 @@
 """One TCP connection to a ZeroMQ listener.
 
-ZeroMQ would reconnect by itself and silently lose what was on its way. A line stays broken, and says so.
+ZeroMQ would reconnect by itself and silently lose what was on its way. This one stays broken, and says so.
 """
 
 import contextlib
@@ -28,18 +28,27 @@ class Connection:
     """For one thread at a time. Whatever goes wrong is an OSError, after which it can only be closed."""
 
     def __init__(
-        self, context: curve.Context, address: Address, key: bytes | None, max_frame_bytes: int, identity: str = ""
+        self,
+        context: curve.Context,
+        address: Address | str,
+        key: bytes | None,
+        max_frame_bytes: int,
+        identity: str = "",
     ) -> None:
-        self.address = address.resolved()
+        """`address` is a TCP port, or the ZeroMQ name of a local socket."""
+        self.address = address.resolved() if isinstance(address, Address) else address
         self._socket = curve.new_socket(context, zmq.DEALER, max_frame_bytes)
         self._socket.reconnect_ivl = -1
-        # So that no NAT forgets an idle line, and one that has been forgotten breaks.
-        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
         if identity:
             self._socket.identity = identity.encode()
         self._monitor = self._socket.get_monitor_socket(sum(_BREAKS), f"inproc://monitor-{id(self)}-{self._socket.FD}")
         try:
-            curve.connect(self._socket, self.address, key)
+            if isinstance(self.address, Address):
+                # With pings no NAT forgets an idle connection, and one that has been forgotten breaks.
+                self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+                curve.connect(self._socket, self.address, key)
+            else:
+                self._socket.connect(self.address)
         except zmq.ZMQError as error:
             self.close()
             raise ConnectionError(f"cannot reach {address}: {error}") from None
@@ -52,10 +61,11 @@ class Connection:
         with contextlib.suppress(zmq.Again):  # It is broken, and `wait` will say why.
             self._socket.send(data, zmq.DONTWAIT)
 
-    def wait(self, timeout_s: float, also: curve.Socket | None = None) -> bool:
+    def wait(self, timeout_s: float | None, also: curve.Socket | None = None) -> bool:
         """Whether a message has come. It returns early once `also` can be read."""
         sockets = [self._socket, self._monitor, *filter(None, [also])]
-        ready = dict(zmq.zmq_poll([(socket, zmq.POLLIN) for socket in sockets], max(round(timeout_s * 1000), 0)))
+        timeout_ms = -1 if timeout_s is None else max(round(timeout_s * 1000), 0)
+        ready = dict(zmq.zmq_poll([(socket, zmq.POLLIN) for socket in sockets], timeout_ms))
         if self._socket not in ready and self._monitor in ready:
             raise ConnectionError(f"{self.address}: {_BREAKS[recv_monitor_message(self._monitor)['event']]}")
         return self._socket in ready

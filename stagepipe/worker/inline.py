@@ -11,8 +11,8 @@ from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.errors import JobError
 from stagepipe.media.uploads import inspect_image
 from stagepipe.payload.trajectory import Trajectory
-from stagepipe.protocol import files
 from stagepipe.protocol.events import ProgressEvent, Result, result_of
+from stagepipe.protocol.files import FILE_KINDS, FileLayout
 from stagepipe.protocol.jobs import JobRecord
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.stages.base import Job
@@ -44,13 +44,15 @@ class InlinePipeline:
         image_size = inspect_image(request.image, self._admission.limits.max_image_pixels) if request.image else None
         resolved, warnings = self._admission.resolve(request, image_size)
         record = JobRecord(id="inline", model=self._name, weights="", request=resolved, created_at=time.time())
-        with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as thread:
-            folder = Path(name)
-            (folder / "image").write_bytes(request.image or b"")
+        with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(1) as thread:
+            folder = Path(temporary)
+            layout, inputs = FileLayout(folder, folder), {name: folder / name for name in request.inputs}
+            for name, data in request.inputs.items():
+                inputs[name].write_bytes(data)
             for index in range(resolved.n):
-                job = Job(record.part(index), resolved.for_output(index), warnings, image_file=folder / "image")
+                job = Job(record.part(index), resolved.for_output(index), warnings, inputs=inputs)
                 job.trajectory = Trajectory(folder / job.id) if resolved.wants_trajectory else None
-                file = OutputFile(folder, index, job, thread)
+                file = OutputFile(layout, index, job, thread)
                 try:
                     self._run(job, record, file, on_progress)
                     record.files += (file.finish(),)
@@ -60,9 +62,9 @@ class InlinePipeline:
             record.warnings = list(dict.fromkeys(warnings))
             record.usage.peak_memory_mb = memory.PeakMemory(self._runner.stages[-1].stage.context.device).megabytes()
             paths = {
-                record.file_name(kind, index): files.output_file(folder, index, kind)
+                record.file_name(kind, index): layout.output(index, kind)
                 for index in range(resolved.n)
-                for kind in files.FILE_KINDS
+                for kind in FILE_KINDS
             }
             return result_of(record, lambda name: paths[name].read_bytes())
 

@@ -15,6 +15,7 @@ from stagepipe.protocol.from_worker import Phase
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.worker.memory import return_free_pages
+from stagepipe.worker.ranks.leader import Leader
 from stagepipe.worker.stage_runner import StageRunner, build_stages, describe
 
 _BUILT_INTO_STAGES = ("model", "revision", "uses", "options", "device", "dtype", "threads", "max_batch", "numerics")
@@ -24,7 +25,8 @@ class LoadedStages:
     def __init__(self, setup: Setup) -> None:
         self._pool = pool = setup.pool
         self.device = _check_device(pool.device)
-        self.runner = StageRunner(build_stages(replace(pool, revision=setup.commit or pool.revision)))
+        pinned = replace(pool, revision=setup.commit or pool.revision)
+        self.runner = StageRunner(build_stages(pinned, Leader(pinned) if pool.ranks > 1 else None))
         if "huggingface_hub" in sys.modules:
             logs.adopt("huggingface_hub")
         self.facts = describe(self.runner.stages)

@@ -1,16 +1,19 @@
 """A worker's time in a pipeline: describe the pool, load it, then answer the front process while computing."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from stagepipe.protocol import to_worker
+from stagepipe.protocol.files import FileLayout
+from stagepipe.protocol.forking import LocalWorkerArgs
 from stagepipe.protocol.from_worker import Described, Heartbeat, Loaded, MemoryReleased, Released
+from stagepipe.transport.connectors.base import ConnectorContext
 from stagepipe.transport.connectors.connector_set import ConnectorSet
-from stagepipe.transport.connectors.tcp import TcpConnector
-from stagepipe.transport.control.server import Control, ControlClient, DisconnectedError
+from stagepipe.transport.control.client import ControlClient, DisconnectedError, join_message
 from stagepipe.worker.compute_loop import ComputeLoop
 from stagepipe.worker.failures import run_or_exit
 from stagepipe.worker.io.cache import CacheStore
@@ -24,23 +27,23 @@ from stagepipe.worker.stage_runner import StageRunner
 from stagepipe.worker.task_queue import AssignedTask, TaskQueue
 from stagepipe.worker.task_run import WorkerContext
 
-M = TypeVar("M", bound=to_worker.FrontMessage)
+
+def run_locally(args: LocalWorkerArgs) -> None:
+    """A local worker has one session. If that ends, the front process starts another worker."""
+    join = join_message(args.stage, args.device)
+    control = ControlClient(args.control_socket, None, args.id, join, on_end=lambda ending: os._exit(1))
+
+    def run() -> None:
+        setup = control.wait_for(to_worker.Setup)
+        folders = SharedFolders(FileLayout(Path(setup.state_folder), Path(setup.work_folder)))
+        run_session(args.id, control, setup, LoadedStages(setup), folders)
+
+    run_or_exit(control.send, run)
 
 
-def serve_on_this_host(worker: str, address: str) -> None:
-    control = ControlClient(address, worker)
-
-    def join() -> None:
-        setup = await_message(control, to_worker.Setup)
-        folders = SharedFolders(*map(Path, (setup.work_folder, setup.cache_folder, setup.checkpoint_folder)))
-        serve(worker, control, setup, LoadedStages(setup), folders)
-
-    run_or_exit(control.send, join)
-
-
-def serve(
+def run_session(
     worker: str,
-    control: Control,
+    control: ControlClient,
     setup: to_worker.Setup,
     loaded: LoadedStages,
     folders: SharedFolders,
@@ -49,12 +52,21 @@ def serve(
     """Once disconnected, it returns or raises DisconnectedError, with nothing held but the weights."""
     pool, runner, device, facts = setup.pool, loaded.runner, loaded.device, loaded.facts
     control.send(Described(facts))
-    load = await_message(control, to_worker.Load)
+    load = control.wait_for(to_worker.Load)
     published = loaded.load(load.warm_up, control.send)
 
     tasks = TaskQueue()
-    tcp = TcpConnector(worker, facts.slot_bytes, setup.network, load.max_input_bytes) if setup.network else None
-    connectors = ConnectorSet(worker, device, facts.slot_bytes, pool.output_slots, setup.descriptor_socket, tcp)
+    connectors = ConnectorSet(
+        ConnectorContext(
+            worker,
+            device,
+            facts.slot_bytes,
+            pool.output_slots,
+            setup.descriptor_socket,
+            setup.network,
+            load.max_input_bytes,
+        )
+    )
     outbox = Outbox(control.send)
     checkpoints = Checkpointer(worker, setup, folders, load.fingerprint, outbox.send)
     cache = CacheStore(folders)
@@ -77,16 +89,10 @@ def serve(
     connectors.close()
 
 
-def await_message(control: Control, kind: type[M]) -> M:
-    while not isinstance(message := control.receive(), kind):
-        pass
-    return message
-
-
 class _Listener:
     def __init__(
         self,
-        control: Control,
+        control: ControlClient,
         outbox: Outbox,
         runner: StageRunner,
         tasks: TaskQueue,

@@ -19,9 +19,9 @@ from stagepipe.protocol.rules import PoolFacts
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.model_files import ModelFiles
+from stagepipe.stages.ranks import Ranks
 from stagepipe.stages.registry import find_stage
 from stagepipe.worker.device import select
-from stagepipe.worker.ranks.leader import ranks_for
 
 _MUST_BE_FINITE = ("latent", "image_latent", "embed", "hidden_states", "media", "action")
 _REVISED = "revised_prompt"
@@ -67,8 +67,8 @@ class PendingStep:
     index: int
 
 
-def build_stages(pool: PoolSettings) -> list[BoundStage]:
-    """Construct a pool's stages, without weights. Raises FieldError for a bad `uses` or `options`."""
+def build_stages(pool: PoolSettings, ranks: Ranks | None = None) -> list[BoundStage]:
+    """Construct a pool's stages, without weights. Raises FieldError for a setting that they cannot have."""
     sys.path.extend(path for path in pool.import_paths if path not in sys.path)
     classes = [find_stage(name) for name in pool.uses]
     known = [field for cls in classes for field in cls.Options.__struct_encode_fields__]
@@ -80,14 +80,17 @@ def build_stages(pool: PoolSettings) -> list[BoundStage]:
         options.append(schema.parse(cls.Options, pool.fitted_options.get(name, {}) | own, ("options",)))
     if pool.max_batch > 1 and not any(map(_can_batch, classes)):
         raise schema.FieldError(("max_batch",), f"{' + '.join(pool.uses)} cannot batch jobs; leave it out")
+    if pool.ranks > 1 and not any(cls.uses_ranks for cls in classes):
+        raise schema.FieldError(("parallel",), f"{' + '.join(pool.uses)} cannot use several ranks; leave it out")
+    if pool.ranks > 1 and pool.max_batch > 1:
+        raise schema.FieldError(("max_batch",), "cannot be used with `parallel`, whose ranks share one job's passes")
+    ranks = ranks or Ranks(pool.parallel, pool.rank, pool.device)
     model, device = ModelFiles(pool.model, pool.revision, pool.weights), torch.device(pool.device)
     folders = tuple(map(Path, pool.import_paths[:2]))
     context = StageContext(
         model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch, search_folders=folders
     )
-    context = replace(
-        context, ranks=ranks_for(pool, classes), adapters=pool.adapters, merged_adapters=pool.merged_adapters
-    )
+    context = replace(context, ranks=ranks, adapters=pool.adapters, merged_adapters=pool.merged_adapters)
     return [
         BoundStage(name, cls(replace(context, options=own_options, published={})), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
@@ -109,6 +112,7 @@ def describe(bound_stages: Sequence[BoundStage]) -> PoolFacts:
         time_share=sum(stage.time_share for stage in stages),
         weights=tuple(identity for stage in stages for identity in stage.identities()),
         commit=stages[0].context.model.commit,
+        arguments={name: rule for stage in stages for name, rule in stage.arguments.items()},
     )
 
 
@@ -180,7 +184,7 @@ class StageRunner:
         bound = self.stages[at]
         stage = bound.stage
         is_done = job.request.modality == "text" and _REVISED in start.values
-        if is_done or (stage.only_if and not getattr(job.request, stage.only_if)):
+        if is_done or (stage.only_if and not job.request.value_of(stage.only_if)):
             yield from self._pass_by(jobs, start)
             return
         _enter(bound)

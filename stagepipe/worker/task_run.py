@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from stagepipe.payload.flat import Flat
-from stagepipe.protocol import files, from_worker
+from stagepipe.protocol import from_worker
 from stagepipe.protocol.from_worker import Failed, Finished, Progress, Released
 from stagepipe.protocol.jobs import FileInfo
 from stagepipe.protocol.manifest import PayloadRef
@@ -75,10 +75,7 @@ class TaskRun:
         """Does the whole task, stopping before each step that may be shared with others."""
         outcome: Failed | Released | None = None
         try:
-            if self.task.assign.image_file:
-                with self._reference_image(self.task.assign.image_file) as self._job.image_file:
-                    yield from self._compute()
-            else:
+            with self._input_files() as self._job.inputs:
                 yield from self._compute()
         except StoppedError:
             outcome = Released(self._attempt, time.monotonic() - self._began)
@@ -112,27 +109,27 @@ class TaskRun:
         job = Job(assign.job, assign.request, self.task.warnings, assign.low_memory, assign.warm_up, cache=self._cache)
         if job.request.wants_trajectory:
             folders = self._context.folders
-            job.trajectory = folders.trajectory(files.checkpoint_file(folders.checkpoints, job.id, files.TRAJECTORY))
+            job.trajectory = folders.trajectory(folders.layout.trajectory(job.id))
         return job
 
     @contextlib.contextmanager
-    def _reference_image(self, name: str) -> Iterator[Path]:
+    def _input_files(self) -> Iterator[dict[str, Path]]:
+        folders, paths = self._context.folders, {}
         with contextlib.ExitStack() as stack:
-            try:
-                path = stack.enter_context(
-                    self._context.folders.reading(self._context.folders.checkpoints / Path(name).name)
-                )
-            except OSError as error:
-                raise failures.InputLostError(f"cannot fetch the reference image: {error.strerror}") from None
-            yield path
+            for name, file_name in self.task.assign.input_files.items():
+                try:
+                    paths[name] = stack.enter_context(folders.reading(folders.layout.input(file_name)))
+                except OSError as error:
+                    raise failures.InputLostError(f"cannot fetch the request's {name}: {error.strerror}") from None
+            yield paths
 
     def _make_file(self) -> OutputFile:
         def on_fragment(end: int) -> None:
-            self._context.folders.deliver_part(files.output_file(folder, self._attempt, "stream"), end)
+            self._context.folders.deliver_part(layout.output(self._attempt, "stream"), end)
             self._send(from_worker.Fragment(self._attempt, end))
 
-        folder, thread = self._context.folders.work, self._context.file_thread
-        return OutputFile(folder, self._attempt, self._job, thread, on_fragment if self.task.assign.live else None)
+        layout, thread = self._context.folders.layout, self._context.file_thread
+        return OutputFile(layout, self._attempt, self._job, thread, on_fragment if self.task.assign.live else None)
 
     def _compute(self) -> Iterator[PendingStep]:
         task, jobs = self.task, self._runner.jobs_per_stage(self._job)
@@ -260,9 +257,6 @@ class TaskRun:
             self._context.folders.drop_outputs(self._attempt)
         if self._job.trajectory:
             self._context.folders.drop(self._job.trajectory.folder)
-        if self._job.trajectory and not isinstance(outcome, Finished):
-            # It may have been written after the job's end.
-            self._send(from_worker.Checkpointed(self._job.id, files.TRAJECTORY))
         self._send(outcome)
         self._tasks.remove(self.task)
 

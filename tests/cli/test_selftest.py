@@ -11,8 +11,8 @@ import torch
 
 from stagepipe import Stage
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.replicas.launcher import LogSettings
 from stagepipe.errors import PayloadError
+from stagepipe.logs import LogSettings
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.selftest import comparison, stages
 from stagepipe.selftest.report import redact

@@ -83,7 +83,7 @@ class Member(contextlib.closing):
         by_name = {kind.__name__: kind for kind in kinds}
         while True:
             data = msgspec.msgpack.decode(self.line.receive(60))
-            if kind := by_name.get(data.get("type", "Answer")):
+            if kind := by_name.get(data.get("type", "FileReply")):
                 return msgspec.convert(data, kind)
 
     def become_ready(self):
@@ -176,7 +176,7 @@ def test_a_member_reaches_no_file_but_those_of_its_work(server):
         for name in names:
             assert member.ask(file_transfer.GetFile(name, 0)).errno == errno.EPERM
             assert member.ask(file_transfer.PutFile(name, 0, b"x", True)).errno == errno.EPERM
-        assert member.ask(file_transfer.PutFile("checkpoints/video_1._image", 0, b"x", True)).errno == errno.EPERM
+        assert member.ask(file_transfer.PutFile("inputs/video_1.image", 0, b"x", True)).errno == errno.EPERM
         assert (
             member.ask(file_transfer.PutFile("checkpoints/video_1.denoiser", 2**40, b"x", True)).errno == errno.EINVAL
         )
@@ -200,7 +200,7 @@ def test_the_late_result_of_a_worker_that_was_given_up_is_dropped(server):
 
 def test_fuzzed_frames_and_manifests_crash_nothing(server):
     expected, chance = server.generate(), random.Random(0)
-    processes = [server.process, *server.process.children()]
+    processes = [server.process, *server.descendants()]
     memory = [process.memory_info().rss for process in processes]
     for stage in itertools.islice(itertools.cycle(["encoder", "denoiser", "decoder"]), 90):
         with Member(server, stage) as member:

@@ -10,7 +10,7 @@ from stagepipe.config.plan import load_plan
 def claims(gpus, preset="wan_t2v", **settings):
     overrides = {f"stages.{key.replace('_', '.')}": value for key, value in settings.items()}
     plan = load_plan(preset, overrides={"launcher": "ray"} | overrides)
-    return list(gpu_claims(plan.config.stages, gpus).values())
+    return list(gpu_claims(plan.config.stages, plan.denoisers, gpus).values())
 
 
 @pytest.mark.parametrize(

@@ -50,16 +50,16 @@ class TestOnFiveCards:
 
     async def test_a_cordon_on_a_followers_card_moves_the_whole_replica(self, launch):
         engine = await launch(**dict(self.SETTINGS))
-        assert self.cards(engine) == ["cuda:0"]
-        await engine.scaling.cordon("cuda:1")
-        await engine.scaling.drain("denoiser-0", cordon=False)
-        assert self.cards(engine) == ["cuda:3"]
+        assert await self.cards(engine) == ["cuda:0"]
+        await engine.cordon("cuda:1")
+        await engine.drain_worker("denoiser-0", cordon=False)
+        assert await self.cards(engine) == ["cuda:3"]
 
     async def test_the_autoscaler_adds_only_replicas_that_have_all_their_cards(self, launch):
         engine = await launch(**dict(self.SETTINGS), **{"stages.denoiser.autoscale": {"max": 5}})
-        autoscaling = AutoscalingLoop(engine.plan, engine.orchestrator, engine.scaling)
-        denoiser = engine.orchestrator.scheduler.pools[1]
+        autoscaling = AutoscalingLoop(engine.plan, engine._manager, engine._scheduler, engine._scaling)
+        denoiser = engine._scheduler.pools[1]
         denoiser.jobs_ahead, denoiser.backlog_s = 100, 1000.0
         for _ in range(10):
             await autoscaling.decide()
-        assert self.cards(engine) == ["cuda:0", "cuda:3"]
+        assert await self.cards(engine) == ["cuda:0", "cuda:3"]

@@ -47,7 +47,7 @@ def undisturbed(_demo):
 def test_every_job_ends_with_the_bytes_of_an_undisturbed_run(undisturbed, demo, victim):
     jobs = put_a_job_in_every_state(demo)
     if victim in ("front", "all"):
-        workers = demo.process.children()
+        workers = demo.descendants()
         for process in [demo.process, *(workers if victim == "all" else [])]:
             process.suspend()
         for process in [*(workers if victim == "all" else []), demo.process]:

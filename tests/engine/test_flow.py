@@ -61,7 +61,7 @@ def test_four_denoisers_each_have_one_job_running_and_the_next_in_hand(wide):
 
 def test_nothing_polls_when_idle(wide):
     def wake_ups():
-        processes = [wide.process, *wide.process.children()]
+        processes = [wide.process, *wide.descendants()]
         statuses = [path.read_text() for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/status")]
         return sum(int(line.split()[1]) for text in statuses for line in text.splitlines() if "ctxt_switches" in line)
 

@@ -44,18 +44,18 @@ def test_a_busy_neighbour_releases_its_memory_before_the_job_is_tried_again(serv
     server.content(large)
 
 
-def replica(name, *cards, phase="ready", joined=None):
-    return SimpleNamespace(id=name, shown_device=cards[0], cards=cards, phase=phase, joined=joined)
+def replica(name, *cards, state="ready", is_remote=False):
+    return SimpleNamespace(id=name, compute_device=cards[0], cards=cards, state=state, is_remote=is_remote)
 
 
 def test_only_possible_neighbours_are_asked_and_none_is_awaited_past_its_exit():
     full = replica("full", "cuda:1")
     others = [
         replica("ranks", "cuda:0", "cuda:1"),
-        replica("outside", "cuda:0", phase="draining", joined=True),
+        replica("outside", "cuda:0", state="draining", is_remote=True),
         replica("elsewhere", "cuda:2"),
-        replica("host", "cpu", joined=True),
-        replica("deaf", "cuda:1", phase="loading"),
+        replica("host", "cpu", is_remote=True),
+        replica("deaf", "cuda:1", state="loading"),
     ]
     sent = []
     neighbours = MemoryBroker({one.id: one for one in (full, *others)}, lambda *pair: sent.append(pair))

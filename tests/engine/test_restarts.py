@@ -35,7 +35,7 @@ def test_sigterm_finishes_what_it_can_saves_the_rest_and_the_next_start_carries_
     quick = submit_and_hold(own, step=3)
     own.steering.hold("denoiser", seed=2, step=12)
     slow, queued = (own.submit(seed=2, num_inference_steps=20) for _ in range(2))
-    workers = own.process.children()
+    workers = own.descendants()
     with ThreadPoolExecutor(1) as client:
         blocking = client.submit(own.sync, seed=3)
         wait_for(lambda: own.health()["in_flight"] == 4)

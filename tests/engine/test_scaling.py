@@ -1,16 +1,14 @@
 """Changing a running pipeline's workers."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from stagepipe.config import devices
 from stagepipe.config.plan import load_plan
 from stagepipe.engine.engine import Engine
-from stagepipe.engine.replicas import manager
 from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
-from stagepipe.engine.replicas.launcher import LogSettings
+from stagepipe.logs import LogSettings
 from tests.cli.test_cli import invoke
+from tests.support.fake_launcher import FakeLauncher, settled
 from tests.support.server import Server, is_gone, wait_for
 from tests.support.steering import Steering, steered
 
@@ -107,59 +105,56 @@ class TestPlacementOnGpus:
 
     @pytest.fixture
     async def launch(self, tmp_path, monkeypatch):
-        def process(folders, logs, worker, pool, on_exit):
-            return SimpleNamespace(pid=0, kill=lambda: on_exit("was killed"))
-
         async def launch(**overrides):
             if engines:
                 await engines.pop().close()
-            engines.append(engine := Engine(load_plan("wan_t2v", overrides=overrides), tmp_path, LogSettings()))
+            plan = load_plan("wan_t2v", overrides=overrides)
+            engines.append(engine := Engine(plan, tmp_path, LogSettings(), FakeLauncher()))
             await engine.open()
-            engine.orchestrator.has_started = True
-            engine.orchestrator.fleet.reconcile()
-            engine.at_start = len(engine.orchestrator.fleet.slots_of("denoiser"))
-            engine.scaling.settle()
-            return engine
+            engine.at_start = engine.status().stages[1].replicas
+            await engine.start()
+            return await settled(engine)
 
         engines = []
         monkeypatch.setattr(devices, "visible_cards", lambda: [devices.Gpu(str(n), f"GPU-{n}") for n in range(5)])
         monkeypatch.setattr(devices, "why_no_gpu", lambda cards: None)
-        monkeypatch.setattr("stagepipe.engine.orchestrator.LocalProcess", process)
-        monkeypatch.setattr(manager.ReplicaManager, "close", lambda self: self.replicas.clear())
         yield launch
         await engines.pop().close()
 
     @staticmethod
-    def cards(engine):
-        return sorted(slot.replica.device for slot in engine.orchestrator.fleet.slots_of("denoiser"))
+    async def cards(engine):
+        return sorted(worker.device for worker in (await settled(engine)).status().stages[1].workers)
 
     async def test_new_replicas_take_free_cards_until_the_config_says_otherwise(self, launch):
         engine = await launch()
-        await engine.scaling.scale("denoiser", 3)
-        cards, engine = self.cards(engine), await launch()
-        assert cards == self.cards(engine) == ["cuda:0", "cuda:3", "cuda:4"]
+        await engine.scale("denoiser", 3)
+        cards, engine = await self.cards(engine), await launch()
+        assert cards == await self.cards(engine) == ["cuda:0", "cuda:3", "cuda:4"]
         assert engine.at_start == 1  # A count that does not fit must not prevent every later start.
-        assert len(self.cards(await launch(**{"stages.denoiser.replicas": 2}))) == 2
-        assert len(self.cards(await launch())) == 1
+        assert len(await self.cards(await launch(**{"stages.denoiser.replicas": 2}))) == 2
+        assert len(await self.cards(await launch())) == 1
 
     async def test_the_autoscaler_moves_a_card_from_an_idle_pool_when_none_is_free(self, launch):
         rules = {f"stages.{pool}.autoscale": {"max": 5} for pool in ("encoder", "denoiser")}
         engine = await launch(**rules)
-        await engine.scaling.scale("encoder", 3)
-        autoscaling = AutoscalingLoop(engine.plan, engine.orchestrator, engine.scaling)
-        denoiser = engine.orchestrator.scheduler.pools[1]
+        await engine.scale("encoder", 3)
+        autoscaling = AutoscalingLoop(engine.plan, engine._manager, engine._scheduler, engine._scaling)
+        denoiser = engine._scheduler.pools[1]
         denoiser.jobs_ahead, denoiser.backlog_s = 100, 1000.0
         for _ in range(10):
             await autoscaling.decide()
-        replicas = engine.orchestrator.fleet.replicas.values()
-        assert len(self.cards(engine)) == 3 and len(replicas) == len({replica.device for replica in replicas}) == 5
+            await settled(engine)
+        replicas = engine._manager.replicas.values()
+        assert (
+            len(await self.cards(engine)) == 3 and len(replicas) == len({replica.device for replica in replicas}) == 5
+        )
 
     async def test_a_cordon_keeps_replacements_off_a_card_also_after_a_restart(self, launch):
         engine = await launch()
-        await engine.scaling.drain("denoiser-0", cordon=True)
-        assert self.cards(engine) == ["cuda:3"]
+        await engine.drain_worker("denoiser-0", cordon=True)
+        assert await self.cards(engine) == ["cuda:3"]
         engine = await launch()
-        assert self.cards(engine) == ["cuda:3"]
-        await engine.scaling.cordon("GPU-0", False)
-        await engine.scaling.drain("denoiser-0", cordon=False)
-        assert self.cards(engine) == ["cuda:0"]
+        assert await self.cards(engine) == ["cuda:3"]
+        await engine.cordon("GPU-0", False)
+        await engine.drain_worker("denoiser-0", cordon=False)
+        assert await self.cards(engine) == ["cuda:0"]

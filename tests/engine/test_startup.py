@@ -99,9 +99,9 @@ def test_a_killed_front_process_leaves_nothing(tmp_path, moment):
             steering.wait_until_at("denoiser", server.wait_healthy().submit())
         else:
             server.wait_healthy().worker("decoder").suspend()
-        descendants = server.process.children(recursive=True)
+        descendants = server.descendants()
         run_folder = Path((server.state / "lock").read_text().strip())
-        assert len(descendants) == 3 and arenas_of(server.process) and run_folder.is_dir()
+        assert len(server.worker_processes()) == 3 and arenas_of(server.process) and run_folder.is_dir()
         server.process.kill()
         wait_for(lambda: all(map(is_gone, descendants)), 5)
     finally:
@@ -140,7 +140,7 @@ def test_the_front_process_is_small_and_has_no_torch(demo):
 
 
 def test_control_addresses_are_private_unix_sockets(synthetic):
-    processes = [synthetic.process, *synthetic.process.children()]
+    processes = [synthetic.process, *synthetic.descendants()]
     listening = [c.laddr.port for p in processes for c in p.net_connections("inet") if c.status == psutil.CONN_LISTEN]
     assert listening == [synthetic.port]
     assert Path((synthetic.state / "lock").read_text().strip()).stat().st_mode & 0o077 == 0

@@ -7,7 +7,9 @@ import pytest
 from stagepipe import StartupError
 from stagepipe.config.keys import Retention
 from stagepipe.engine.storage.database import Database
-from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.engine.storage.file_store import FolderFileStore
+from stagepipe.engine.storage.job_files import JobFiles
+from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from stagepipe.protocol.jobs import FileInfo, JobRecord, JobState
 from stagepipe.protocol.request import ResolvedRequest
 
@@ -40,22 +42,23 @@ async def test_writes_that_arrive_together_share_a_commit(tmp_path):
     assert statements.count("COMMIT") <= 2
 
 
-async def test_a_crash_between_deleting_a_row_and_its_file_leaves_no_file(tmp_path, monkeypatch):
-    store = JobStore(tmp_path / "db", tmp_path)
+async def test_a_crash_between_deleting_a_row_and_its_file_leaves_no_file(tmp_path):
+    files = JobFiles(None, FolderFileStore(tmp_path), [])
+    store = SqliteJobStore(tmp_path / "db")
     record = JobRecord(id="video_1", model="m", weights="w", request=REQUEST, created_at=0)
     await store.insert(record)
     (tmp_path / "output").write_bytes(b"clip")
     record.state, record.ended_at = JobState.COMPLETED, 1
     record.files = (FileInfo(width=2, height=2, num_frames=1, fps=1, nbytes=4),)
-    await store.finish(record, {"video_1.mp4": tmp_path / "output"})
+    await files.keep(record, {"video_1.mp4": tmp_path / "output"})
+    await store.finish(record)
     assert await store.get("video_1") == record
-    monkeypatch.setattr(store, "empty_trash", lambda: asyncio.sleep(0))
-    assert await store.sweep(Retention(max_age_s=1), now=3) is None
+    assert await store.expire(Retention(max_age_s=1), now=3) is None
     store.close()
     assert (tmp_path / "video_1.mp4").exists()
 
-    store = JobStore(tmp_path / "db", tmp_path)
-    await store.empty_trash()
+    store = SqliteJobStore(tmp_path / "db")
+    await files.empty_trash(store)
     store.close()
     assert not (tmp_path / "video_1.mp4").exists()
     assert sqlite3.connect(tmp_path / "db").execute("SELECT bytes FROM total").fetchone() == (0,)

@@ -12,8 +12,8 @@ from tests.admission.test_admission import ROBOT, SOUND, admission, pool
 
 
 def listing(admitting):
-    orchestrator = SimpleNamespace(model=admitting and SimpleNamespace(admission=admitting))
-    engine = SimpleNamespace(plan=load_plan("synthetic"), created_at=0, orchestrator=orchestrator)
+    model = admitting and SimpleNamespace(admission=admitting)
+    engine = SimpleNamespace(plan=load_plan("synthetic"), created_at=0, model=model)
     return msgspec.json.decode(msgspec.json.encode(model_of(engine)))
 
 

@@ -195,7 +195,7 @@ class TestOneGateway:
         for probe in ("/health", "/ready", "/liveness"):
             statuses = [server.get(probe, params={"model": name}).status_code for name in (None, LARGE, "broken")]
             assert statuses == [200, 200, 503]
-        assert len(server.process.children()) == 2
+        assert len(server.worker_processes()) == 2
 
     def test_metrics_carry_the_model(self, server):
         assert [server.metric("serving", model=name) for name in (SMALL, LARGE, "broken")] == [1, 1, 0]
@@ -241,7 +241,7 @@ class TestOneGateway:
         shown = run_cli("status", "--url", server.url).stdout
         assert all(f"Model: {name}\n" in shown for name in (SMALL, LARGE, "broken"))
         assert f"Model: {LARGE}" in run_cli("scale", "all", 0, "--model", "sora-2", "--url", server.url).stdout
-        wait_for(lambda: len(server.process.children()) == 1)
+        wait_for(lambda: len(server.worker_processes()) == 1)
         assert server.health()["models"] == {SMALL: "healthy", LARGE: "degraded", "broken": "unhealthy"}
         assert server.sync().status_code == 200
         assert f"an operator asked model={LARGE} stage=all" in server.log
@@ -253,7 +253,7 @@ class TestOneGateway:
     def test_jobs_carry_on_after_a_restart_in_another_order(self, server):
         expected = server.generate(model=LARGE, seed=7)
         server.steering.hold("denoiser", 7)
-        job, workers = server.submit(model=LARGE, seed=7), server.process.children()
+        job, workers = server.submit(model=LARGE, seed=7), server.descendants()
         server.kill_all()
         server.steering.clear()
         server.config, server.flags = server.flags[0], [server.config]

@@ -11,7 +11,8 @@ import torch
 from stagepipe import PayloadError
 from stagepipe.payload import packing
 from stagepipe.protocol.manifest import PayloadRef
-from stagepipe.transport.connectors import connector_set
+from stagepipe.transport.connectors import connector_set, cuda_ipc
+from stagepipe.transport.connectors.base import ConnectorContext
 from stagepipe.transport.connectors.cuda_driver import CudaDriver
 from stagepipe.transport.connectors.cuda_ipc import CudaIpcConnector
 from stagepipe.worker import failures
@@ -65,9 +66,9 @@ class SenderProcess:
 def library(pretend, monkeypatch):
     library = PretendDriver()
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": library}.get)
-    connector_set._driver_for.cache_clear()
+    cuda_ipc._driver_for.cache_clear()
     yield library
-    connector_set._driver_for.cache_clear()
+    cuda_ipc._driver_for.cache_clear()
 
 
 def connector_of(owner, card):
@@ -151,7 +152,7 @@ def test_a_consumer_neither_uses_nor_waits_for_the_stream_that_computes(pretend,
 
 def test_a_worker_that_joins_again_frees_no_open_block_and_serves_no_stale_reader(library):
     def membership(owner):
-        return connector_set.ConnectorSet(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused")
+        return connector_set.ConnectorSet(ConnectorContext(owner, torch.device("cuda:0"), SLOT_BYTES, 2, "unused"))
 
     consumer, refs = connector_of("consumer", 1), []
     for number in range(3):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stagepipe import PayloadError
+from stagepipe.protocol.files import FileLayout
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker.io.output_file import OutputFile
@@ -34,7 +35,7 @@ def write(folder, chunks, modality="video", output_format="mp4"):
     request = ResolvedRequest(prompt="", seed=0, modality=modality, output_format=output_format, **shape)
     ends = []
     with ThreadPoolExecutor(1) as thread:
-        file = OutputFile(folder, 0, Job("job", request), thread, ends.append)
+        file = OutputFile(FileLayout(folder, folder), 0, Job("job", request), thread, ends.append)
         for chunk in chunks:
             file.put(chunk)
         facts = file.finish()

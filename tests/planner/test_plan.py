@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.telemetry.profile import _portable_config
-from stagepipe.planner.sources import load_profile, published
+from stagepipe.planner.sources import load_profile, portable_config, published
 from tests.cli.test_cli import invoke
 from tests.support.server import ROOT
 
@@ -120,7 +119,7 @@ def test_a_servers_config_works_from_any_folder(tmp_path):
         "model: weights\naccess: {api_key_file: key}\nlora: {adapters: {a: style.safetensors}, folders: [weights]}\n"
         "stages: [{name: a, uses: b}]"
     )
-    data = _portable_config(load_plan(str(tmp_path / "my.yaml")))
+    data = portable_config(load_plan(str(tmp_path / "my.yaml")))
     assert data["model"] == data["lora"]["folders"][0] == str(tmp_path / "weights")
     assert data["lora"]["adapters"] == {"a": str(tmp_path / "style.safetensors")}
     assert data["access"] == {"api_key_file": str(tmp_path / "key")}

@@ -12,8 +12,8 @@ from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker.inline import InlinePipeline, stages_of
 from stagepipe.worker.io.cache import CacheStore, JobCache
-from stagepipe.worker.io.folders import SharedFolders
 from stagepipe.worker.stage_runner import ResumePoint, StageRunner, describe
+from tests.support.checkpoints import folders_in
 from tests.support.language import SMOL, stock_rewrite
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def rewrite(runner, request, cache_folder=None, pause_at=()):
         job = Job("job", request)
         if cache_folder and (rules := describe(runner.stages).cache):
             uses = [replace(use, save=True) for use in uses_of({"pool": rules}, "", request)["pool"]]
-            job.cache = JobCache(CacheStore(SharedFolders(*[cache_folder] * 3)), uses, torch.device("cpu"))
+            job.cache = JobCache(CacheStore(folders_in(cache_folder)), uses, torch.device("cpu"))
         for stepped in runner.run([job], position):
             if stepped.last:
                 return stepped.output | {"warnings": job.warnings}

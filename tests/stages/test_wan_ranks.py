@@ -62,7 +62,7 @@ def server(_server):
     yield _server
     _server.steering.clear()
     _server.assert_at_rest()
-    assert len(_server.process.children(recursive=True)) == len(POOLS) + 1
+    assert len(_server.worker_processes()) == len(POOLS) + 1
     follower = ranks_of(_server)[1]
     wait_for(lambda: not list(_server.folder.glob("held.*")), 15, f"{follower} to let go of the job's prompts")
 

@@ -9,6 +9,9 @@ import tokenizers
 import torch
 import transformers
 
+from stagepipe.protocol.files import FileLayout
+from stagepipe.worker.io.folders import SharedFolders
+
 WIDTH = 32
 _BLOCKS = 3
 _LORA_LAYERS = {
@@ -166,3 +169,8 @@ def _randomise(module, generator):
             parameter.copy_(0.7 + 0.1 * noise)
         else:
             parameter.copy_(noise / parameter[0].numel() ** 0.5)
+
+
+def folders_in(state):
+    (layout := FileLayout(state, state / "work")).create_folders()
+    return SharedFolders(layout)

@@ -10,7 +10,7 @@ import pytest
 
 import stagepipe
 from stagepipe.config.plan import load_plan
-from stagepipe.engine.telemetry.status import JobCounts, status_of
+from stagepipe.engine.telemetry.status import JobCounts
 from tests.support.steering import Steering
 
 _HELD_STEP = 2
@@ -119,7 +119,7 @@ class _Interruptions:
         self._steering.clear()
 
     def _status(self):
-        return status_of(self._pools._running())
+        return self._pools._running().status()
 
     async def _until(self, condition):
         async with asyncio.timeout(90):

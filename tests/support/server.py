@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 STAGEPIPE = [sys.executable, "-m", "stagepipe"]
+OF_JOBS = ("checkpoints/*", "inputs/*", "trajectories/*", "unfinished/*/*")
 
 
 def wait_for(condition, timeout_s=90, what=None):
@@ -100,9 +101,17 @@ class Server:
         self.kill_all()
         return self.start().wait_healthy()
 
+    def descendants(self):
+        return self.process.children(recursive=True)
+
+    def worker_processes(self):
+        """All below the front process but the fork servers, which are its only children."""
+        children = self.process.children()
+        return [process for process in self.descendants() if process not in children]
+
     def kill_all(self):
         if self.process and self.process.poll() is None:
-            processes = [self.process, *self.process.children(recursive=True)]
+            processes = [self.process, *self.descendants()]
             self.process.kill()
             self.process.wait()
             wait_for(lambda: all(map(is_gone, processes)), 10, "the workers to follow the front process")
@@ -114,7 +123,7 @@ class Server:
 
         def has_exited():
             with contextlib.suppress(psutil.NoSuchProcess):
-                children.update(self.process.children(recursive=True))
+                children.update(self.descendants())
             return self.process.poll() is not None
 
         try:
@@ -204,11 +213,11 @@ class Server:
         status = self.status()
         found = [edge for edge in status["edges"] if edge["credits_in_use"] or edge["bytes_in_use"]]
         found += [status["jobs"]] if any(status["jobs"].values()) else []
-        return [*found, *self.state.glob("checkpoints/*"), *self.state.glob("unfinished/*/*")]
+        return [*found, *(path for pattern in OF_JOBS for path in self.state.glob(pattern))]
 
     def footprint(self):
         """Child processes, and the shared memory and other descriptors that each process holds."""
-        processes = [self.process, *self.process.children(recursive=True)]
+        processes = [self.process, *self.descendants()]
         return sorted((len(arenas_of(process)), _count_descriptors(process)) for process in processes)
 
     def assert_at_rest(self, footprint=None):

@@ -41,7 +41,13 @@ class Ours:
         """One job, as each stage sees it. `image` is a file and `trajectory` a folder."""
         size = image and _read_picture(image).size
         request, warnings = self.admission.resolve(parse_fields(GenerationRequest, fields), size)
-        job = Job("job", request, warnings, image_file=image, trajectory=trajectory and Trajectory(trajectory))
+        job = Job(
+            "job",
+            request,
+            warnings,
+            inputs={"image": image} if image else {},
+            trajectory=trajectory and Trajectory(trajectory),
+        )
         return self.runner.jobs_per_stage(job)
 
     def frames(self, **fields):

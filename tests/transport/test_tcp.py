@@ -11,8 +11,10 @@ import zmq
 
 from stagepipe import PayloadError
 from stagepipe.protocol.addresses import Address
+from stagepipe.protocol.to_worker import Network
 from stagepipe.transport import curve
 from stagepipe.transport.connection import PIECE_BYTES, Connection
+from stagepipe.transport.connectors.base import ConnectorContext
 from stagepipe.transport.connectors.connector_set import ConnectorSet
 from tests.transport.conftest import KEY, tcp_connector
 
@@ -97,12 +99,16 @@ def test_junk_requests_get_nothing_from_outside_the_slot(producer, consumer, con
     assert torch.equal(consumer.receive(ref)["latent"], LATENT)
 
 
-def test_an_output_in_shared_memory_reaches_a_newcomer_on_another_host(store, producer, consumer):
+def test_an_output_in_shared_memory_reaches_a_newcomer_on_another_host(store):
     store.expect("producer")
-    here = ConnectorSet("producer", torch.device("cpu"), SIZE, 1, store.path, producer)
-    there = ConnectorSet("consumer", torch.device("cpu"), SIZE, 1, f"{store.path}-absent", consumer)
-    ref = here.send(1, {"latent": LATENT}, 0, True, had_trials=True)
-    assert ref.connector == "shm" and torch.equal(there.receive(ref)["latent"], LATENT)
+    network = Network(key=KEY, bind=("127.0.0.1", 0), front_host="127.0.0.1", timeout_s=60)
+    here, there = (
+        ConnectorSet(ConnectorContext(owner, torch.device("cpu"), SIZE, 1, descriptors, network, SIZE))
+        for owner, descriptors in (("producer", store.path), ("consumer", f"{store.path}-absent"))
+    )
+    with contextlib.closing(here), contextlib.closing(there):
+        ref = here.send(1, {"latent": LATENT}, 0, True, had_trials=True)
+        assert ref.connector == "shm" and torch.equal(there.receive(ref)["latent"], LATENT)
 
 
 def test_a_buffer_is_not_used_again_while_any_view_of_it_lives(producer, consumer):

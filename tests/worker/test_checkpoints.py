@@ -10,9 +10,8 @@ from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.stages.base import Job
 from stagepipe.worker.io import checkpoint_file
 from stagepipe.worker.io.checkpoints import Checkpointer
-from stagepipe.worker.io.folders import SharedFolders
 from stagepipe.worker.stage_runner import ResumePoint, StageRunner, build_stages
-from tests.support.checkpoints import build_lora, build_wan21, tiny
+from tests.support.checkpoints import build_lora, build_wan21, folders_in, tiny
 from tests.support.stock import SMALL, START, Ours, save_picture
 
 SHAPE = {"width": 32, "height": 32, "num_frames": 5, "fps": 16}
@@ -21,9 +20,7 @@ REQUEST = ResolvedRequest(prompt="fox", **SHAPE, num_inference_steps=5, seed=3, 
 
 def checkpoints_in(folder, interval_s=0.0):
     setup = SimpleNamespace(pool=SimpleNamespace(name="pool"), checkpoint_interval_s=interval_s)
-    return Checkpointer(
-        "worker", setup, SharedFolders(folder, folder, folder), "fingerprint", report=lambda message: None
-    )
+    return Checkpointer("worker", setup, folders_in(folder), "fingerprint", report=lambda message: None)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ class Estimates:
 
     def eta_s(self, record: JobRecord) -> float | None:
         jobs, now = self._scheduler.jobs, time.monotonic()
-        parts = [part for part in map(record.part, range(record.request.n)) if part in jobs]
+        parts = [part for part in record.parts if part in jobs]
         if not parts:
             return None
         if len(jobs) <= _FEW_JOBS or now - self._made_at > len(jobs) * _REUSE_S_PER_JOB:

@@ -1,13 +1,13 @@
-"""One job as its callers see it: its record, its files, and the latest of its live output."""
+"""Defines a job as its callers see it."""
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stagepipe.engine.notifier import Notifier
+from stagepipe.engine.storage.file_store import FileStore
 from stagepipe.errors import JobError
 from stagepipe.protocol.events import PreviewEvent, ProgressEvent, Result, result_of
 from stagepipe.protocol.jobs import JobRecord, Stream
@@ -17,11 +17,13 @@ _RECENT_PREVIEWS = 4
 
 @dataclass(eq=False)
 class JobHandle:
+    """Gives a caller one job's record, its files and the latest of its live output."""
+
     record: JobRecord
-    results: Path
+    store: FileStore
     on_watched: Callable[[bool], None] = lambda watched: None
-    files: dict[str, Path] = field(default_factory=dict)
-    """Those that are not in the results folder, by name."""
+    staged: dict[str, Path] = field(default_factory=dict)
+    """The files that are not in the file store, by name."""
     latest: ProgressEvent | None = None
     previews: deque[PreviewEvent] = field(default_factory=lambda: deque(maxlen=_RECENT_PREVIEWS))
     previews_made: int = 0
@@ -32,10 +34,10 @@ class JobHandle:
     has_had_listener: bool = False
     changes: Notifier = field(default_factory=Notifier)
     end: Notifier = field(default_factory=Notifier)
-    """Notified only at the end, so that a caller who just waits is not woken by every step."""
+    """It is notified only at the end, so that a caller who just waits is not woken by every step."""
 
     def path_of(self, name: str) -> Path:
-        return self.files.get(name) or self.results / name
+        return self.staged.get(name) or self.store.path_of(name)
 
     async def wait(self, timeout_s: float | None = None) -> bool:
         return await self.end.wait_until(lambda: self.record.state.ended, timeout_s)
@@ -46,7 +48,6 @@ class JobHandle:
             raise JobError(failure.message, code=failure.code, stage=failure.stage)
         return await asyncio.to_thread(result_of, self.record, lambda name: self.path_of(name).read_bytes())
 
-    def delete_files(self) -> None:
-        while self.files:
-            with contextlib.suppress(OSError):
-                self.files.popitem()[1].unlink()
+    async def read_inputs(self) -> dict[str, bytes]:
+        paths = {name: self.path_of(self.record.input_name(name)) for name in self.record.inputs}
+        return {name: await asyncio.to_thread(path.read_bytes) for name, path in paths.items()}

@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -16,20 +16,18 @@ from msgspec.structs import replace
 from stagepipe.config.plan import Plan
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.engine.jobs.recent import Timeline
 from stagepipe.engine.jobs.tracker import ActiveJob, JobTracker
 from stagepipe.engine.served_model import ServedModel
-from stagepipe.engine.storage.database import StorageUnavailableError
-from stagepipe.engine.storage.folders import Folders
-from stagepipe.engine.storage.job_store import Idempotency, JobStore, sync
+from stagepipe.engine.storage.job_files import JobFiles
+from stagepipe.engine.storage.job_store import Idempotency, JobStore, StorageUnavailableError
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import QueueFullError, RequestError
 from stagepipe.media.uploads import inspect_image
-from stagepipe.protocol.jobs import CANCELLED, JobRecord
+from stagepipe.protocol.jobs import CANCELLED, ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import GenerationRequest, Modality
 
-ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
-"""After the modality: microseconds since 1970, so that ids sort by age, then a part that cannot be guessed."""
-
+_EXPIRY_RETRY_S = 5.0
 _CANCEL_COMMIT_S = 10.0
 
 
@@ -46,17 +44,17 @@ class JobService:
     def __init__(
         self,
         plan: Plan,
-        folders: Folders,
+        files: JobFiles,
         store: JobStore,
-        live: JobTracker,
+        tracker: JobTracker,
         supervisor: TaskSupervisor,
         estimates: Estimates,
         require_ready: Callable[[bool], ServedModel],
     ) -> None:
         self._plan = plan
-        self._results = folders.results
+        self._files = files
         self._store = store
-        self._live = live
+        self._tracker = tracker
         self._supervisor = supervisor
         self._estimates = estimates
         self._require_ready = require_ready
@@ -64,20 +62,19 @@ class JobService:
         self._last_stamp = 0
 
     async def open(self) -> None:
+        """Takes up the unfinished jobs of earlier runs. They are scheduled once the workers are ready."""
         for record in await self._store.page("video", None, 1, newest_first=True):
             if found := re.search(ID_SUFFIX, record.id):
                 self._last_stamp = int(found[1], 16)  # The clock may have been set back since.
+        for record in await self._store.unfinished():
+            self._files.upgrade(record)
+            self._tracker.add(record, durable=True)
+        self._tracker.drop_orphan_files()
+        self._supervisor.spawn(self._enforce_retention())
 
     @contextlib.asynccontextmanager
     async def blocking(self, submission: Submission) -> AsyncIterator[JobHandle]:
         """A job that lasts as long as its caller waits for it. It is retried like any other, but not stored."""
-        if submission.request.image is None:  # Then accepting it never waits, and so cannot be cut short.
-            job = await self._accept(submission, durable=False)
-            try:
-                yield job
-            finally:
-                self._release_hold(job)
-            return
         accepting = self._supervisor.run_to_end(self._accept(submission, durable=False))
         try:
             yield await asyncio.shield(accepting)
@@ -91,11 +88,7 @@ class JobService:
         """A durable job. It is on disk when this returns, and a caller that leaves early cannot half-submit it."""
         if key is None:
             return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, durable=True)))
-        asked = submission.request
-        request = msgspec.json.encode(
-            [replace(asked, image=None), _digest(asked.image or b""), submission.remixed_from]
-        )
-        idempotency = Idempotency(_digest(key), _digest(request))
+        idempotency = Idempotency(_digest(key), _request_digest(submission))
         while (earlier := self._admitting.get(idempotency.key)) and not earlier.done():
             await asyncio.wait([earlier])
         task = self._admitting[idempotency.key] = self._supervisor.run_to_end(
@@ -110,7 +103,17 @@ class JobService:
         if live := self._durable(job):
             return live
         record = await self._store.get(job)
-        return JobHandle(record, self._results) if record else None
+        return JobHandle(record, self._files.store) if record else None
+
+    def is_active(self, job: str) -> bool:
+        return job in self._tracker.by_id
+
+    def eta_s(self, record: JobRecord) -> float | None:
+        return self._estimates.eta_s(record)
+
+    def recent(self) -> list[tuple[JobHandle, Timeline]]:
+        """The jobs that something has happened to lately, newest first."""
+        return self._tracker.recent.newest_first()
 
     async def page(self, modality: Modality, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
         records = await self._store.page(modality, after, limit, newest_first)
@@ -118,7 +121,7 @@ class JobService:
 
     def abandon(self, job: JobHandle) -> None:
         if isinstance(job, ActiveJob):
-            self._live.stop(job, CANCELLED)
+            self._tracker.stop(job, CANCELLED)
 
     async def cancel(self, job: JobHandle) -> None:
         self.abandon(job)
@@ -129,21 +132,33 @@ class JobService:
         async def cancel_and_delete() -> None:
             await self.cancel(job)
             await self._store.delete(job.record)
-            self._live.recent.forget(job.record.id)
+            await self._files.empty_trash(self._store)
+            self._tracker.recent.forget(job.record.id)
 
         await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
 
     def _durable(self, job: str) -> ActiveJob | None:
-        live = self._live.by_id.get(job)
+        live = self._tracker.by_id.get(job)
         return live if live and live.durable else None
 
     def _release(self, accepting: asyncio.Task[ActiveJob]) -> None:
         if not accepting.cancelled() and not accepting.exception():
-            self._release_hold(accepting.result())
+            self.abandon(job := accepting.result())
+            self._files.drop_staged(job.staged)
 
-    def _release_hold(self, job: ActiveJob) -> None:
-        self.abandon(job)
-        job.delete_files()
+    async def _enforce_retention(self) -> None:
+        while True:
+            stored = self._tracker.stored
+            try:
+                again = await self._store.expire(self._plan.config.retention, time.time())
+                await self._files.empty_trash(self._store)
+            except StorageUnavailableError:
+                again = time.time() + _EXPIRY_RETRY_S
+            wait_s = None if again is None else max(again - time.time(), 0.001)
+            await self._tracker.changes.wait_until(partial(self._has_stored_since, stored), wait_s)
+
+    def _has_stored_since(self, count: int) -> bool:
+        return self._tracker.stored != count
 
     async def _accept_once(self, submission: Submission, idempotency: Idempotency) -> JobHandle:
         try:
@@ -154,7 +169,7 @@ class JobService:
             if digest != idempotency.request:
                 message = "this Idempotency-Key was first used with a different request; use a new key"
                 raise RequestError(message, param="Idempotency-Key", code="idempotency_key_reused")
-            return await self.get(record.request.modality, record.id) or JobHandle(record, self._results)
+            return await self.get(record.request.modality, record.id) or JobHandle(record, self._files.store)
         finally:
             del self._admitting[idempotency.key]
 
@@ -163,27 +178,27 @@ class JobService:
         image_size = await asyncio.to_thread(inspect_image, image, max_pixels) if image is not None else None
         model = self._require_ready(durable)
         record = self._admit(model, submission, image_size)
-        job = self._live.add(record, durable)  # Takes its place in the queue while it is being written.
+        job = self._tracker.add(record, durable)  # Takes its place in the queue while it is being written.
         try:
-            if image:
-                await asyncio.to_thread(_write_image, job.path_of(record.file_name("image")), image)
+            await self._files.write_inputs(record, submission.request.inputs)
             if durable:
+                self._files.store.require_space()
                 await self._store.insert(record, idempotency)
         except Exception:
-            job.delete_files()
+            self._files.drop_staged(job.staged)
             if not job.ending:
-                self._live.remove(job)
+                self._tracker.remove(job)
             raise
         if not job.ending:
-            self._live.schedule(job, model, live=durable or submission.live)
+            self._tracker.schedule(job, model, live=durable or submission.live)
         return job
 
     def _admit(self, model: ServedModel, submission: Submission, image_size: tuple[int, int] | None) -> JobRecord:
         resolved, adjustments = model.admission.resolve(submission.request, image_size)
         now, limit = time.time(), self._plan.config.limits.max_queued_jobs
-        if self._live.waiting >= limit:
+        if self._tracker.waiting >= limit:
             message = f"the queue is full: {limit} jobs are waiting (limits.max_queued_jobs); try again later"
-            self._live.metrics.rejections.inc()
+            self._tracker.metrics.rejections.inc()
             raise QueueFullError(message, retry_after_s=self._estimates.retry_after_s())
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(
@@ -193,18 +208,17 @@ class JobService:
             request=resolved,
             created_at=now,
             warnings=[*submission.warnings, *adjustments],
-            image_bytes=len(submission.request.image or b""),
+            inputs={name: len(data) for name, data in submission.request.inputs.items()},
             remixed_from=submission.remixed_from,
         )
 
 
-def _write_image(path: Path, data: bytes) -> None:
-    try:
-        path.write_bytes(data)
-        sync(path)
-        sync(path.parent)
-    except OSError as error:
-        raise StorageUnavailableError(error.strerror) from None
+def _request_digest(submission: Submission) -> str:
+    """Digests are stored, so this form must stay as it is for every request that was possible before."""
+    inputs = submission.request.inputs
+    settings = replace(submission.request, **dict.fromkeys(inputs))
+    digests = [_digest(inputs.pop("image", b"")), submission.remixed_from]
+    return _digest(msgspec.json.encode([settings, *digests, *([name, _digest(data)] for name, data in inputs.items())]))
 
 
 def _digest(data: bytes) -> str:

@@ -1,15 +1,12 @@
-"""The jobs that have not ended: what the scheduler says about them, and how each comes to rest."""
+"""Follows each unfinished job through the scheduler's updates, and commits its end."""
 
 import asyncio
-import contextlib
 import logging
-import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,13 +14,12 @@ from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import RecentJobs, Timeline
 from stagepipe.engine.notifier import Notifier
 from stagepipe.engine.served_model import ServedModel
-from stagepipe.engine.storage.database import StorageUnavailableError
-from stagepipe.engine.storage.folders import Folders
-from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.engine.storage.job_files import JobFiles
+from stagepipe.engine.storage.job_store import JobStore, StorageUnavailableError
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.engine.telemetry.metrics import EngineMetrics
-from stagepipe.protocol import files
 from stagepipe.protocol.events import Output, PreviewEvent, ProgressEvent
+from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.from_worker import Fragment, Preview, Text
 from stagepipe.protocol.jobs import Failure, FileInfo, JobRecord, JobState, Stream, Usage, state_after
 from stagepipe.scheduler import commands, events
@@ -38,27 +34,25 @@ _COMMIT_RETRY_S = 1.0
 
 @dataclass(eq=False)
 class ActiveJob(JobHandle):
+    """Adds to a handle what the tracker needs until the job has ended."""
+
     durable: bool = False
-    """It is in the store, and outlives both its client and this process."""
-    checkpoints: set[tuple[str, str]] = field(default_factory=set)
-    """Parts and pools whose files go once the job's end is safe."""
+    """It is in the job store, and outlives both its client and this process."""
     model: ServedModel | None = None
-    """Set once the scheduler has the job."""
+    """It is set once the scheduler has the job."""
     progress: Counter[int] = field(default_factory=Counter)
     written: dict[int, FileInfo] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
     is_live: bool = False
     ending: bool = False
 
-    @cached_property
-    def parts(self) -> list[str]:
-        return [self.record.part(index) for index in range(self.record.request.n)]
-
 
 class JobTracker:
+    """Tracks the jobs that have not ended. To the scheduler each output of a job is a job of its own, a part."""
+
     def __init__(
         self,
-        folders: Folders,
+        files: JobFiles,
         store: JobStore,
         supervisor: TaskSupervisor,
         metrics: EngineMetrics,
@@ -66,42 +60,42 @@ class JobTracker:
     ) -> None:
         self.by_id: dict[str, ActiveJob] = {}
         self.waiting = 0
-        """Jobs that no worker has begun."""
+        """Counts the jobs that no worker has begun."""
         self.stored = 0
-        """Ends that have been committed."""
+        """Counts the ends that have been committed."""
         self.recent = RecentJobs()
         self.changes = Notifier()
         self.metrics = metrics
-        self._folders = folders
+        self._parts: dict[str, tuple[ActiveJob, int]] = {}
+        self._files = files
         self._store = store
         self._supervisor = supervisor
         self._tell_scheduler = tell_scheduler
 
     def add(self, record: JobRecord, durable: bool) -> ActiveJob:
-        job = self.by_id[record.id] = ActiveJob(record, self._folders.results, durable=durable)
-        job.on_watched = partial(self._tell_watched, record.id)
-        if record.image_bytes:
-            job.files[record.file_name("image")] = files.checkpoint_file(
-                self._folders.checkpoints, record.id, files.IMAGE
-            )
-        if record.request.wants_trajectory:
-            job.checkpoints.update((part, files.TRAJECTORY) for part in job.parts)
+        job = self.by_id[record.id] = ActiveJob(record, self._files.store, durable=durable)
+        job.on_watched, job.staged = partial(self._tell_watched, record.id), self._files.inputs_of(record)
+        self._parts |= {part: (job, index) for index, part in enumerate(record.parts)}
         self.waiting += 1
         return job
 
     def remove(self, job: ActiveJob) -> None:
         del self.by_id[job.record.id]
+        for part in job.record.parts:
+            del self._parts[part]
         self.waiting -= job.record.state is JobState.WAITING
         self.changes.notify()
 
-    def schedule(self, job: ActiveJob, model: ServedModel, live: bool = True, warm_up: bool = False) -> None:
+    def schedule(self, job: ActiveJob, model: ServedModel, live: bool = True, resume: bool = False) -> None:
+        """With `resume`, the job is from an earlier run, which may have left checkpoints."""
         record, request, job.model, job.is_live = job.record, job.record.request, model, live
-        if not warm_up:
+        is_warm_up = record.id == WARM_UP
+        if not is_warm_up:
             self.recent.note(job, job.timeline)
         deadline = None
         if request.deadline_s is not None:
             deadline = asyncio.get_running_loop().time() + record.created_at + request.deadline_s - time.time()
-        for index, part in enumerate(job.parts):
+        for index, part in enumerate(record.parts):
             if job.ending:
                 return
             submit = events.Submit(
@@ -109,24 +103,24 @@ class JobTracker:
                 request=request.for_output(index),
                 step_limit_s=model.step_limit_s(request),
                 deadline=deadline,
-                checkpoints=frozenset(pool for owner, pool in job.checkpoints if owner == part),
+                checkpoints=self._files.checkpointed_pools(part) if resume else frozenset(),
                 skipped=model.admission.skipped_pools(request),
-                cache={} if warm_up else model.cache_uses(request),
+                cache={} if is_warm_up else model.cache_uses(request),
                 may_skip_first=model.may_skip_first_pool(request),
-                image_file=str(job.path_of(record.file_name("image"))) if record.image_bytes else None,
+                input_files={name: record.input_name(name) for name in record.inputs},
                 live=live and index == 0,
-                warm_up=warm_up,
+                warm_up=is_warm_up,
             )
             self._tell_scheduler(submit)
         if job.watchers:
             job.on_watched(True)
 
     def stop(self, job: ActiveJob, reason: Failure) -> None:
-        """The one way in which a job is ended early, in whatever state it is."""
+        """This is the one way in which a job is ended early, in whatever state it is."""
         if job.ending:
             return
         job.ending = True
-        for part in job.parts if job.model else ():
+        for part in job.record.parts if job.model else ():
             self._tell_scheduler(events.Cancel(part, reason))
         self._end(job, replace(job.record, state=state_after(reason), failure=reason))
 
@@ -135,21 +129,26 @@ class JobTracker:
         for job in [job for job in self.by_id.values() if not job.durable]:
             self.stop(job, reason)
 
-    def sweep_checkpoints(self) -> None:
-        """After a crash, give each checkpoint that was never reported to its job, or delete it."""
-        for path in self._folders.checkpoints.glob("*_*.*"):
-            self.on_update(commands.DropCheckpoint(*path.name.split(".", 1)))
+    def drop_orphan_files(self) -> None:
+        self._files.drop_orphans(self._parts)
 
-    def on_update(self, update: commands.JobUpdate | commands.DropCheckpoint) -> None:
-        job = self.by_id.get(update.job) or self.by_id.get(update.job.rpartition("_")[0])
-        if isinstance(update, commands.DropCheckpoint):
-            if job:
-                job.checkpoints.add((update.job, update.pool))
-            else:
-                self._drop_checkpoint(update.job, update.pool)
-        elif job:
-            self._update(job, job.parts.index(update.job), update)
-            job.changes.notify()
+    def on_command(self, command: commands.JobUpdate | commands.DropFile) -> None:
+        """Until a job's end is committed, a restart would need its progress. So that is dropped in `_announce`."""
+        match command:
+            case commands.DropOutputFile(attempt):
+                self._files.drop_attempt(attempt)
+            case commands.DropCacheEntry(key):
+                self._files.drop_cache_entry(key)
+            case commands.DropCheckpoint(part, pool):
+                if part not in self._parts:
+                    self._files.drop_checkpoint(part, pool)
+            case commands.DropTrajectory(part):
+                if part not in self._parts:
+                    self._files.drop_trajectory(part)
+            case _ if command.job in self._parts:
+                job, index = self._parts[command.job]
+                self._update(job, index, command)
+                job.changes.notify()
 
     def _tell_watched(self, job: str, watched: bool) -> None:
         self._tell_scheduler(events.WatchersChanged(job, watched))
@@ -198,21 +197,21 @@ class JobTracker:
             job.previews.append(PreviewEvent(job.record.id, job.progress[0], picture))
             job.previews_made += 1
             return
-        token = f"{self._folders.work.name}-{output.attempt}"
+        token = f"{self._files.layout.work.name}-{output.attempt}"
         if job.stream is None or job.stream.token != token:
             job.stream = Stream(token, [])
-            job.files[job.record.file_name("stream")] = files.output_file(self._folders.work, output.attempt, "stream")
+            job.staged[job.record.file_name("stream")] = self._files.layout.output(output.attempt, "stream")
         job.stream.ends.append(output.end)
 
     def _on_output(self, job: ActiveJob, index: int, update: commands.JobCompleted) -> None:
         record = job.record
-        kinds: dict[files.FileKind, bool] = {
+        kinds: dict[FileKind, bool] = {
             "output": True,
             "stream": job.is_live and not index,
             "trajectory": record.request.wants_trajectory,
         }
         for kind in [kind for kind, is_written in kinds.items() if is_written]:
-            job.files[record.file_name(kind, index)] = files.output_file(self._folders.work, update.attempt, kind)
+            job.staged[record.file_name(kind, index)] = self._files.layout.output(update.attempt, kind)
         job.written[index] = update.file
         record.warnings = list(dict.fromkeys([*record.warnings, *update.warnings]))
         _add_usage(record.usage, update.usage)
@@ -235,14 +234,15 @@ class JobTracker:
         while True:
             record = _with_files_that_exist(record, job)
             try:
-                await self._store.finish(record, dict(job.files))
+                await self._files.keep(record, job.staged)
+                await self._store.finish(record)
                 break
             except StorageUnavailableError as error:
                 if not has_complained:
                     logger.error("cannot record the job's end yet: %s", error, extra={"job": record.id})
                 has_complained = True
                 await asyncio.sleep(_COMMIT_RETRY_S)
-        job.delete_files()
+        self._files.drop_staged(job.staged)
         self._announce(job, record)
 
     def _announce(self, job: ActiveJob, record: JobRecord) -> None:
@@ -253,26 +253,19 @@ class JobTracker:
             self.metrics.on_end(record)
         job.end.notify()
         job.changes.notify()
-        for part, pool in job.checkpoints:
-            self._drop_checkpoint(part, pool)
+        self._files.drop_progress(record)
         if failure := record.failure:
             level = logging.INFO if record.state is JobState.CANCELLED else logging.WARNING
             logger.log(level, "%s: %s", record.state, failure.message, extra={"job": record.id, "stage": failure.stage})
         else:
             logger.info("completed in %.2f s", record.usage.inference_time_s, extra={"job": record.id})
 
-    def _drop_checkpoint(self, part: str, pool: str) -> None:
-        path = f"{self._folders.checkpoints}/{files.checkpoint_name(part, pool)}"  # Mostly absent, so kept cheap.
-        with contextlib.suppress(OSError):
-            shutil.rmtree(path) if pool == files.TRAJECTORY else os.unlink(path)  # noqa: PTH108
-
 
 def _with_files_that_exist(record: JobRecord, job: JobHandle) -> JobRecord:
     """Someone may have emptied a folder. Waiting would not bring the file back."""
-    missing = {name for name in record.stored_files() if not job.path_of(name).exists()}
-    if record.file_name("image") in missing:
-        record = replace(record, image_bytes=0)
-    if missing - {record.file_name("image")}:
+    inputs = {name: size for name, size in record.inputs.items() if job.path_of(record.input_name(name)).exists()}
+    record = replace(record, inputs=inputs)
+    if not all(job.path_of(name).exists() for name in record.stored_files()):
         failure = Failure("result_lost", "the job's result was removed from the state folder before it could be stored")
         record = replace(record, state=JobState.FAILED, failure=failure, files=(), stream=None)
     return record

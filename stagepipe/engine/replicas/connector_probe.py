@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from stagepipe.engine.replicas.manager import Replica
+from stagepipe.engine.replicas.state import Replica
+from stagepipe.protocol.connectors import ConnectorName
 from stagepipe.protocol.from_worker import TrialResult
-from stagepipe.protocol.manifest import ConnectorName, PayloadRef
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.to_worker import ToWorker, Trial, UseConnector
 
 logger = logging.getLogger(__name__)

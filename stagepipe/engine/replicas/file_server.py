@@ -5,72 +5,81 @@ import contextlib
 import errno
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from stagepipe.engine.storage.folders import Folders
-from stagepipe.protocol import file_transfer, files
-from stagepipe.protocol.file_transfer import FileReply, GetFile, PutFile
+from stagepipe.protocol.file_transfer import FileReply, FileRequest, GetFile, PutFile
+from stagepipe.protocol.files import CACHE, CHECKPOINTS, FILE_KINDS, INPUTS, TRAJECTORIES, WORK, FileLayout
 from stagepipe.transport.connection import PIECE_BYTES
 
 _WORD = r"[A-Za-z0-9_-]{1,100}"
 _NAMES = re.compile(
-    rf"{file_transfer.WORK}/(?P<attempt>[0-9]{{1,18}})\.(?P<kind>{_WORD})"
-    rf"|{file_transfer.CACHE}/[0-9a-f]{{64}}"
-    rf"|{file_transfer.CHECKPOINTS}/{_WORD}\.(?:{_WORD}|{files.TRAJECTORY}/{_WORD}\.[0-9]{{1,9}})"
+    rf"{WORK}/(?P<attempt>[0-9]{{1,18}})\.({'|'.join(FILE_KINDS)})"
+    rf"|{CACHE}/[0-9a-f]{{64}}"
+    rf"|({CHECKPOINTS}|{INPUTS})/{_WORD}\.{_WORD}"
+    rf"|{TRAJECTORIES}/{_WORD}(/{_WORD}\.[0-9]{{1,9}})?"
 )
 
 
 class FileServer:
-    """Files are created and renamed on the event loop, so that none appears after its worker's exit was handled."""
+    """Answers remote workers' file requests.
+
+    Files are created and renamed on the event loop, so that none appears after its worker's exit was handled.
+    """
 
     def __init__(
-        self, folders: Folders, is_member: Callable[[str], bool], writes_result: Callable[[str, int], bool]
+        self, layout: FileLayout, is_member: Callable[[str], bool], writes_result: Callable[[str, int], bool]
     ) -> None:
-        self._areas = dict(zip(file_transfer.AREAS, (folders.work, folders.cache, folders.checkpoints), strict=True))
-        self._work = folders.work
+        self._layout = layout
         self._is_member = is_member
         self._writes_result = writes_result
+        self._partials: defaultdict[str, set[Path]] = defaultdict(set)
+        """The files that each worker has begun to upload."""
 
-    async def answer(self, worker: str, request: file_transfer.FileRequest) -> FileReply:
-        found = _NAMES.fullmatch(request.name)
-        if not (found and self._is_member(worker) and self._may_touch(worker, found)):
-            return FileReply(errno=errno.EPERM)
-        if isinstance(request, PutFile) and request.name.endswith(f".{files.IMAGE}"):
+    async def answer(self, worker: str, request: FileRequest) -> FileReply:
+        if not self._is_allowed(worker, request):
             return FileReply(errno=errno.EPERM)
         area, _, name = request.name.partition("/")
-        path = self._areas[area] / name
+        path = self._layout.work / name if area == WORK else self._layout.state / request.name
         try:
             if isinstance(request, GetFile):
                 return await asyncio.to_thread(_read, path, request.offset)
-            if area == file_transfer.WORK:
-                await _append(path, request, sync=False)  # The store syncs a result when it takes it.
+            if area == WORK:
+                await _append(path, request, sync=False)  # The file store syncs a result when it takes it.
             else:
-                await self._put_whole(worker, path, request, sync=area == file_transfer.CHECKPOINTS)
+                await self._put_whole(worker, path, request, sync=area != CACHE)
         except OSError as error:
             return FileReply(errno=error.errno or errno.EIO)
         except OverflowError:
             return FileReply(errno=errno.EINVAL)
         return FileReply()
 
-    def forget(self, worker: str) -> None:
-        for path in self._work.glob(f"{worker}.*.partial"):
+    def abort_uploads(self, worker: str) -> None:
+        for path in self._partials.pop(worker, ()):
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def _may_touch(self, worker: str, name: re.Match[str]) -> bool:
-        attempt = name["attempt"]
-        return not attempt or (name["kind"] in files.FILE_KINDS and self._writes_result(worker, int(attempt)))
+    def _is_allowed(self, worker: str, request: FileRequest) -> bool:
+        found = _NAMES.fullmatch(request.name)
+        if not (found and self._is_member(worker)):
+            return False
+        if found["attempt"]:
+            return self._writes_result(worker, int(found["attempt"]))
+        return isinstance(request, GetFile) or not request.name.startswith(INPUTS)
 
     async def _put_whole(self, worker: str, path: Path, put: PutFile, sync: bool) -> None:
-        partial = self._work / f"{worker}.{put.name.replace('/', '.')}.partial"
+        partial, begun = self._layout.work / f"{worker}.{put.name.replace('/', '.')}.partial", self._partials[worker]
+        begun.add(partial)
         try:
             await _append(partial, put, sync and put.last)
             if put.last:
                 path.parent.mkdir(exist_ok=True)
                 partial.replace(path)  # If the worker has gone, so has this file.
+                begun.discard(partial)
         except OSError:
             partial.unlink(missing_ok=True)
+            begun.discard(partial)
             raise
 
 

@@ -1,106 +1,76 @@
-"""What the fleet needs of a worker's process, and how one is started on this host."""
+"""Defines what the replica manager needs of whatever starts its workers."""
 
 import asyncio
-import contextlib
-import contextvars
-import os
 import signal
-import subprocess
-import sys
-import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import ClassVar
 
 from stagepipe.config.plan import PoolPlan
-from stagepipe.config.secrets import KEY_VARIABLES
-from stagepipe.engine.storage.folders import Folders
-from stagepipe.logs import model_variables
+from stagepipe.protocol.addresses import Address
+
+OnExit = Callable[[str], object]
+"""It is called once on the event loop, with what became of the process."""
 
 
 @dataclass(frozen=True)
-class LogSettings:
-    level: str = "warning"
-    format: str = "text"
+class ControlTarget:
+    """Says how workers reach the front process: by a socket in `run_folder`, or from other hosts by `port`."""
+
+    run_folder: Path
+    socket: str
+    port: Address | None = None
+    key: bytes | None = None
 
 
-OnExit = Callable[[str], object]
-"""Called once on the event loop, with what became of the process."""
-
-
-class Process(Protocol):
-    pid: int
-    """0 if it is not a child of this process."""
-
-    def kill(self) -> None: ...
-
-
-Launch = Callable[[str, PoolPlan, OnExit], Process]
-"""Starts the worker of that id, or raises OSError."""
-
-
-class UnmanagedProcess:
-    """Someone else's process. It cannot be killed, but once it is no member nothing that it does counts."""
+class WorkerProcess:
+    """Stands for a worker's process. As it is here, it is someone else's, and killing it only ends its membership."""
 
     pid = 0
+    """It stays 0 unless the process is on this host."""
 
     def __init__(self, on_exit: OnExit) -> None:
         self._on_exit: OnExit | None = on_exit
 
-    def kill(self, reason: str = "left") -> None:
+    def kill(self) -> None:
+        self.report_exit("left")
+
+    def report_exit(self, reason: str) -> None:
         on_exit, self._on_exit = self._on_exit, None
         if on_exit:
             asyncio.get_running_loop().call_soon(on_exit, reason)
 
 
-class LocalProcess:
-    """It has a process group of its own, so that Ctrl-C reaches only the front process, which then shuts down."""
+class Launcher(ABC):
+    """Starts workers. The engine calls `connect`, then sets `target`, and only then calls `launch`."""
 
-    def __init__(self, folders: Folders, logs: LogSettings, worker: str, pool: PoolPlan, on_exit: OnExit) -> None:
-        command = [
-            *(sys.executable, "-P", "-m", "stagepipe.worker"),
-            *("--id", worker, "--stage", pool.name),
-            *("--control", folders.control_address, "--run-folder", str(folders.run)),
-            *("--log-level", logs.level, "--log-format", logs.format),
-        ]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(pool, logs), process_group=0)
-        self.pid = self._process.pid
-        self._loop = asyncio.get_running_loop()
-        self._on_exit = on_exit
-        self._context = contextvars.copy_context()  # It says which model log lines are about.
-        threading.Thread(target=self._wait, name=f"wait-{worker}", daemon=True).start()
+    is_remote: ClassVar[bool] = False
+    """Its workers come in through the control port."""
+    target: ControlTarget
 
-    def kill(self) -> None:
-        if self._process.returncode is None:
-            self._kill_group()
+    async def connect(self) -> Address | None:
+        """A remote launcher returns a free port on the address by which its workers know this host."""
+        return None
 
-    def _wait(self) -> None:
-        status = self._process.wait()
-        self._kill_group()  # Whatever a stage started.
-        assert self._process.stdin
-        self._process.stdin.close()
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._on_exit, describe_exit(status), context=self._context)
+    @abstractmethod
+    def launch(self, worker: str, pool: PoolPlan, device: str, on_exit: OnExit) -> WorkerProcess:
+        """Starts the worker of that id, or raises OSError."""
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+    async def wait_for_better_placement(self) -> list[str]:
+        """Returns the pools whose workers should be replaced, once new ones would be placed better."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 - it is optional
+        """It is called once its workers have exited."""
 
 
 def describe_exit(status: int) -> str:
-    return f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {signal.Signals(-status).name if -status in list(signal.Signals) else f'signal {-status}'}"
 
 
 def thread_variables(pool: PoolPlan) -> dict[str, str]:
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(pool.settings.threads))
-
-
-def _environment(pool: PoolPlan, logs: LogSettings) -> dict[str, str]:
-    shows_bars = sys.stderr is not None and sys.stderr.isatty() and logs.format == "text"
-    defaults = {"TOKENIZERS_PARALLELISM": "false"} | ({} if shows_bars else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
-    inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES.values()}
-    return defaults | inherited | thread_variables(pool) | model_variables()
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from stagepipe.engine.replicas.manager import Replica
+from stagepipe.engine.replicas.state import Replica, ReplicaState
 from stagepipe.protocol.to_worker import NeighboursReleased, ReleaseMemory, ToWorker
+
+_LISTENING = (ReplicaState.READY, ReplicaState.DRAINING)
 
 
 class MemoryBroker:
@@ -33,7 +35,7 @@ class MemoryBroker:
         self._answer()
 
     def _ask_for(self, asker: Replica) -> set[str]:
-        listening = [other for other in self._replicas.values() if other.phase in ("ready", "draining")]
+        listening = [other for other in self._replicas.values() if other.state in _LISTENING]
         asked = {other.id for other in listening if other is not asker and _may_share_a_card(asker, other)}
         for neighbour in asked:
             self._send(neighbour, ReleaseMemory(asker.id))
@@ -46,7 +48,7 @@ class MemoryBroker:
 
 
 def _may_share_a_card(one: Replica, other: Replica) -> bool:
-    if "cpu" in (one.shown_device, other.shown_device):
+    if "cpu" in (one.compute_device, other.compute_device):
         return False
     # A worker that joined over the network numbers its cards itself, and a container has a host name of its own.
-    return bool(one.joined or other.joined or set(one.cards) & set(other.cards))
+    return one.is_remote or other.is_remote or not set(one.cards).isdisjoint(other.cards)

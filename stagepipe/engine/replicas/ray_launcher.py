@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagepipe.config.cluster import GPU, gpu_claims
-from stagepipe.config.keys import Config
-from stagepipe.config.plan import PoolPlan
+from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.config.secrets import KEY_VARIABLES
-from stagepipe.engine.replicas.launcher import LogSettings, OnExit, UnmanagedProcess, describe_exit, thread_variables
+from stagepipe.engine.replicas.launcher import Launcher, OnExit, WorkerProcess, describe_exit, thread_variables
 from stagepipe.errors import StartupError
+from stagepipe.logs import LogSettings
 from stagepipe.protocol.addresses import Address
 
 logger = logging.getLogger(__name__)
@@ -26,42 +26,44 @@ _HEAD_START_S = 15.0
 _SMALLEST_CLAIM = 0.0001
 
 
-class RayLauncher:
-    def __init__(self, config: Config, logs: LogSettings) -> None:
-        self._cluster = config.cluster.ray_address
-        self._stages = config.stages
+class RayLauncher(Launcher):
+    """Shares the cluster's GPUs out among the pools, and asks Ray for an actor for each worker."""
+
+    is_remote = True
+
+    def __init__(self, plan: Plan, logs: LogSettings) -> None:
+        self._cluster = plan.config.cluster.ray_address
+        self._stages = plan.config.stages
+        self._denoisers = plan.denoisers
         self._logs = logs
         self._ray: Any = None
         self._claims: dict[str, float] = {}
         self._actors: set[_RayProcess] = set()
         self._own_host = ""
-        self._front: tuple[Address, bytes] | None = None
-
-    @property
-    def pools_without_gpus(self) -> list[str]:
-        """Those that run on CPUs only because the cluster has no GPU."""
-        return [stage.name for stage in self._stages if not (stage.is_cpu_only or self._claims[stage.name])]
 
     async def connect(self) -> Address:
-        """Returns a free port on the address by which Ray's nodes know this host."""
         await asyncio.to_thread(self._connect)
         return Address(self._own_host, 0)
 
-    def send_workers_to(self, control_port: Address, key: bytes) -> None:
-        self._front = (control_port._replace(host=self._own_host) if control_port.is_wildcard else control_port), key
-
-    async def wait_for_gpus(self) -> None:
-        """Replicas that are launched afterwards get GPUs. An autoscaler sees the request, and can add a node for it."""
+    async def wait_for_better_placement(self) -> list[str]:
+        """Waits for a GPU if the cluster has none. An autoscaler sees the request, and can add a node for it."""
+        pools = [stage.name for stage in self._stages if not (stage.is_cpu_only or self._claims[stage.name])]
+        if not pools:
+            return []
+        logger.warning("the Ray cluster has no GPU, so stages with 'devices: auto' run on CPUs until it gets one")
         request = self._ray.util.placement_group([{GPU: _SMALLEST_CLAIM}])
         try:
             await request.ready()
         finally:
             self._ray.util.remove_placement_group(request)
         self._share_out(max(await asyncio.to_thread(self._count_gpus), 1))
+        logger.warning("the Ray cluster now has a GPU, so the workers of %s are replaced", ", ".join(pools))
+        return pools
 
-    def launch(self, worker: str, pool: PoolPlan, on_exit: OnExit) -> "_RayProcess":
-        assert self._front
-        address, key = self._front
+    def launch(self, worker: str, pool: PoolPlan, device: str, on_exit: OnExit) -> WorkerProcess:
+        port, key = self.target.port, self.target.key
+        assert port and key
+        address = port._replace(host=self._own_host) if port.is_wildcard else port
         gpus = self._claims[pool.name]
         arguments = [
             *("--connect", str(address), "--stage", pool.name, "--launched-as", worker),
@@ -91,12 +93,12 @@ class RayLauncher:
         return int(self._ray.cluster_resources().get(GPU, 0))
 
     def _share_out(self, gpus: int) -> None:
-        self._claims = gpu_claims(self._stages, gpus)
+        self._claims = gpu_claims(self._stages, self._denoisers, gpus)
         if claimed := ", ".join(f"{pool} {claim:g}" for pool, claim in self._claims.items() if claim):
             logger.info("the Ray cluster has %d GPUs; a replica of each pool claims: %s", gpus, claimed)
 
 
-class _RayProcess(UnmanagedProcess):
+class _RayProcess(WorkerProcess):
     """One replica, from before Ray is asked for it. It is in `actors` until it has ended."""
 
     def __init__(
@@ -124,7 +126,7 @@ class _RayProcess(UnmanagedProcess):
         if self._handle is not None:
             self._ray.kill(self._handle)
             self._handle = None
-        super().kill(reason)
+        self.report_exit(reason)
 
     async def _run(self, arguments: Sequence[str], variables: dict[str, str]) -> int:
         await self._wait_for_its_turn()

@@ -1,11 +1,10 @@
-"""The control port for workers on other hosts: who may join, who is still there, and whom to listen to."""
+"""Serves the control port, through which workers on other hosts join."""
 
 import asyncio
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,57 +12,63 @@ from stagepipe import schema
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.engine.replicas.file_server import FileServer
-from stagepipe.engine.replicas.manager import Replica
+from stagepipe.engine.replicas.handshake import protocol_mismatch
+from stagepipe.engine.replicas.manager import ReplicaManager
+from stagepipe.engine.replicas.state import Replica, ReplicaState
 from stagepipe.engine.replicas.validation import is_plausible
-from stagepipe.engine.storage.folders import Folders
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import StartupError
-from stagepipe.protocol import file_transfer
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.from_worker import PROTOCOL_VERSION, Fatal, FromWorker, Hello, Join, Leaving, Ping
+from stagepipe.protocol.file_transfer import FileRequest
+from stagepipe.protocol.files import FileLayout
+from stagepipe.protocol.from_worker import Fatal, FromWorker, Join, Ping
 from stagepipe.protocol.policies import MAX_REPLICAS
 from stagepipe.protocol.to_worker import Dismissed, Pong
+from stagepipe.scheduler.state import Worker
 from stagepipe.transport.control.server import ControlServer
-
-if TYPE_CHECKING:
-    from stagepipe.engine.orchestrator import Orchestrator
 
 logger = logging.getLogger(__name__)
 
-Heard = FromWorker | file_transfer.FileRequest
-
-_STARTING_LIMITS = 10
+_STARTING_HEARTBEAT_LIMITS = 10
 """Importing and loading can hold up every thread of a worker, and until it is ready no job waits on it."""
 
 
 @dataclass
 class _Member:
+    """Records when a remote worker was last heard from."""
+
     replica: Replica
     heard_at: float
     timer: asyncio.TimerHandle
 
 
 class RemoteWorkerServer:
+    """Admits remote workers, drops the silent ones, and serves their files.
+
+    Their other messages are validated, and then go to `on_message` as a local worker's do.
+    """
+
     def __init__(
         self,
         plan: Plan,
-        folders: Folders,
+        layout: FileLayout,
         supervisor: TaskSupervisor,
-        orchestrator: "Orchestrator",
+        manager: ReplicaManager,
+        scheduled: Mapping[str, Worker],
         on_message: Callable[[str, FromWorker], bool],
-        on_drained: Callable[[], object],
+        on_batch_end: Callable[[], object],
     ) -> None:
-        self.members: dict[str, _Member] = {}
-        guarded = supervisor.guard(self._on_message)
-        self.control: ControlServer[Heard] = ControlServer(
-            Heard, lambda peer, message: bool(guarded(peer, message)), on_drained
+        self.control: ControlServer[FromWorker | FileRequest] = ControlServer(
+            FromWorker | FileRequest, supervisor.guard(self._on_message), on_batch_end
         )
+        self._members: dict[str, _Member] = {}
         self._pools = {pool.name: pool for pool in plan.pools}
         self._silence_s = plan.config.timeouts.heartbeat_s
         self._supervisor = supervisor
-        self._orchestrator = orchestrator
-        self._pass_on = on_message
-        self._depot = FileServer(folders, self.members.__contains__, self._writes_result)
+        self._manager = manager
+        self._scheduled = scheduled
+        self._forward = on_message
+        self._files = FileServer(layout, self.has_member, self._writes_result)
         self._loop = asyncio.get_running_loop()
 
     def listen(self, address: Address, key: bytes | None) -> Address:
@@ -77,21 +82,24 @@ class RemoteWorkerServer:
         logger.info("listening for workers on %s", bound)
         return bound
 
+    def has_member(self, worker: str) -> bool:
+        return worker in self._members
+
     def on_exit(self, replica: Replica) -> None:
-        if member := self.members.pop(replica.id, None):
+        if member := self._members.pop(replica.id, None):
             member.timer.cancel()
-            self._depot.forget(replica.id)
+            self._files.abort_uploads(replica.id)
             reason = replica.fatal.message if replica.fatal else "the front process has let it go"
-            if replica.return_after_s is None:
+            if replica.rejoin_after_s is None:
                 self.control.send(replica.id, Dismissed(reason, "fail" if replica.fatal else "exit"))
             else:
-                self.control.send(replica.id, Dismissed(reason, "rejoin", replica.return_after_s))
+                self.control.send(replica.id, Dismissed(reason, "rejoin", replica.rejoin_after_s))
 
-    def _on_message(self, peer: str, message: Heard) -> bool:
-        if isinstance(message, file_transfer.FileRequest):
+    def _on_message(self, peer: str, message: FromWorker | FileRequest) -> bool:
+        if isinstance(message, FileRequest):
             self._supervisor.spawn(self._answer(peer, message))
             return True
-        member = self.members.get(peer)
+        member = self._members.get(peer)
         if member is None:
             if isinstance(message, Join):
                 return self._admit(peer, message)
@@ -101,70 +109,62 @@ class RemoteWorkerServer:
         member.heard_at, replica = self._loop.time(), member.replica
         if isinstance(message, Ping):
             self.control.send(peer, Pong())
-        elif isinstance(message, Leaving):
-            self._orchestrator.drain(replica)
-        elif is_plausible(message, replica, self._orchestrator.scheduler.workers.get(peer)):
-            return self._pass_on(peer, message)
-        else:
-            self._orchestrator.fleet.kill(replica, Fatal(f"it sent a {type(message).__name__} that cannot be right"))
-            return False
-        return True
+            return True
+        if replica.state is ReplicaState.STOPPING or is_plausible(message, replica, self._scheduled.get(peer)):
+            return self._forward(peer, message)
+        self._manager.kill(replica, Fatal(f"it sent a {type(message).__name__} that cannot be right"))
+        return False
 
     def _admit(self, worker: str, join: Join) -> bool:
-        fleet = self._orchestrator.fleet
-        if earlier := self.members.get(join.replaces or ""):
-            fleet.kill(earlier.replica, Fatal("it lost its connection"), return_after_s=0)
+        if earlier := self._members.get(join.replaces or ""):
+            self._manager.kill(earlier.replica, Fatal("it lost its connection"), rejoin_after_s=0)
         if (pool := self._pools.get(join.stage)) and not pool.may_use_gpu:
             join = replace(join, device="cpu")
-        if refusal := self._why_not(worker, join):
+        if refusal := protocol_mismatch(join) or self._why_refuse(worker, join):
             logger.warning("refused a worker from %s: %s", schema.show(join.host), refusal)
             self.control.send(worker, Dismissed(refusal, "fail"))
             return True
-        if (replica := fleet.admit(worker, self._pools[join.stage], join)) is None:
+        if self._manager.is_closed:
             return False
-        timer = self._loop.call_later(self._silence_s, self._supervisor.guard(self._check_on), worker)
-        self.members[worker] = _Member(replica, self._loop.time(), timer)
-        return self._pass_on(worker, Hello())
+        replica = self._manager.replicas.get(worker) or self._manager.adopt(worker, self._pools[join.stage])
+        timer = self._loop.call_later(self._silence_s, self._supervisor.guard(self._check_heartbeat), worker)
+        self._members[worker] = _Member(replica, self._loop.time(), timer)
+        return self._forward(worker, join)
 
-    def _why_not(self, worker: str, join: Join) -> str | None:
-        if join.protocol != PROTOCOL_VERSION:
-            versions = f"it speaks protocol {join.protocol}, and the front process {PROTOCOL_VERSION}"
-            return f"{versions}; install the same release of stagepipe on both"
+    def _why_refuse(self, worker: str, join: Join) -> str | None:
         if join.stage not in self._pools:
             return f"there is no stage {schema.show(join.stage)}; {schema.suggest(join.stage[:100], self._pools)}"
-        replicas = self._orchestrator.fleet.replicas
-        is_expected = worker in replicas and replicas[worker].is_awaited
-        is_named_well = is_expected or (re.fullmatch(f"{join.stage}-[0-9a-f]{{8}}", worker) and worker not in replicas)
+        replicas = self._manager.replicas
+        if launched := replicas.get(worker):
+            is_named_well = launched.is_remote and launched.is_expected
+        else:
+            is_named_well = bool(re.fullmatch(f"{join.stage}-[0-9a-f]{{8}}", worker))
         if not (is_named_well and re.fullmatch(r"cpu|cuda:[0-9]{1,4}", join.device) and len(join.host) <= 255):
             return "its id, device or host name is not valid"
         peers = [other for other in replicas.values() if other.pool.name == join.stage and other.id != worker]
         if len(peers) >= MAX_REPLICAS:
             return f"stage '{join.stage}' already has {MAX_REPLICAS} workers"
         for other in peers:
-            if (
-                other.phase != "stopping"
-                and not other.is_awaited
-                and (other.shown_device == "cpu") != (join.device == "cpu")
-            ):
-                return (
-                    f"it would run on {join.device} and {other.id} runs on {other.shown_device}, so results would vary"
-                )
+            has_device = other.state is not ReplicaState.STOPPING and not (other.is_remote and other.is_expected)
+            if has_device and (other.compute_device == "cpu") != (join.device == "cpu"):
+                where = f"it would run on {join.device} and {other.id} runs on {other.compute_device}"
+                return f"{where}, so results would vary"
         return None
 
-    def _check_on(self, worker: str) -> None:
-        self.control.drain()  # If this process was the one held up, the pings are waiting to be read.
-        if member := self.members.get(worker):
-            limit_s = self._silence_s * (_STARTING_LIMITS if member.replica.ready_at is None else 1)
+    def _check_heartbeat(self, worker: str) -> None:
+        self.control.read_pending()  # If this process was the one held up, the pings are waiting to be read.
+        if member := self._members.get(worker):
+            limit_s = self._silence_s * (_STARTING_HEARTBEAT_LIMITS if member.replica.ready_at is None else 1)
             if (wait_s := member.heard_at + limit_s - self._loop.time()) > 0:
-                check = self._supervisor.guard(self._check_on)
+                check = self._supervisor.guard(self._check_heartbeat)
                 member.timer = self._loop.call_later(min(wait_s, self._silence_s), check, worker)
             else:
                 silent = Fatal(f"it sent no heartbeat for {limit_s:g} s (timeouts.heartbeat_s)")
-                self._orchestrator.fleet.kill(member.replica, silent, return_after_s=0)
+                self._manager.kill(member.replica, silent, rejoin_after_s=0)
 
-    async def _answer(self, peer: str, request: file_transfer.FileRequest) -> None:
-        self.control.send(peer, await self._depot.answer(peer.partition("/")[0], request))
+    async def _answer(self, peer: str, request: FileRequest) -> None:
+        self.control.send(peer, await self._files.answer(peer.partition("/")[0], request))
 
     def _writes_result(self, worker: str, attempt: int) -> bool:
-        scheduled = self._orchestrator.scheduler.workers.get(worker)
+        scheduled = self._scheduled.get(worker)
         return scheduled is not None and attempt in scheduled.tasks and scheduled.tasks[attempt].output is None

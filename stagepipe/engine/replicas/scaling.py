@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 import msgspec
 
 from stagepipe import schema
 from stagepipe.config.devices import resolve_device
 from stagepipe.config.plan import Plan, PoolPlan
-from stagepipe.engine.orchestrator import Orchestrator
-from stagepipe.engine.replicas.manager import ReplicaSlot
-from stagepipe.engine.storage.database import StorageUnavailableError
-from stagepipe.engine.storage.job_store import JobStore
+from stagepipe.engine.replicas.manager import ReplicaManager
+from stagepipe.engine.replicas.state import ReplicaSlot
+from stagepipe.engine.storage.job_store import JobStore, StorageUnavailableError
 from stagepipe.errors import RequestError
 from stagepipe.scheduler.policy.autoscaler import Decision
 
@@ -37,32 +37,34 @@ class _SavedScaling(msgspec.Struct):
 class ScalingController:
     """An operator's change is on disk before it is carried out."""
 
-    def __init__(self, plan: Plan, store: JobStore, orchestrator: Orchestrator) -> None:
+    def __init__(
+        self, plan: Plan, store: JobStore, manager: ReplicaManager, on_autoscaling: Callable[[str, str], None]
+    ) -> None:
         self._plan = plan
         self._store = store
-        self._orchestrator = orchestrator
-        self._fleet = orchestrator.fleet
+        self._manager = manager
+        self._on_autoscaling = on_autoscaling
         self._cards = {f"cuda:{index}": card.uuid or card.physical for index, card in enumerate(plan.cards)}
-        self._wishes = _SavedScaling()
+        self._saved = _SavedScaling()
         self._changing = asyncio.Lock()
 
     async def restore(self) -> None:
-        """The start needs a worker in every pool, and fails if any does. So `settle` adds those beyond the config's."""
+        """Restores counts only up to the config's, since a start fails if any worker does. The rest come after it."""
         if stored := await self._store.setting(_SETTING):
-            wishes = msgspec.json.decode(stored, type=_SavedScaling)
+            saved = msgspec.json.decode(stored, type=_SavedScaling)
             configured = {pool.name: len(pool.devices) for pool in self._plan.pools}
-            counts = {name: count for name, count in wishes.counts.items() if count.configured == configured.get(name)}
-            self._wishes = _SavedScaling(counts, wishes.cordoned)
-            if counts != wishes.counts:
-                await self._save(self._wishes)  # Or changing the config back would revive the old count.
+            counts = {name: count for name, count in saved.counts.items() if count.configured == configured.get(name)}
+            self._saved = _SavedScaling(counts, saved.cordoned)
+            if counts != saved.counts:
+                await self._save(self._saved)  # Or changing the config back would revive the old count.
         self._apply_cordons()
         for pool in self._plan.pools:
             self._resize(pool, min(max(self._wanted(pool), 1), len(pool.devices)))
 
-    def settle(self) -> None:
+    def apply_saved_counts(self) -> None:
         for pool in self._plan.pools:
             if (wanted := self._wanted(pool)) != len(pool.devices):
-                self._carry_out(pool, wanted, "as it was last scaled, or as its autoscale limits ask")
+                self._set_size(pool, wanted, "as it was last scaled, or as its autoscale limits ask")
 
     async def scale(self, name: str, replicas: int) -> None:
         pools = {pool.name: pool for pool in self._plan.pools}
@@ -77,28 +79,28 @@ class ScalingController:
             raise RequestError(message, param="replicas")
         async with self._changing:
             await self._save_count(pools[name], replicas)
-            self._carry_out(pools[name], replicas, "an operator asked")
+            self._set_size(pools[name], replicas, "an operator asked")
 
     async def autoscale(self, decision: Decision) -> None:
         pool = next(pool for pool in self._plan.pools if pool.name == decision.pool)
         async with self._changing:
-            direction = "up" if decision.replicas > len(self._fleet.slots_of(pool.name)) else "down"
-            self._orchestrator.metrics.autoscalings.labels(pool.name, direction).inc()
-            self._carry_out(pool, decision.replicas, decision.reason)
+            direction = "up" if decision.replicas > len(self._manager.slots_of(pool.name)) else "down"
+            self._on_autoscaling(pool.name, direction)
+            self._set_size(pool, decision.replicas, decision.reason)
             with contextlib.suppress(StorageUnavailableError):  # After a restart it would decide the same again.
                 await self._save_count(pool, decision.replicas)
 
     async def drain(self, worker: str, cordon: bool) -> None:
         """The pool keeps its count, so another worker starts once this one has gone."""
-        if (replica := self._fleet.replicas.get(worker)) is None:
-            message = f"there is no worker {schema.show(worker)}; {schema.suggest(worker, self._fleet.replicas)}"
+        if (replica := self._manager.replicas.get(worker)) is None:
+            message = f"there is no worker {schema.show(worker)}; {schema.suggest(worker, self._manager.replicas)}"
             raise RequestError(message, param="id", code="worker_not_found")
         if cordon:
             if replica.device == "cpu":
-                place = "was not placed by this server" if replica.joined else "runs on the CPU"
+                place = "was not placed by this server" if replica.is_remote else "runs on the CPU"
                 raise RequestError(f"cordon: {worker} {place}; only a GPU can be cordoned", param="cordon")
             await self._set_cordon(replica.device, True)
-        self._orchestrator.drain(replica)
+        self._manager.drain(replica)
 
     async def cordon(self, name: str, is_cordoned: bool = True) -> None:
         try:
@@ -107,53 +109,50 @@ class ScalingController:
             raise RequestError(str(error), param="device", code="device_not_found") from None
         if device == "cpu":
             raise RequestError("device: only a GPU can be cordoned", param="device")
-        if (device in self._fleet.cordoned) != is_cordoned:
+        if (device in self._manager.cordoned) != is_cordoned:
             await self._set_cordon(device, is_cordoned)
-            self._fleet.reconcile()
+            self._manager.reconcile()
 
     async def _set_cordon(self, device: str, is_cordoned: bool) -> None:
         async with self._changing:
-            card, before = {self._cards[device]}, self._wishes.cordoned
-            await self._save(_SavedScaling(self._wishes.counts, before | card if is_cordoned else before - card))
+            card, before = {self._cards[device]}, self._saved.cordoned
+            await self._save(_SavedScaling(self._saved.counts, before | card if is_cordoned else before - card))
             logger.info("%s is %s", device, "cordoned" if is_cordoned else "in use again")
             self._apply_cordons()
 
     async def _save_count(self, pool: PoolPlan, replicas: int) -> None:
         count = _Count(len(pool.devices), replicas)
-        await self._save(_SavedScaling(self._wishes.counts | {pool.name: count}, self._wishes.cordoned))
+        await self._save(_SavedScaling(self._saved.counts | {pool.name: count}, self._saved.cordoned))
 
-    async def _save(self, wishes: _SavedScaling) -> None:
-        await self._store.save_setting(_SETTING, msgspec.json.encode(wishes).decode())
-        self._wishes = wishes
+    async def _save(self, saved: _SavedScaling) -> None:
+        await self._store.save_setting(_SETTING, msgspec.json.encode(saved).decode())
+        self._saved = saved
 
     def _apply_cordons(self) -> None:
-        self._fleet.cordoned = {device for device, card in self._cards.items() if card in self._wishes.cordoned}
+        self._manager.cordoned = {device for device, card in self._cards.items() if card in self._saved.cordoned}
 
     def _wanted(self, pool: PoolPlan) -> int:
-        count = self._wishes.counts.get(pool.name)
+        count = self._saved.counts.get(pool.name)
         wanted, rule = count.wanted if count else len(pool.devices), pool.autoscale
         return min(max(wanted, rule.min), rule.max) if rule else wanted
 
-    def _carry_out(self, pool: PoolPlan, replicas: int, reason: str) -> None:
-        before = len(self._fleet.slots_of(pool.name))
+    def _set_size(self, pool: PoolPlan, replicas: int, reason: str) -> None:
+        before = len(self._manager.slots_of(pool.name))
         logger.info("scaling from %d to %d replicas: %s", before, replicas, reason, extra={"stage": pool.name})
         self._resize(pool, replicas)
-        self._fleet.reconcile()
+        self._manager.reconcile()
 
     def _resize(self, pool: PoolPlan, replicas: int) -> None:
-        workers = self._orchestrator.scheduler.workers
-        sharing = Counter(replica.device for replica in self._fleet.replicas.values())
+        sharing = Counter(replica.device for replica in self._manager.replicas.values())
 
-        def worth(slot: ReplicaSlot) -> tuple[int, ...]:
+        def keep_order(slot: ReplicaSlot) -> tuple[int, ...]:
             """Seats with no working replica go first, then those that free a card, then the idle, then the newest."""
             if not (slot.is_ready and slot.replica):
                 return ()
-            return sharing[slot.replica.device] > 1, len(workers[slot.replica.id].tasks)
+            return sharing[slot.replica.device] > 1, self._manager.count_tasks(slot.replica)
 
-        slots = sorted(self._fleet.slots_of(pool.name), key=worth, reverse=True)
+        slots = sorted(self._manager.slots_of(pool.name), key=keep_order, reverse=True)
         for _ in range(replicas - len(slots)):
-            self._fleet.add_slot(pool)
+            self._manager.add_slot(pool)
         for slot in slots[replicas:]:
-            self._fleet.remove_slot(slot)
-            if slot.replica:
-                self._orchestrator.drain(slot.replica)
+            self._manager.remove_slot(slot)

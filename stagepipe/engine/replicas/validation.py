@@ -5,7 +5,8 @@ The scheduler trusts what it is told, so this is where a worker's bug is kept fr
 
 from msgspec import Struct, structs
 
-from stagepipe.engine.replicas.manager import Replica
+from stagepipe.engine.replicas.handshake import is_in_order
+from stagepipe.engine.replicas.state import Replica
 from stagepipe.protocol import from_worker
 from stagepipe.protocol.jobs import FileInfo
 from stagepipe.protocol.manifest import PayloadRef
@@ -14,27 +15,26 @@ from stagepipe.scheduler.state import Task, Worker
 _LARGE = 2**40
 _ROUNDING = 1e-6
 _TRIAL_BYTES = 4096
-_BEFORE = {"downloading": ("downloading",), "loading": ("downloading",), "warming up": ("downloading", "loading")}
 
 
 def is_plausible(message: from_worker.FromWorker, replica: Replica, scheduled: Worker | None) -> bool:
     match message:
         case from_worker.Reports(items):
             return all(is_plausible(item, replica, scheduled) for item in items)
-        case from_worker.Hello() | from_worker.Join():
+        case from_worker.Loaded(trials) if not all(_is_a_trial_of(replica, ref) for ref in trials):
             return False
-        case from_worker.Described():
-            return replica.phase in ("importing", "stopping")
-        case from_worker.Phase(name):
-            return replica.phase in (*_BEFORE.get(name, ()), "stopping")
-        case from_worker.Loaded(trials):
-            return all(t.producer == replica.id and t.manifest.nbytes <= _TRIAL_BYTES for t in trials)
+    if isinstance(message, from_worker.StartupMessage):
+        return is_in_order(message, replica)
     if not isinstance(message, from_worker.TaskReport):
         return True
     if not _has_sane_figures(message):
         return False
     task = scheduled.tasks.get(message.attempt) if scheduled else None
     return task is None or _fits(message, task, replica)
+
+
+def _is_a_trial_of(replica: Replica, ref: PayloadRef) -> bool:
+    return ref.producer == replica.id and ref.manifest.nbytes <= _TRIAL_BYTES
 
 
 def _has_sane_figures(struct: Struct) -> bool:

@@ -10,16 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stagepipe.errors import StartupError, UnavailableError
+from stagepipe.engine.storage.job_store import StorageUnavailableError
+from stagepipe.errors import StartupError
 
 T = TypeVar("T")
-
-
-class StorageUnavailableError(UnavailableError):
-    code = "storage_unavailable"
-
-    def __init__(self, cause: object) -> None:
-        super().__init__(f"the job store cannot be used ({cause}); is its disk full or read-only?", retry_after_s=30)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from stagepipe.errors import StartupError
+from stagepipe.protocol.files import CACHE, FileLayout
 
 _RUN_PREFIX = "stagepipe-"
 _CONTROL, _DESCRIPTORS = "control", "descriptors"
@@ -26,10 +27,8 @@ class Folders:
         self.state = state.expanduser().resolve() if state else self.run / "state"
         self.database = self.state / "jobs.sqlite3"
         self.results = self.state / "results"
-        self.checkpoints = self.state / "checkpoints"
-        self.cache = self.state / "cache"
-        # A folder for each run, because a killed run's workers may write for a moment longer.
-        self.work = self.state / "unfinished" / f"run-{secrets.token_hex(4)}"
+        # Each run has a work folder of its own, because a killed run's workers may write for a moment longer.
+        self.layout = FileLayout(self.state, self.state / "unfinished" / f"run-{secrets.token_hex(4)}")
         self._lock: int | None = None
         try:
             self._claim()
@@ -40,7 +39,7 @@ class Folders:
             raise StartupError(f"cannot use the state folder {self.state}: {error.strerror}") from None
 
     def close(self) -> None:
-        shutil.rmtree(self.work, ignore_errors=True)
+        shutil.rmtree(self.layout.work, ignore_errors=True)
         shutil.rmtree(self.run, ignore_errors=True)
         if self._lock is not None:
             os.close(self._lock)
@@ -52,10 +51,10 @@ class Folders:
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         _remove_sockets(Path(os.fsdecode(os.read(self._lock, 4096)).strip()))
         os.pwrite(self._lock, os.fsencode(self.run).ljust(256), 0)
-        for leftover in (self.cache, *self.work.parent.glob("run-*")):
+        for leftover in (self.state / CACHE, *self.layout.work.parent.glob("run-*")):
             shutil.rmtree(leftover, ignore_errors=True)
-        for folder in (self.results, self.checkpoints, self.cache, self.work):
-            folder.mkdir(parents=True, exist_ok=True)
+        self.results.mkdir(exist_ok=True)
+        self.layout.create_folders()
 
 
 def _remove_sockets(run: Path) -> None:

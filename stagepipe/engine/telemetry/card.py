@@ -1,13 +1,10 @@
 """The deployment card: what a pipeline makes, how large it is and what a job costs, for whoever routes over several."""
 
-import contextlib
-
 from msgspec import Struct
 
-from stagepipe.engine.engine import Engine
 from stagepipe.engine.telemetry.profile import profile_of
-from stagepipe.engine.telemetry.status import HealthState, health_of, status_of
-from stagepipe.errors import UnavailableError
+from stagepipe.engine.telemetry.snapshot import Snapshot
+from stagepipe.engine.telemetry.status import HealthState, health_of
 from stagepipe.planner.profile import DefaultJob, Profile, StageProfile
 from stagepipe.planner.workload import JobShape
 from stagepipe.protocol.request import Limits
@@ -57,36 +54,33 @@ class Card(Struct):
     version: int = 1
 
 
-def card_of(engine: Engine) -> ModelCard:
-    plan, served = engine.plan, engine.orchestrator.model
-    health, status = health_of(engine), status_of(engine)
+def card_of(now: Snapshot) -> ModelCard:
+    plan, served = now.plan, now.model
     pools = [
         PoolCard(
-            name=pool.name,
-            uses=pool.settings.uses,
-            replicas=counts.replicas,
-            ready=counts.ready,
-            devices=[worker.device for worker in stage.workers],
-            credits=pool.credits,
+            name=pool.plan.name,
+            uses=pool.plan.settings.uses,
+            replicas=pool.replicas,
+            ready=pool.ready,
+            devices=[worker.device for worker in pool.workers],
+            credits=pool.plan.credits,
         )
-        for pool, counts, stage in zip(plan.pools, health.stages, status.stages, strict=True)
+        for pool in now.pools
     ]
-    profile = None
-    with contextlib.suppress(UnavailableError):
-        profile = profile_of(engine)
-    ahead_s = max(stage.backlog_s / max(pool.ready, 1) for stage, pool in zip(status.stages, pools, strict=True))
+    profile = profile_of(now, served) if served and now.takes_jobs else None
+    ahead_s = max(pool.backlog_s / max(pool.ready, 1) for pool in now.pools)
     return ModelCard(
         name=plan.served_name,
         aliases=plan.config.aliases,
         tasks=served.admission.rules.tasks if served else (),
         loras=plan.loras.names,
-        health=health.status,
+        health=health_of(now).status,
         pools=pools,
         capacity=Capacity(
             jobs_per_s=_jobs_per_s(profile, pools) if profile else None,
             work_ahead_s=round(ahead_s, 3),
-            queued=status.jobs.queued,
-            running=status.jobs.running,
+            queued=now.queued_jobs,
+            running=now.running_jobs,
             limits=plan.config.limits,
         ),
         cost_model=Costs(profile.defaults, profile.stages) if profile else None,

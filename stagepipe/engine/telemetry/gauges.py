@@ -1,96 +1,95 @@
-"""The engine's present state, as Prometheus gauges."""
+"""Shows the engine's snapshot as Prometheus gauges, and joins the metrics of several pipelines."""
 
-import asyncio
 import contextlib
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from prometheus_client import Metric
+from prometheus_client import Metric, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from stagepipe.engine.engine import Engine
 from stagepipe.engine.telemetry.metrics import PREFIX
-from stagepipe.engine.telemetry.status import health_of, status_of
+from stagepipe.engine.telemetry.snapshot import PoolSnapshot, Snapshot
+from stagepipe.engine.telemetry.status import health_of
 
 
 class Gauges(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """Takes a snapshot at each scrape."""
+
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        self._take_snapshot = take_snapshot
 
     def collect(self) -> Iterator[Metric]:
-        engine, now = self._engine, asyncio.get_running_loop().time()
-        status, health = status_of(engine), health_of(engine)
-        stages, pools = status.stages, engine.orchestrator.scheduler.pools
-        replicas = engine.orchestrator.fleet.replicas.values()
+        now = self._take_snapshot()
 
-        def by_stage(name: str, text: str, values: Iterable[float]) -> Metric:
+        def by_stage(name: str, text: str, value_of: Callable[[PoolSnapshot], float]) -> Metric:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"{PREFIX}_{name}", text, labels=["stage"])
-            for stage, value in zip(stages, values, strict=True):
-                family.add_metric([stage.name], value)
+            for pool in now.pools:
+                family.add_metric([pool.plan.name], value_of(pool))
             return family
 
         for name, text, value in (
-            ("serving", "1 while /health answers 200.", health.status in ("healthy", "degraded")),
-            ("jobs_queued", "Jobs that no worker has begun.", status.jobs.queued),
-            ("jobs_queued_limit", "limits.max_queued_jobs.", engine.plan.config.limits.max_queued_jobs),
-            ("jobs_running", "Jobs that have begun and not ended.", status.jobs.running),
-            ("cache_bytes", "Bytes in the prompt cache.", engine.orchestrator.scheduler.cache.nbytes),
+            ("serving", "1 while /health answers 200.", health_of(now).status in ("healthy", "degraded")),
+            ("jobs_queued", "Jobs that no worker has begun.", now.queued_jobs),
+            ("jobs_queued_limit", "limits.max_queued_jobs.", now.plan.config.limits.max_queued_jobs),
+            ("jobs_running", "Jobs that have begun and not ended.", now.running_jobs),
+            ("cache_bytes", "Bytes in the prompt cache.", now.cache_bytes),
         ):
             yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
-        yield by_stage("queue_depth", "Jobs in the stage's queue.", (stage.queued for stage in stages))
-        yield by_stage("paused_jobs", "Jobs that have made way for others.", (stage.paused for stage in stages))
-        yield by_stage("backlog_seconds", "Predicted work in it and upstream.", (stage.backlog_s for stage in stages))
+        yield by_stage("queue_depth", "Jobs in the stage's queue.", lambda pool: pool.queued)
+        yield by_stage("paused_jobs", "Jobs that have made way for others.", lambda pool: pool.paused)
+        yield by_stage("backlog_seconds", "Predicted work in it and upstream.", lambda pool: pool.backlog_s)
+        yield by_stage("bottleneck", "1 for the stage that holds jobs up.", lambda p: p.plan.name == now.bottleneck)
+        yield by_stage("busy_ratio", "Share of recent time spent on jobs.", lambda pool: pool.busy_ratio)
+        yield by_stage("busy_seconds_total", "Worker time spent on jobs.", lambda pool: pool.busy_s)
+        yield by_stage("cache_hits_total", "Jobs that skipped the stage.", lambda pool: pool.cache_hits)
+        yield by_stage("replicas_wanted", "Replicas asked for.", lambda pool: pool.replicas)
+        yield by_stage("replicas_ready", "Replicas that take work.", lambda pool: pool.ready)
+        yield by_stage("crash_loop", "1 while a replica keeps dying.", lambda pool: pool.in_crash_loop)
+        yield by_stage("credits", "Jobs that the stage's workers can hold.", _credits_of_started_workers)
+        yield by_stage("credits_in_use", "Jobs that they hold.", lambda pool: pool.credits_in_use)
+        yield by_stage("output_bytes", "Its outputs still in use.", lambda pool: pool.output_bytes)
         yield by_stage(
-            "bottleneck", "1 for the stage that holds jobs up.", (s.name == status.bottleneck for s in stages)
-        )
-        yield by_stage("busy_ratio", "Share of recent time spent on jobs.", (stage.busy for stage in stages))
-        yield by_stage("busy_seconds_total", "Worker time spent on jobs.", (pool.busy.seconds(now) for pool in pools))
-        yield by_stage("cache_hits_total", "Jobs that skipped the stage.", (pool.cache_hits for pool in pools))
-        yield by_stage("replicas_wanted", "Replicas asked for.", (stage.replicas for stage in health.stages))
-        yield by_stage("replicas_ready", "Replicas that take work.", (stage.ready for stage in health.stages))
-        yield by_stage(
-            "crash_loop", "1 while a replica keeps dying.", (s.status == "crash_loop" for s in health.stages)
-        )
-        yield by_stage(
-            "credits",
-            "Jobs that the stage's workers can hold.",
-            (
-                pool.spec.credits * sum(w.state != "starting" for w in s.workers)
-                for pool, s in zip(pools, stages, strict=True)
-            ),
-        )
-        yield by_stage("credits_in_use", "Jobs that they hold.", (sum(len(w.jobs) for w in s.workers) for s in stages))
-        yield by_stage("output_bytes", "Its outputs still in use.", [*(edge.bytes_in_use for edge in status.edges), 0])
-        yield by_stage(
-            "peak_memory_bytes", "The highest of any job, on the device.", engine.metrics.peak_memory_bytes.values()
+            "peak_memory_bytes", "The highest of any job, on the device.", lambda p: now.peak_memory_bytes[p.plan.name]
         )
         yield by_stage(
             "resident_memory_bytes",
             "Host memory of the workers that the front process has started on its own host.",
-            (sum(_resident_bytes(r.process.pid) for r in replicas if r.pool.name == stage.name) for stage in stages),
+            lambda pool: sum(map(_resident_bytes, pool.local_pids)),
         )
 
 
-class ByModel(Collector):
-    """Several pipelines' metrics, told apart by a `model` label. The front process is counted once, with none."""
+class _ByModel(Collector):
+    """Tells several pipelines' metrics apart by a `model` label. The front process is counted once, with none."""
 
-    def __init__(self, engines: Sequence[Engine]) -> None:
-        self._engines = engines
+    def __init__(self, collectors: Mapping[str, Collector]) -> None:
+        self._collectors = collectors
 
     def collect(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
-        for engine in self._engines:
-            label = {"model": engine.plan.served_name}
-            for family in engine.metrics.registry.collect():
+        for model, collector in self._collectors.items():
+            for family in collector.collect():
                 if family.name.startswith(f"{PREFIX}_process_"):
                     merged.setdefault(family.name, family)
                     continue
                 joined = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                joined.samples += [sample._replace(labels=label | sample.labels) for sample in family.samples]
+                joined.samples += [
+                    sample._replace(labels={"model": model} | sample.labels) for sample in family.samples
+                ]
         yield from merged.values()
+
+
+def metrics_of(collectors: Mapping[str, Collector]) -> bytes:
+    """The text of a scrape, from each model's metrics."""
+    disable_created_metrics()
+    first, *others = collectors.values()
+    return generate_latest(_ByModel(collectors) if others else first)
+
+
+def _credits_of_started_workers(pool: PoolSnapshot) -> int:
+    return pool.plan.credits * sum(worker.state != "starting" for worker in pool.workers)
 
 
 def _resident_bytes(pid: int) -> int:

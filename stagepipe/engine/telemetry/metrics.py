@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
@@ -24,13 +23,12 @@ class EngineMetrics:
         self.registry = CollectorRegistry()
         self.peak_memory_bytes = dict.fromkeys(stages, 0.0)
         ProcessCollector(PREFIX, registry=self.registry)
-        self._series = cache(lambda metric, *labels: metric.labels(*labels))  # That is slower than the count itself.
         by_stage = {"stage": stages}
         outcomes = [state.value for state in JobState if state.ended]
         self._jobs = self._counter("jobs", "Jobs that have ended.", outcome=outcomes)
         self.rejections = self._counter("rejections", "Jobs refused because the queue was full.")
         self.restarts = self._counter("worker_restarts", "Workers that died or were killed.", **by_stage)
-        self.autoscalings = self._counter("autoscalings", "Decisions.", **by_stage, direction=("up", "down"))
+        self._autoscalings = self._counter("autoscalings", "Decisions.", **by_stage, direction=("up", "down"))
         self._retries = self._counter("retries", "Jobs that were tried again.", **by_stage, cause=_RETRY_CAUSES)
         self._resumes = self._counter("resumes", "Jobs that went on from a checkpoint midway.", **by_stage)
         self._preemptions = self._counter("preemptions", "Jobs paused for a more urgent one.", **by_stage)
@@ -44,27 +42,30 @@ class EngineMetrics:
     def on_report(self, stage: str, report: from_worker.WorkReport) -> None:
         match report:
             case from_worker.Progress() if report.step:
-                self._series(self._step, stage).observe(report.seconds)
+                self._step.labels(stage).observe(report.seconds)
                 if report.resumed:
-                    self._series(self._resumes, stage).inc()
+                    self._resumes.labels(stage).inc()
             case from_worker.OutputChunk():
-                self._series(self._sent, stage).inc(report.ref.manifest.nbytes)
+                self._sent.labels(stage).inc(report.ref.manifest.nbytes)
             case from_worker.Finished():
-                self._series(self._stage, stage).observe(report.seconds)
-                self._series(self._transfer, stage, "in").inc(report.receive_s)
+                self._stage.labels(stage).observe(report.seconds)
+                self._transfer.labels(stage, "in").inc(report.receive_s)
                 self.peak_memory_bytes[stage] = max(self.peak_memory_bytes[stage], report.peak_memory_mb * 2**20)
                 if isinstance(report.output, PayloadRef):
-                    self._series(self._transfer, stage, "out").inc(report.send_s)
-                    self._series(self._sent, stage).inc(report.output.manifest.nbytes)
+                    self._transfer.labels(stage, "out").inc(report.send_s)
+                    self._sent.labels(stage).inc(report.output.manifest.nbytes)
 
-    def on_update(self, update: commands.JobUpdate | commands.DropCheckpoint) -> None:
+    def on_command(self, update: commands.JobUpdate | commands.DropFile) -> None:
         match update:
             case commands.JobStarted():
-                self._series(self._wait, update.pool).observe(update.waited_s)
+                self._wait.labels(update.pool).observe(update.waited_s)
             case commands.JobLeftWorker(was_preempted=True):
-                self._series(self._preemptions, update.pool).inc()
+                self._preemptions.labels(update.pool).inc()
             case commands.JobRetried(_, cause):
-                self._series(self._retries, cause.stage, cause.code).inc()
+                self._retries.labels(cause.stage, cause.code).inc()
+
+    def on_autoscaling(self, stage: str, direction: str) -> None:
+        self._autoscalings.labels(stage, direction).inc()
 
     def on_end(self, record: JobRecord) -> None:
         self._jobs.labels(record.state.value).inc()

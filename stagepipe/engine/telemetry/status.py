@@ -1,18 +1,12 @@
 """Snapshots of a running pipeline, as `/health` and `/admin/status` show them."""
 
-import asyncio
-import socket
 from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct, field
 
-from stagepipe.config.plan import PoolPlan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.replicas.manager import Replica
+from stagepipe.engine.telemetry.snapshot import PoolSnapshot, Snapshot, WorkerStatus
 from stagepipe.protocol.policies import Autoscale
-from stagepipe.scheduler.policy import forecast
-from stagepipe.scheduler.state import Worker, WorkerState
 
 HealthState = Literal["healthy", "degraded", "starting", "unhealthy", "stopping"]
 
@@ -31,16 +25,6 @@ class Health(Struct, omit_defaults=True):
     queue_depth: int
     stages: list[StageHealth]
     detail: str | None = None
-
-
-class WorkerStatus(Struct):
-    id: str
-    state: Literal["starting", "ready", "draining"]
-    pid: int
-    host: str
-    device: str
-    jobs: list[str]
-    steps_run: int
 
 
 class StageStatus(Struct):
@@ -77,96 +61,55 @@ class Status(Struct):
     dropped_control_messages: int
 
 
-def health_of(engine: Engine) -> Health:
-    stages = [_stage_health(engine, pool) for pool in engine.plan.pools]
+def health_of(now: Snapshot) -> Health:
+    stages = [_stage_health(pool, now.has_started) for pool in now.pools]
     ailing = ", ".join(f"{s.name} has {s.ready} of {s.replicas} workers" for s in stages if s.status != "ready")
-    outage = engine.outage()
     state: HealthState
-    if detail := engine.supervisor.fault or (outage.message if outage else None):
+    if detail := now.fault or (now.outage.message if now.outage else None):
         state = "unhealthy"
-    elif engine.stopping:
+    elif now.is_stopping:
         state = "stopping"
-    elif not engine.orchestrator.has_started:
+    elif not now.has_started:
         state = "starting"
     else:
-        trouble = engine.storage_trouble()
-        detail = ailing or (trouble.message if trouble else None)
+        detail = ailing or (now.storage_trouble.message if now.storage_trouble else None)
         state = "degraded" if detail else "healthy"
-    counts = _job_counts(engine)
-    return Health(state, counts.running, counts.queued, stages, detail)
+    return Health(state, now.running_jobs, now.queued_jobs, stages, detail)
 
 
-def status_of(engine: Engine) -> Status:
-    orchestrator, now = engine.orchestrator, asyncio.get_running_loop().time()
+def status_of(now: Snapshot) -> Status:
     stages = [
         StageStatus(
-            name=pool.name,
-            replicas=orchestrator.fleet.size_of(pool.name),
-            autoscale=pool.autoscale,
-            queued=len(state.queue),
-            paused=len(state.paused),
-            busy=round(state.busy.share(now), 3),
-            backlog_s=round(max(state.backlog_s, 0.0), 3),
-            workers=[_worker(engine, one) for one in orchestrator.fleet.replicas.values() if one.pool is pool],
+            name=pool.plan.name,
+            replicas=pool.replicas,
+            autoscale=pool.plan.autoscale,
+            queued=pool.queued,
+            paused=pool.paused,
+            busy=pool.busy_ratio,
+            backlog_s=pool.backlog_s,
+            workers=pool.workers,
         )
-        for pool, state in zip(engine.plan.pools, orchestrator.scheduler.pools, strict=True)
+        for pool in now.pools
     ]
-    edges = [_edge(engine, producer, consumer) for producer, consumer in pairwise(engine.plan.pools)]
-    slowest, cordoned = forecast.bottleneck(orchestrator.scheduler.pools, now), sorted(orchestrator.fleet.cordoned)
-    bottleneck = slowest.name if slowest else None
-    return Status(_job_counts(engine), stages, edges, bottleneck, cordoned, orchestrator.dropped_messages)
+    edges = [
+        EdgeStatus(
+            producer=producer.plan.name,
+            to=consumer.plan.name,
+            connector=",".join(producer.output_connectors) or producer.plan.settings.output_connectors[-1],
+            credits=consumer.credits,
+            credits_in_use=consumer.credits_in_use,
+            bytes_in_use=producer.output_bytes,
+        )
+        for producer, consumer in pairwise(now.pools)
+    ]
+    jobs = JobCounts(now.queued_jobs, now.running_jobs)
+    return Status(jobs, stages, edges, now.bottleneck, now.cordoned, now.dropped_messages)
 
 
-def _job_counts(engine: Engine) -> JobCounts:
-    return JobCounts(queued=engine.live.waiting, running=len(engine.live.by_id) - engine.live.waiting)
-
-
-def _stage_health(engine: Engine, pool: PoolPlan) -> StageHealth:
-    slots = engine.orchestrator.fleet.slots_of(pool.name)
-    empty = [slot for slot in slots if not slot.is_ready]
-    replicas, has_started = engine.orchestrator.fleet.size_of(pool.name), engine.orchestrator.has_started
-    health = StageHealth(pool.name, "ready", replicas - len(empty), replicas)
-    if not replicas:
+def _stage_health(pool: PoolSnapshot, has_started: bool) -> StageHealth:
+    health = StageHealth(pool.plan.name, "ready", pool.ready, pool.replicas, pool.last_error)
+    if not pool.replicas:
         health.status = "scaled_to_zero" if has_started else "starting"
-    if empty:
-        worst = max(empty, key=lambda slot: slot.idle_deaths)
-        health.status = "crash_loop" if worst.in_crash_loop else "replacing" if has_started else "starting"
-        health.last_error = worst.last_error
+    elif pool.ready < pool.replicas:
+        health.status = "crash_loop" if pool.in_crash_loop else "replacing" if has_started else "starting"
     return health
-
-
-def _worker(engine: Engine, replica: Replica) -> WorkerStatus:
-    scheduled = engine.orchestrator.scheduler.workers.get(replica.id)
-    is_leaving = replica.phase in ("draining", "stopping")
-    return WorkerStatus(
-        id=replica.id,
-        state="ready" if replica.phase == "ready" else "draining" if is_leaving else "starting",
-        pid=replica.joined.pid if replica.joined else replica.process.pid,
-        host=replica.joined.host if replica.joined else socket.gethostname() if replica.process.pid else "",
-        device=replica.shown_device,
-        jobs=[task.job.id for task in scheduled.tasks.values()] if scheduled else [],
-        steps_run=scheduled.steps_run if scheduled else 0,
-    )
-
-
-def _is_live(worker: Worker) -> bool:
-    return worker.state is not WorkerState.EXITED
-
-
-def _edge(engine: Engine, producer: PoolPlan, consumer: PoolPlan) -> EdgeStatus:
-    workers = engine.orchestrator.scheduler.workers.values()
-    producers = [worker for worker in workers if worker.pool.name == producer.name]
-    consumers = [worker for worker in workers if worker.pool.name == consumer.name]
-    chosen = engine.orchestrator.trials.chosen
-    connectors = sorted({chosen[worker.id] for worker in producers if worker.id in chosen})
-    return EdgeStatus(
-        producer=producer.name,
-        to=consumer.name,
-        connector=",".join(connectors) or producer.settings.output_connectors[-1],
-        credits=consumer.credits
-        * max(len(engine.orchestrator.fleet.slots_of(consumer.name)), sum(map(_is_live, consumers))),
-        credits_in_use=sum(len(worker.tasks) for worker in consumers),
-        bytes_in_use=sum(
-            ref.manifest.nbytes for worker in producers for output in worker.outputs for ref in output.refs
-        ),
-    )

@@ -25,18 +25,12 @@ _PARSE_OFF_LOOP_BYTES = 64 * 1024
 _READ_BYTES = 256 * 1024
 _FORM_KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])*)")
 _UNREADABLE = (ValueError, AssertionError, LookupError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
-_PEEKED = web.RequestKey("fields", dict[str, Any])
 
 
 async def read_fields(request: web.Request, limit: int) -> dict[str, Any]:
     """Form values are text, and an upload that is not text is bytes."""
     if (request.content_length or 0) > limit:
-        raise _too_large(limit)
-    if _PEEKED in request:
-        if request.content.total_bytes > limit:
-            raise _too_large(limit)
-        fields: dict[str, Any] = request.pop(_PEEKED)
-        return fields
+        raise too_large(limit)
     try:
         if request.content_type == "multipart/form-data":
             return _nest([field async for field in _read_parts(request, limit)])
@@ -49,18 +43,12 @@ async def read_fields(request: web.Request, limit: int) -> dict[str, Any]:
     return await asyncio.to_thread(parse, body) if len(body) > _PARSE_OFF_LOOP_BYTES else parse(body)
 
 
-async def peek_at_fields(request: web.Request, limit: int) -> dict[str, Any]:
-    """The next `read_fields` gives the same fields, if the body is within its own limit too."""
-    fields = request[_PEEKED] = await read_fields(request, limit)
-    return fields
-
-
 async def read_at_most(content: StreamReader, limit: int) -> bytearray:
     body = bytearray()
     while chunk := await content.read(_READ_BYTES):
         body += chunk
         if len(body) > limit:
-            raise _too_large(limit)
+            raise too_large(limit)
     return body
 
 
@@ -113,7 +101,7 @@ async def _read_parts(request: web.Request, limit: int) -> AsyncIterator[tuple[s
         while not part.at_eof():
             chunks.append(await part.read_chunk(_READ_BYTES))
             if request.content.total_bytes > limit:
-                raise _too_large(limit)
+                raise too_large(limit)
         if part.headers.get("Content-Transfer-Encoding", "binary").lower() not in ("binary", "8bit", "7bit"):
             raise ValueError("Content-Transfer-Encoding is not supported; send each part as it is")
         yield part.name, _text_or_file(b"".join(chunks), part.get_charset(default="utf-8-sig"))
@@ -165,5 +153,5 @@ def _with_lists(node: object) -> object:
     return [items[index] for index in indices] if items.keys() == set(indices) else items
 
 
-def _too_large(limit: int) -> HttpError:
+def too_large(limit: int) -> HttpError:
     return HttpError(413, "body_too_large", f"the body is larger than {limit} bytes (limits.max_upload_bytes)")

@@ -1,23 +1,24 @@
 """Maps the fields that OpenAI's and vLLM-Omni's clients send onto a GenerationRequest."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Generic, TypeVar
 
-from msgspec import Meta, Struct
+from aiohttp import web
+from msgspec import Struct
 
 from stagepipe import schema
 from stagepipe.admission.arguments import resolve_arguments
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.config.plan import Plan
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine import Engine, Submission
 from stagepipe.errors import RequestError
-from stagepipe.gateway.parsing import references
-from stagepipe.gateway.parsing.bodies import MAX_VALUES, parse_json
-from stagepipe.gateway.responses.replies import HttpError
-from stagepipe.protocol.request import CodecOptions, GenerationRequest, Modality
+from stagepipe.gateway.parsing.bodies import MAX_VALUES, parse_json, read_fields, too_large
+from stagepipe.gateway.parsing.references import load_image
+from stagepipe.gateway.parsing.schemas import GenerationBody
+from stagepipe.gateway.registry import ModelRegistry
+from stagepipe.protocol.request import CodecOptions, GenerationRequest, Settings
 from stagepipe.protocol.rules import ModelRules
+
+Body = TypeVar("Body", bound=GenerationBody)
 
 _GROUPS = ("extra_body", "video_params", "extra_params")
 """Their fields count as top-level ones, unless the top level has them too."""
@@ -37,17 +38,14 @@ _LORA_ALIASES = {
     "local_path": "path",
     "lora_path": "path",
 }
-_WITHOUT_EFFECT = ("user", "stream_options")
+_OF_OTHER_ROUTES = ("partial_images", "response_format", "stream")
 _MOST_WARNINGS = 10
 
 
-class Envelope(Struct):
-    """Fields about the exchange, not about what is generated."""
+class _ModelName(Struct):
+    """Holds the one field that is read before the model is known."""
 
     model: str | None = None
-    response_format: Literal["file", "b64_json", "url"] | None = None
-    stream: bool = False
-    partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
 class _Unsupported(Struct):
@@ -58,51 +56,62 @@ class _Unsupported(Struct):
 
 
 @dataclass(frozen=True)
-class ParsedRequest:
+class ParsedRequest(Generic[Body]):
+    """Holds a request's body, the engine that it is for, and the job that it asks of that engine."""
+
+    body: Body
+    engine: Engine
     submission: Submission
-    envelope: Envelope
+
+
+async def read_request(request: web.Request, cls: type[Body], models: ModelRegistry) -> ParsedRequest[Body]:
+    fields = await read_fields(request, models.max_upload_bytes)
+    return await parse_request(fields, cls, models, request.content.total_bytes)
 
 
 async def parse_request(
-    fields: dict[str, Any], modality: Modality, honoured: Sequence[str], engine: Engine
-) -> ParsedRequest:
-    """`honoured` names the fields of the Envelope that the route acts on."""
-    plan, model = engine.plan, engine.orchestrator.model
+    fields: dict[str, Any], cls: type[Body], models: ModelRegistry, nbytes: int = 0
+) -> ParsedRequest[Body]:
+    """`nbytes` is the size of the body, which is held to the limit of the model that it names."""
     warnings: list[str] = []
-    fields = flatten_fields(fields, warnings)
-    if model and (arguments := _take_arguments(fields, model.admission.rules)):
+    fields = _renamed(flatten_fields(fields, warnings), cls.aliases)
+    engine = models.named(parse_fields(_ModelName, {"model": fields.get("model")}).model)
+    if nbytes > (limit := engine.plan.config.limits.max_upload_bytes):
+        raise too_large(limit)
+    if engine.model and (arguments := _take_arguments(fields, engine.model.admission.rules)):
         fields["extra_params"] = arguments
     _refuse_unsupported(fields)
-    given = {name: fields.pop(name) for name in Envelope.__struct_fields__ if name in fields}
-    envelope = parse_fields(Envelope, given)
-    if envelope.model is not None:
-        require_model(envelope.model, plan)
-    idle = given.keys() - {"model", *honoured} | (
-        {"partial_images"} if envelope.partial_images and not envelope.stream else set()
-    )
+    unknown: list[str] = []
+    body = parse_fields(cls, _normalized(fields, cls), unknown)
+    idle = {name for name in unknown if name in _OF_OTHER_ROUTES}
+    if getattr(body, "partial_images", 0) and not getattr(body, "stream", False):
+        idle.add("partial_images")
     warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(idle)]
+    settings = {name: getattr(body, name) for name in Settings.__struct_fields__} | body.request_fields()
+    image = await load_image(body.images(), engine.plan.config, warnings)
+    unknown = [name for name in unknown if name not in idle and name.partition(".")[0] not in cls.structured]
+    warnings += [f"unknown field {schema.show(name)} was ignored" for name in unknown]
+    if len(warnings) > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
+    request = GenerationRequest(**settings, modality=cls.modality, image=image)
+    return ParsedRequest(body, engine, Submission(request, warnings))
+
+
+def _normalized(fields: dict[str, Any], cls: type[GenerationBody]) -> dict[str, Any]:
+    """Gives the fields that clients spell in several ways the one form that the schema has."""
+    fields = {name: value for name, value in fields.items() if name not in cls.ignored}
+    if fields.get("modality") == cls.modality:
+        fields.pop("modality", None)
+    for name in cls.structured:
+        if isinstance(fields.get(name), str):
+            fields[name] = parse_json(fields[name], name)
     if "video_codec_options" in fields:
         fields["video_codec_options"] = _codec_options(fields["video_codec_options"])
     if "lora" in fields:
         fields["lora"] = _loras(fields["lora"])
     if isinstance(sigmas := fields.get("sigmas"), str):
         fields["sigmas"] = parse_json(sigmas, "sigmas") if sigmas.lstrip().startswith("[") else _split(sigmas)
-    unknown = ["modality"] if fields.get("modality", modality) != modality else []
-    fields |= {"modality": modality, "image": await references.take_image(fields, plan.config, warnings)}
-    request = parse_fields(GenerationRequest, fields, unknown)
-    warnings += [f"unknown field {schema.show(name)} was ignored" for name in unknown]
-    if len(warnings) > _MOST_WARNINGS:
-        warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
-    return ParsedRequest(Submission(request, warnings), envelope)
-
-
-def take_fields(fields: dict[str, Any], cls: type[schema.T], json_text: bool = False) -> schema.T:
-    """Removes a route's own fields, from the top level or `extra_body`. In a form, objects are `json_text`."""
-    extra = fields["extra_body"] = as_object(fields.get("extra_body"), "extra_body")
-    own = {name: fields.pop(name, extra.pop(name, None)) for name in cls.__struct_fields__}
-    if json_text:
-        own = {name: parse_json(value, name) if isinstance(value, str) else value for name, value in own.items()}
-    return parse_fields(cls, own, unknown=[])
+    return fields
 
 
 def flatten_fields(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
@@ -124,20 +133,12 @@ def _take_arguments(fields: dict[str, Any], rules: ModelRules) -> dict[str, obje
     return {name: value for name, value in resolve_arguments(rules, given).items() if name in given}
 
 
-def require_model(name: str, plan: Plan) -> None:
-    if name not in (plan.served_name, plan.config.model, *plan.config.aliases):
-        message = f"model: {schema.show(name)} is not served here; use '{plan.served_name}' or leave the field out"
-        raise HttpError(404, "model_not_found", message, "model")
-
-
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
     given = {name: fields.pop(name) for name in _Unsupported.__struct_fields__ if name in fields}
     for name in given:
         if (value := getattr(parse_fields(_Unsupported, given), name)) not in (getattr(_Unsupported(), name), "auto"):
             message = f"{name}: {schema.show(value)} is not supported by this model; leave the field out"
             raise RequestError(message, param=name, code="unsupported_parameter")
-    for name in _WITHOUT_EFFECT:
-        fields.pop(name, None)
 
 
 def _codec_options(value: object) -> dict[str, Any]:

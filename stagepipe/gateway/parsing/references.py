@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from typing import Any
+from collections.abc import Mapping
 
 import aiohttp
 from yarl import URL
@@ -12,14 +12,12 @@ from stagepipe.config.keys import Config
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import parse_json, read_at_most
 
-FIELDS = ("input_reference", "image_reference", "image")
 _FETCH_TIMEOUT_S = 20
 
 
-async def take_image(fields: dict[str, Any], config: Config, warnings: list[str]) -> bytes | None:
-    """Removes the fields that can hold the image from `fields`."""
-    given = [(name, fields.pop(name)) for name in FIELDS if name in fields]
-    images = [(name, image) for name, value in given for image in (value if isinstance(value, list) else [value])]
+async def load_image(given: Mapping[str, object], config: Config, warnings: list[str]) -> bytes | None:
+    """`given` has the value of each field that can hold the image."""
+    images = [(name, one) for name, value in given.items() for one in (value if isinstance(value, list) else [value])]
     # A browser sends an empty part for a file input that was left alone.
     warnings += [f"{name} was empty, so it was ignored" for name, image in images if image == ""]
     images = [(name, image) for name, image in images if image not in ("", {}, None)]

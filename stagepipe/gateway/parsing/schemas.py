@@ -1,83 +1,169 @@
-"""The request bodies as /openapi.json publishes them. The parser also takes the aliases in docs/http-api.md."""
+"""Defines the request bodies. The parser reads requests into these classes, and /openapi.json publishes them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from stagepipe.protocol.request import Modality, Settings
+from stagepipe import schema
+from stagepipe.errors import RequestError
+from stagepipe.protocol.request import FORMATS, Modality, Settings
 
-Prompt = Annotated[str, Meta(min_length=1)]
+Prompt = Annotated[str, Meta(extra_json_schema={"minLength": 1})]
+"""Admission refuses a blank one, with a better message than a schema could give."""
 SoundFormat = Literal["wav", "flac", "mp3", "opus", "pcm", "npy"]
 
+# An image comes in many shapes, which `references.py` tells apart. Only the usual one of each field is published.
+_Upload = Annotated[
+    Any,
+    Meta(
+        description="An uploaded PNG, JPEG or WebP file, or its data URL.",
+        extra_json_schema={"type": ["string", "null"]},
+    ),
+]
+_Link = Annotated[
+    Any,
+    Meta(
+        description="Its image_url is a data URL, or a URL on a host that the config lists.",
+        extra_json_schema={
+            "type": ["object", "null"],
+            "properties": {"image_url": {"type": "string"}},
+            "required": ["image_url"],
+        },
+    ),
+]
 
-class ImageReference(Struct):
-    image_url: Annotated[str, Meta(description="A data URL, or a URL on a host that the config lists.")]
 
+class GenerationBody(Settings, frozen=True, kw_only=True):
+    """Holds the fields that every route which starts a job takes."""
 
-class _Generation(Settings, frozen=True, kw_only=True):
+    modality: ClassVar[Modality | None] = None
+    aliases: ClassVar[dict[str, str]] = {}
+    """Other names that this route alone takes for its fields."""
+    structured: ClassVar[tuple[str, ...]] = ()
+    """Its fields that a form sends as JSON text, and within which unknown keys are no cause for a warning."""
+    ignored: ClassVar[tuple[str, ...]] = ("user", "stream_options")
+
     model: str | None = None
-    image_reference: ImageReference | None = None
+    input_reference: _Upload = None
+    image_reference: _Link = None
+    image: _Upload = None
+
+    def request_fields(self) -> dict[str, Any]:
+        """The prompt, and any other field of a GenerationRequest that this route has its own name for."""
+        raise NotImplementedError
+
+    def images(self) -> dict[str, object]:
+        return {"input_reference": self.input_reference, "image_reference": self.image_reference, "image": self.image}
 
 
-class RemixBody(Struct):
+class _PromptBody(GenerationBody, frozen=True, kw_only=True):
+    """Adds the prompt under its usual name."""
+
     prompt: Prompt
 
-
-class _Prompted(_Generation, frozen=True, kw_only=True):
-    prompt: Prompt
-    input_reference: Annotated[str, Meta(description="An uploaded PNG, JPEG or WebP file, or its data URL.")] | None = (
-        None
-    )
+    def request_fields(self) -> dict[str, Any]:
+        return {"prompt": self.prompt}
 
 
-class VideoBody(_Prompted, frozen=True, kw_only=True):
+class VideoBody(_PromptBody, frozen=True, kw_only=True):
+    """Asks for a stored video job."""
+
+    modality = "video"
     stream: bool = False
 
 
-class SyncVideoBody(_Prompted, frozen=True, kw_only=True):
-    response_format: Literal["file", "b64_json"] = "file"
+class SyncVideoBody(_PromptBody, frozen=True, kw_only=True):
+    """Asks for a clip in the reply."""
+
+    modality = "video"
+    response_format: Annotated[
+        Literal["file", "b64_json"], Meta(extra={"expected": "'file' or 'b64_json'; for a URL, use POST /v1/videos"})
+    ] = "file"
+    stream: Annotated[bool, Meta(description="Only false is taken. POST /v1/videos can stream.")] = False
 
 
-class ImageBody(_Prompted, frozen=True, kw_only=True):
+class ImageBody(_PromptBody, frozen=True, kw_only=True):
+    """Asks for images."""
+
+    modality = "image"
     response_format: Literal["b64_json", "url", "file"] = "b64_json"
     stream: bool = False
     partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
-class AudioBody(_Generation, frozen=True, kw_only=True):
+class AudioBody(GenerationBody, frozen=True, kw_only=True):
+    """Asks for a sound."""
+
+    modality = "audio"
+    aliases: ClassVar[dict[str, str]] = {"prompt": "input"}
     input: Prompt
-    response_format: SoundFormat = "wav"
+    response_format: Annotated[SoundFormat, Meta(description="By default it is output_format, or wav.")] | None = None
+
+    def request_fields(self) -> dict[str, Any]:
+        return {"prompt": self.input, "output_format": self.response_format or self.output_format}
+
+
+class RemixBody(Struct):
+    """Asks for an earlier job again, with a new prompt."""
+
+    prompt: Prompt
 
 
 class Url(Struct):
+    """Wraps a URL, as chat messages do."""
+
     url: str
 
 
 class MessagePart(Struct):
+    """Holds a text or an image within a message."""
+
     type: str
     text: str | None = None
     image_url: Url | str | None = None
 
 
 class Message(Struct):
+    """Holds one turn of a chat."""
+
     role: str
     content: str | list[MessagePart] | None = None
 
 
 class AudioOptions(Struct):
-    """OpenAI's clients also send a `voice`, which means nothing here."""
+    """Chooses a sound's format. OpenAI's clients also send a `voice`, which means nothing here."""
 
     format: Literal[SoundFormat, "pcm16"] | None = None
 
 
-class Conversation(Struct):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    modalities: list[str] | None = None
-    audio: AudioOptions | None = None
+class ChatBody(GenerationBody, frozen=True, kw_only=True):
+    """Asks in chat's form. The last user message is the prompt."""
 
-
-class ChatBody(_Generation, frozen=True, kw_only=True):
+    structured = ("messages", "modalities", "audio")
+    ignored = (*GenerationBody.ignored, "response_format")  # In chat that is about JSON.
     messages: Annotated[list[Message], Meta(min_length=1)]
-    modalities: list[Modality] | None = None
+    modalities: list[Annotated[str, Meta(extra_json_schema={"enum": list(FORMATS)})]] | None = None
     audio: AudioOptions | None = None
     stream: bool = False
+
+    def request_fields(self) -> dict[str, Any]:
+        prompt = "\n".join(part.text for part in self._parts() if part.text)
+        if not prompt.strip():
+            raise RequestError("messages: there is no user message with text to take the prompt from", param="messages")
+        return {"prompt": prompt}
+
+    def images(self) -> dict[str, object]:
+        found = [part.image_url for part in self._parts() if part.image_url]
+        urls = [image.url if isinstance(image, Url) else image for image in found]
+        return super().images() | ({"image": urls} if urls else {})
+
+    def _parts(self) -> list[MessagePart]:
+        content = next((message.content for message in self.messages[::-1] if message.role == "user"), None)
+        parts = [MessagePart("text", content)] if isinstance(content, str) else content or []
+        for part in parts:
+            if not (part.type == "text" or (part.type == "image_url" and part.image_url)):
+                advice = "send text, or image_url with an image_url in it"
+                raise RequestError(
+                    f"messages: a {schema.show(part.type)} part cannot be used; {advice}", param="messages"
+                )
+        return parts

@@ -6,9 +6,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from msgspec import Struct
 
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine import Engine, JobHandle, Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway.responses import views
 from stagepipe.gateway.responses.base64_json import Base64Json

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stagepipe.gateway.responses.replies import without_paths
 from stagepipe.protocol.jobs import Action, FileInfo, JobRecord, JobState
-from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.request import ResolvedRequest, Sampling
 
 MEDIA_TYPES = {
     "mp4": "video/mp4",
@@ -59,7 +59,7 @@ class Metrics(Struct, kw_only=True):
     attempts: int
 
 
-class Video(Struct, kw_only=True):
+class Video(Sampling, frozen=True, kw_only=True):
     id: str
     object: Literal["video"] = "video"
     model: str
@@ -79,14 +79,6 @@ class Video(Struct, kw_only=True):
     fps: int
     num_frames: int
     num_inference_steps: int
-    negative_prompt: str
-    guidance_scale: float | None
-    guidance_scale_2: float | None
-    true_cfg_scale: float | None
-    boundary_ratio: float | None
-    flow_shift: float | None
-    sampler: str | None
-    sigmas: tuple[float, ...] | None
     extra_params: dict[str, Any]
     lora: list[LoraUsed]
     n: int
@@ -135,17 +127,10 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         fps=shape.fps,
         num_frames=shape.num_frames,
         num_inference_steps=request.num_inference_steps,
-        negative_prompt=request.negative_prompt,
-        guidance_scale=request.guidance_scale,
-        guidance_scale_2=request.guidance_scale_2,
-        true_cfg_scale=request.true_cfg_scale,
+        **{name: getattr(request, name) for name in Sampling.__struct_fields__},
         extra_params=request.arguments,
         sample_rate=record.files[0].sample_rate if record.files else None,
         action=record.files[0].action if record.files else None,
-        boundary_ratio=request.boundary_ratio,
-        flow_shift=request.flow_shift,
-        sampler=request.sampler,
-        sigmas=request.sigmas,
         lora=[LoraUsed(lora.name, lora.scale, lora.expert) for lora in request.loras],
         n=request.n,
         remixed_from_video_id=record.remixed_from,

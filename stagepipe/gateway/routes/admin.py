@@ -1,32 +1,24 @@
 """The /admin routes. Each change answers at once with the status, while workers start or drain."""
 
-import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Coroutine
-from functools import partial
-from typing import Annotated, Any, ParamSpec
+from collections.abc import Sequence
+from typing import Annotated
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from stagepipe import schema
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.recent import Span
-from stagepipe.engine.telemetry.card import Card, card_of
-from stagepipe.engine.telemetry.profile import profile_of
-from stagepipe.engine.telemetry.status import Status, status_of
+from stagepipe.engine import Card, Engine, Span, Status
 from stagepipe.gateway.parsing.bodies import read_fields
-from stagepipe.gateway.parsing.fields import require_model
+from stagepipe.gateway.registry import ModelRegistry, require_all_ready
 from stagepipe.gateway.responses import views
 from stagepipe.gateway.responses.replies import json_reply, without_paths
 from stagepipe.gateway.routes.route import Route
 from stagepipe.planner.profile import Profile
 from stagepipe.protocol.policies import MAX_REPLICAS
-
-P = ParamSpec("P")
 
 _MAX_BODY_BYTES = 64 * 1024
 _PROMPT_CHARS = 200
@@ -57,30 +49,41 @@ class RecentJobList(Struct):
     jobs: list[RecentJob]
 
 
+class StatusOfModel(Status, kw_only=True):
+    """Gives one model's status on a server of several."""
+
+    model: str
+    models: list[str]
+
+
 class AdminRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """Handles the operators' routes, for the model that `?model=` names or else for the first."""
+
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def routes(self) -> list[Route]:
+        status = StatusOfModel if self._models.has_several else Status
         routes = [
             Route("GET", "/admin/card", self.card, "Models, pools, capacity, health and costs", Card),
-            Route("GET", "/admin/status", self.status, "Workers, queues and credits", Status),
+            Route("GET", "/admin/status", self.status, "Workers, queues and credits", status),
             Route("GET", "/admin/jobs", self.jobs, "Recent jobs, with their time on each worker", RecentJobList),
             Route("GET", "/admin/profile", self.profile, "Measured stage times, for the planner", Profile),
-            Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", Status, body=ScaleBody),
-            Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", Status, body=DrainBody),
-            Route("POST", "/admin/devices/{device}/cordon", self.cordon, "Start no worker on a card", Status),
-            Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", Status),
+            Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", status, body=ScaleBody),
+            Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", status, body=DrainBody),
+            Route("POST", "/admin/devices/{device}/cordon", self.cordon, "Start no worker on a card", status),
+            Route("POST", "/admin/devices/{device}/uncordon", self.uncordon, "Use a card again", status),
         ]
-        return [dataclasses.replace(route, handler=partial(self._if_meant, route.handler)) for route in routes]
+        return [dataclasses.replace(route, takes_model=True) for route in routes]
 
     async def card(self, request: web.Request) -> web.Response:
-        return json_reply(Card([card_of(self._engine)]))
+        return json_reply(Card([engine.card() for engine in self._all_meant(request)]))
 
     async def status(self, request: web.Request) -> web.Response:
-        return json_reply(status_of(self._engine))
+        return self._status_reply(self._meant(request))
 
     async def jobs(self, request: web.Request) -> web.Response:
+        engine = self._meant(request)
         jobs = [
             RecentJob(
                 id=job.record.id,
@@ -89,43 +92,49 @@ class AdminRoutes:
                 progress=job.record.progress,
                 created_at=job.record.created_at,
                 ended_at=job.record.ended_at,
-                eta_s=self._engine.estimates.eta_s(job.record),
+                eta_s=engine.jobs.eta_s(job.record),
                 error=without_paths(job.record.failure.message) if job.record.failure else None,
                 timeline=list(timeline.spans),
             )
-            for job, timeline in self._engine.live.recent.newest_first()
+            for job, timeline in engine.jobs.recent()
         ]
         return json_reply(RecentJobList(time.time(), jobs))
 
     async def profile(self, request: web.Request) -> web.Response:
-        return json_reply(profile_of(self._engine))
+        return json_reply(self._meant(request).profile())
 
     async def scale(self, request: web.Request) -> web.Response:
-        body = await _body(request, ScaleBody)
-        return await self._change(self._engine.scaling.scale, request.match_info["name"], body.replicas)
+        engine, body = self._meant(request), await _body(request, ScaleBody)
+        await engine.scale(request.match_info["name"], body.replicas)
+        return self._status_reply(engine)
 
     async def drain(self, request: web.Request) -> web.Response:
-        body = await _body(request, DrainBody)
-        return await self._change(self._engine.scaling.drain, request.match_info["id"], body.cordon)
+        engine, body = self._meant(request), await _body(request, DrainBody)
+        await engine.drain_worker(request.match_info["id"], body.cordon)
+        return self._status_reply(engine)
 
-    async def cordon(self, request: web.Request) -> web.Response:
-        return await self._change(self._engine.scaling.cordon, request.match_info["device"], True)
+    async def cordon(self, request: web.Request, is_cordoned: bool = True) -> web.Response:
+        """A bad card is bad for every pipeline."""
+        engines = require_all_ready(self._all_meant(request))
+        for engine in engines:
+            await engine.cordon(request.match_info["device"], is_cordoned)
+        return self._status_reply(engines[0])
 
     async def uncordon(self, request: web.Request) -> web.Response:
-        return await self._change(self._engine.scaling.cordon, request.match_info["device"], False)
+        return await self.cordon(request, is_cordoned=False)
 
-    async def _if_meant(self, handler: Handler, request: web.Request) -> web.StreamResponse:
-        """A change that is meant for another model must not be made to this one."""
-        if name := request.query.get("model"):
-            require_model(name, self._engine.plan)
-        return await handler(request)
+    def _meant(self, request: web.Request) -> Engine:
+        """Even a server of one model checks the name, so that a change meant for another is not made to it."""
+        return self._models.named(request.query.get("model") or None)
 
-    async def _change(
-        self, change: Callable[P, Coroutine[Any, Any, None]], *args: P.args, **kwargs: P.kwargs
-    ) -> web.Response:
-        self._engine.require_ready()
-        await asyncio.shield(self._engine.supervisor.run_to_end(change(*args, **kwargs)))
-        return json_reply(status_of(self._engine))
+    def _all_meant(self, request: web.Request) -> Sequence[Engine]:
+        return [self._meant(request)] if request.query.get("model") else self._models.engines
+
+    def _status_reply(self, engine: Engine) -> web.Response:
+        status = engine.status()
+        if self._models.has_several:
+            status = StatusOfModel(**asdict(status), model=engine.plan.served_name, models=self._models.names)
+        return json_reply(status)
 
 
 async def _body(request: web.Request, cls: type[schema.T]) -> schema.T:

@@ -4,16 +4,14 @@ from typing import Any, Literal
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stagepipe import schema
 from stagepipe.admission.modalities import cannot_make
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.subscription import JobSubscription
-from stagepipe.errors import RequestError
-from stagepipe.gateway.parsing.bodies import read_fields
-from stagepipe.gateway.parsing.fields import parse_request, take_fields
-from stagepipe.gateway.parsing.schemas import ChatBody, Conversation, MessagePart, Url
+from stagepipe.engine import Engine, JobHandle, JobSubscription, Submission
+from stagepipe.gateway.parsing.fields import read_request
+from stagepipe.gateway.parsing.schemas import ChatBody, Url
+from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import results, views
 from stagepipe.gateway.responses.base64_json import Base64Json
 from stagepipe.gateway.responses.replies import HttpError
@@ -69,23 +67,21 @@ class ChatCompletion(views.Summary, kw_only=True):
 
 
 class ChatRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def routes(self) -> list[Route]:
         return [Route("POST", "/v1/chat/completions", self.complete, "ChatRoutes", ChatCompletion, [EVENTS], ChatBody)]
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
-        conversation = take_fields(fields, Conversation, json_text=True)
-        modality = self._modality(conversation.modalities)
-        fields.pop("response_format", None)  # In chat it is about JSON.
-        if modality == "audio" and conversation.audio and conversation.audio.format:
-            fields["output_format"] = conversation.audio.format.removesuffix("16")
-        parsed = await parse_request(fields | _last_user_message(conversation), modality, ["stream"], self._engine)
-        results.refuse_trajectory(parsed.submission.request)
-        async with results.client_job(self._engine, request, parsed.submission) as job:
-            if parsed.envelope.stream:
+        parsed = await read_request(request, ChatBody, self._models)
+        asked, audio = parsed.submission.request, parsed.body.audio
+        asked = replace(asked, modality=_modality(parsed.engine, parsed.body.modalities))
+        if asked.modality == "audio" and audio and audio.format:
+            asked = replace(asked, output_format="pcm" if audio.format == "pcm16" else audio.format)
+        results.refuse_trajectory(asked)
+        async with results.client_job(parsed.engine, request, Submission(asked, parsed.submission.warnings)) as job:
+            if parsed.body.stream:
                 return await _stream(request, job)
             record = (await results.succeeded(job)).record
             inliner = Base64Json()
@@ -95,32 +91,18 @@ class ChatRoutes:
             )
             return results.inlined_reply(inliner, completion, job)
 
-    def _modality(self, asked: list[str] | None) -> Modality:
-        """Clients add "text" to what they really want, so it is let pass beside a medium."""
-        admission = self._engine.require_ready().admission
-        wanted = {*(asked or admission.modalities[:1])}
-        if "video" in wanted and admission.rules.makes_sound:
-            wanted.discard("audio")
-        for name in admission.modalities:
-            if (wanted - {"text"} or wanted) == {name}:
-                return name
-        what = schema.show(asked) + (" at once" if wanted <= {*admission.modalities} else "")
-        raise cannot_make("modalities", what, admission.modalities)
 
-
-def _last_user_message(conversation: Conversation) -> dict[str, object]:
-    content = next((message.content for message in conversation.messages[::-1] if message.role == "user"), None)
-    parts = [MessagePart("text", content)] if isinstance(content, str) else content or []
-    for part in parts:
-        if not (part.type == "text" or (part.type == "image_url" and part.image_url)):
-            problem = f"a {schema.show(part.type)} part cannot be used; send text, or image_url with an image_url in it"
-            raise RequestError(f"messages: {problem}", param="messages")
-    prompt = "\n".join(part.text for part in parts if part.text)
-    if not prompt.strip():
-        raise RequestError("messages: there is no user message with text to take the prompt from", param="messages")
-    images = [part.image_url for part in parts if part.image_url]
-    urls = {"image": [image.url if isinstance(image, Url) else image for image in images]} if images else {}
-    return {"prompt": prompt, **urls}
+def _modality(engine: Engine, asked: list[str] | None) -> Modality:
+    """Clients add "text" to what they really want, so it is let pass beside a medium."""
+    admission = engine.require_ready().admission
+    wanted = {*(asked or admission.modalities[:1])}
+    if "video" in wanted and admission.rules.makes_sound:
+        wanted.discard("audio")
+    for name in admission.modalities:
+        if (wanted - {"text"} or wanted) == {name}:
+            return name
+    what = schema.show(asked) + (" at once" if wanted <= {*admission.modalities} else "")
+    raise cannot_make("modalities", what, admission.modalities)
 
 
 def _id_of(job: JobHandle) -> str:

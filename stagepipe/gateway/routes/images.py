@@ -6,17 +6,14 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from stagepipe import schema
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.jobs.handle import JobHandle
-from stagepipe.engine.jobs.subscription import JobSubscription
+from stagepipe.engine import JobHandle, JobSubscription
 from stagepipe.errors import RequestError
-from stagepipe.gateway.parsing.bodies import read_fields
-from stagepipe.gateway.parsing.fields import parse_request
+from stagepipe.gateway.parsing.fields import read_request
 from stagepipe.gateway.parsing.schemas import ImageBody
+from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import results, views
 from stagepipe.gateway.responses.base64_json import Base64Json
-from stagepipe.gateway.responses.replies import HttpError, json_reply
+from stagepipe.gateway.responses.replies import json_reply
 from stagepipe.gateway.responses.sse import event_stream
 from stagepipe.gateway.routes.route import EVENTS, Route, query_of
 from stagepipe.media import pictures
@@ -40,8 +37,8 @@ class ImageQuery(Struct):
 
 
 class ImageRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def routes(self) -> list[Route]:
         replies = (*_PICTURES, EVENTS)
@@ -53,29 +50,24 @@ class ImageRoutes:
         ]
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        fields = await read_fields(request, self._engine.plan.config.limits.max_upload_bytes)
-        parsed = await parse_request(fields, "image", ["stream", "response_format", "partial_images"], self._engine)
-        envelope, response_format = parsed.envelope, parsed.envelope.response_format or "b64_json"
+        parsed = await read_request(request, ImageBody, self._models)
+        body, response_format = parsed.body, parsed.body.response_format
         results.refuse_trajectory(parsed.submission.request)
-        if envelope.stream and response_format != "b64_json":
+        if body.stream and response_format != "b64_json":
             raise RequestError("response_format: a stream carries b64_json only", param="response_format")
         if response_format == "file":
             results.refuse_several_files(parsed.submission.request)
         base = _base_url(request) if response_format == "url" else None
-        async with results.client_job(self._engine, request, parsed.submission, stored=base is not None) as job:
-            if envelope.stream:
-                return await _stream(request, job, envelope.partial_images)
+        async with results.client_job(parsed.engine, request, parsed.submission, stored=base is not None) as job:
+            if body.stream:
+                return await _stream(request, job, body.partial_images)
             await results.succeeded(job)
             if base:
                 return _url_reply(job.record, base)
             return results.file_reply(job) if response_format == "file" else results.base64_reply(job)
 
     async def content(self, request: web.Request) -> web.StreamResponse:
-        wanted = request.match_info["id"]
-        if (job := await self._engine.jobs.get("image", wanted)) is None:
-            raise HttpError(
-                404, "image_not_found", f"there is no image {schema.show(wanted)}; it may have expired", "id"
-            )
+        _, job = await self._models.find_job("image", request.match_info["id"])
         results.require_content(job, index := query_of(request, ImageQuery).variant)
         return results.stored_file_reply(request, job, "output", index)
 

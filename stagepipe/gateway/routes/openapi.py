@@ -15,7 +15,7 @@ _BODY_TYPES = (_JSON, "multipart/form-data", "application/x-www-form-urlencoded"
 _PARAMETER = re.compile(r"\{(\w+)[^}]*\}")
 
 
-def document(routes: Sequence[Route]) -> dict[str, Any]:
+def document(routes: Sequence[Route], has_several_models: bool) -> dict[str, Any]:
     types = [ErrorReply, *(cls for route in routes for cls in (route.reply, route.body, route.query) if cls)]
     found, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     references = dict(zip(types, found, strict=True))
@@ -24,7 +24,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         path = _PARAMETER.sub(r"{\1}", route.path)
         operation = paths.setdefault(path, {})[route.method.lower()] = _operation(route, references)
         query = components[route.query.__name__]["properties"] if route.query else {}
-        query = query | ({"model": {"type": "string"}} if route.takes_model else {})
+        query = query | ({"model": {"type": "string"}} if route.takes_model and has_several_models else {})
         operation["parameters"] += [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()]
     return {
         "openapi": "3.1.0",

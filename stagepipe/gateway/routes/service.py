@@ -1,18 +1,16 @@
-"""Routes about the server itself: its model, its probes and its metrics."""
+"""Serves the routes about the server itself: its models, its probes and its metrics."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from aiohttp import web
-from msgspec import Struct
-from prometheus_client import disable_created_metrics, generate_latest
-from prometheus_client.registry import Collector
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from stagepipe.admission.arguments import declared_arguments
-from stagepipe.engine.engine import Engine
-from stagepipe.engine.telemetry.gauges import Gauges
-from stagepipe.engine.telemetry.status import Health, health_of
+from stagepipe.engine import Engine, Health, HealthState, StageHealth, metrics_of
 from stagepipe.errors import UnavailableError
-from stagepipe.gateway.parsing.fields import require_model
+from stagepipe.gateway.registry import ModelRegistry, require_all_ready, unbroken
 from stagepipe.gateway.responses.replies import json_reply, without_paths
 from stagepipe.gateway.routes.route import Route
 from stagepipe.protocol.request import Limits, Modality
@@ -20,7 +18,7 @@ from stagepipe.protocol.rules import Argument
 
 
 class Model(Struct, kw_only=True):
-    """The fields from `tasks` to `samplers` are empty until the workers have described the model."""
+    """Describes a served model. The fields from `tasks` to `samplers` are empty until its workers have done so."""
 
     id: str
     object: Literal["model"] = "model"
@@ -38,55 +36,71 @@ class Model(Struct, kw_only=True):
 
 
 class ModelList(Struct):
+    """Lists the served models."""
+
     data: list[Model]
     object: Literal["list"] = "list"
 
 
 class Probe(Struct):
+    """Answers a probe that has passed."""
+
     status: Literal["ready", "alive"]
 
 
+class HealthOfModels(Health, kw_only=True):
+    """Gives the health of several models together. Stages are named MODEL/STAGE."""
+
+    models: dict[str, HealthState] = field(default_factory=dict)
+
+
 class ServiceRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        disable_created_metrics()
-        engine.metrics.registry.register(Gauges(engine))
+    """Handles the model list, the probes and the metrics, for the model that `?model=` names or for all."""
+
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def routes(self) -> list[Route]:
+        health = HealthOfModels if self._models.has_several else Health
         return [
-            Route("GET", "/v1/models", self.models, "List the served models", ModelList),
+            Route("GET", "/v1/models", self.models, "List the served models", ModelList, takes_model=True),
             Route("GET", "/v1/models/{id:.+}", self.model, "A served model, by name or alias", Model),
-            Route("GET", "/health", self.health, "The state of each stage", Health),
-            Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe),
-            Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe),
-            Route("GET", "/metrics", self.metrics, "Prometheus metrics", media_types=["text/plain"]),
+            Route("GET", "/health", self.health, "The state of each stage", health, takes_model=True),
+            Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe, takes_model=True),
+            Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe, takes_model=True),
+            Route("GET", "/metrics", self.metrics, "Prometheus metrics", media_types=["text/plain"], takes_model=True),
         ]
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_reply(ModelList([model_of(self._engine)]))
+        return json_reply(ModelList([model_of(engine) for engine in self._models.selected(request)]))
 
     async def model(self, request: web.Request) -> web.Response:
-        require_model(request.match_info["id"], self._engine.plan)
-        return json_reply(model_of(self._engine))
+        return json_reply(model_of(self._models.named(request.match_info["id"])))
 
     async def health(self, request: web.Request) -> web.Response:
-        return health_reply(public_health(self._engine))
+        each = {engine.plan.served_name: _public_health(engine) for engine in self._models.selected(request)}
+        health = _combined_health(each) if len(each) > 1 else each.popitem()[1]
+        if health.status in ("healthy", "degraded"):
+            return json_reply(health)
+        return json_reply(health, 503, {"Retry-After": "5"})
 
     async def ready(self, request: web.Request) -> web.Response:
-        self._engine.require_ready()
+        """It waits for a model that is loading, or an upgrade would send that model's traffic here too soon."""
+        require_all_ready(self._models.selected(request))
         return json_reply(Probe("ready"))
 
     async def liveness(self, request: web.Request) -> web.Response:
-        if fault := self._engine.supervisor.fault:
+        if fault := unbroken(self._models.selected(request))[0].fault:
             raise UnavailableError(f"the server is broken: {fault}", code="internal_error")
         return json_reply(Probe("alive"))
 
     async def metrics(self, request: web.Request) -> web.Response:
-        return metrics_reply(self._engine.metrics.registry)
+        text = metrics_of({engine.plan.served_name: engine.metrics for engine in self._models.selected(request)})
+        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
 def model_of(engine: Engine) -> Model:
-    plan, served = engine.plan, engine.orchestrator.model
+    plan, served = engine.plan, engine.model
     model = Model(
         id=plan.served_name, created=int(engine.created_at), loras=plan.loras.names, limits=plan.config.limits
     )
@@ -100,20 +114,33 @@ def model_of(engine: Engine) -> Model:
     return model
 
 
-def public_health(engine: Engine) -> Health:
-    health = health_of(engine)
+def _public_health(engine: Engine) -> Health:
+    health = engine.health()
     health.detail = health.detail and without_paths(health.detail)
     for stage in health.stages:
         stage.last_error = stage.last_error and without_paths(stage.last_error)
     return health
 
 
-def health_reply(health: Health) -> web.Response:
-    if health.status in ("healthy", "degraded"):
-        return json_reply(health)
-    return json_reply(health, 503, {"Retry-After": "5"})
+def _combined_health(each: Mapping[str, Health]) -> HealthOfModels:
+    ailing = [f"{name}: {one.detail or one.status}" for name, one in each.items() if one.status != "healthy"]
+    return HealthOfModels(
+        status=_overall({one.status for one in each.values()}),
+        in_flight=sum(one.in_flight for one in each.values()),
+        queue_depth=sum(one.queue_depth for one in each.values()),
+        stages=[stage for name, one in each.items() for stage in _stages_of(name, one)],
+        detail="; ".join(ailing) or None,
+        models={name: one.status for name, one in each.items()},
+    )
 
 
-def metrics_reply(metrics: Collector) -> web.Response:
-    text = generate_latest(metrics)
-    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+def _stages_of(model: str, health: Health) -> Iterator[StageHealth]:
+    for stage in health.stages:
+        is_stuck = health.status == "unhealthy" and stage.status == "starting"  # It must not pass for one that loads.
+        yield replace(stage, name=f"{model}/{stage.name}", last_error=health.detail if is_stuck else stage.last_error)
+
+
+def _overall(states: set[HealthState]) -> HealthState:
+    if len(states) == 1:
+        return states.pop()
+    return "stopping" if "stopping" in states else "starting" if "starting" in states else "degraded"

@@ -16,6 +16,8 @@ _MOST_TOKENS = 16384
 
 
 class CosmosEncoder(Stage):
+    role = "encoder"
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)

@@ -33,6 +33,7 @@ class DecoderOptions(Struct, frozen=True):
 class PictureDecoder(Stage):
     """A family passes its VAE's shape to `__init__`, and gives `decode`."""
 
+    role = "decoder"
     Options: ClassVar[type[Struct]] = DecoderOptions
     time_share = 0.1
     recommended_dtype = torch.bfloat16

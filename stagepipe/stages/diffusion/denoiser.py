@@ -40,6 +40,7 @@ class Denoiser(Stage):
     It keeps in `job.scratch` whatever it works out from the state, since any step may be the first in this process.
     """
 
+    role = "denoiser"
     Options: ClassVar[type[Struct]] = DenoiserOptions
     State: ClassVar[type[Struct]] = Denoising
     time_share = 0.85

@@ -24,6 +24,7 @@ _FIELDS = ("prompt", "negative_prompt")
 class PromptEncoder(Stage):
     """A family gives `encode` and `embedding_bytes`, and loads its models. The denoiser reads `embeddings_of`."""
 
+    role = "encoder"
     parts: ClassVar[int] = 1
     """The tensors that `encode` returns. One goes in the payload's `embed`, and a tuple of more in its `cache`."""
 

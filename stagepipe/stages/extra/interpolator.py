@@ -42,6 +42,7 @@ class InterpolatorOptions(Struct, frozen=True):
 class Interpolator(Stage):
     """N frames become (N - 1) * 2**exp + 1. One filter lasts for the whole clip, so chunks leave no seam."""
 
+    role = "other"
     Options = InterpolatorOptions
     only_if = "enable_frame_interpolation"
 

@@ -41,6 +41,7 @@ class RewriterState(Struct):
 
 
 class Rewriter(Stage):
+    role = "other"
     Options = RewriterOptions
     State = RewriterState
     only_if = "enhance_prompt"

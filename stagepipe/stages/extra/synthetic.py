@@ -50,12 +50,15 @@ class _SyntheticStage(Stage):
 
 
 class SyntheticEncoder(_SyntheticStage):
+    role = "encoder"
+
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
         self._work(job)
         return OmniPayload(embed=Embed(prompt=self._carrying(_hash(job.request.prompt))))
 
 
 class SyntheticDenoiser(_SyntheticStage):
+    role = "denoiser"
     State = SyntheticState
     time_share = 0.9
 
@@ -81,6 +84,8 @@ class SyntheticDenoiser(_SyntheticStage):
 
 
 class SyntheticDecoder(_SyntheticStage):
+    role = "decoder"
+
     def output_size(self) -> SizeRule:
         return SizeRule(fixed=2**12 + self.context.options.output_bytes, per_pixel_and_frame=3)
 

@@ -4,12 +4,14 @@ Both libraries take seconds to import, so that waits until a component is really
 """
 
 import importlib
+import json
 import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ from stagepipe.stages.loading.quantized import QuantizedLayer
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("diffusers", "transformers")
+_USUAL_CLASSES = (["diffusers", "ModelMixin"], ["transformers", "PreTrainedModel"])
 _SMALL_PARAMETERS = 10**9
 _BLOCK = re.compile(r".*?blocks?\.[0-9]+\.")
 """The start of a parameter's name, up to its place in a list of blocks."""
@@ -41,6 +44,21 @@ def library(name: str) -> Any:
     module.utils.logging.disable_progress_bar()
     logs.adopt(name)
     return module
+
+
+def import_model_classes(model: str, revision: str | None) -> None:
+    """Imports the classes that model_index.json names, so that forked workers find them ready. It uses no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    index = Path(model, "model_index.json")
+    if not index.is_absolute():
+        cached = try_to_load_from_cache(model, index.name, revision=revision)
+        index = Path(cached) if isinstance(cached, str) else index
+    entries = json.loads(index.read_bytes()).values() if index.is_absolute() else _USUAL_CLASSES
+    for entry in entries:
+        match entry:
+            case [str(source), str(class_name)] if source in _LIBRARIES:
+                getattr(importlib.import_module(source), class_name, None)
 
 
 def component_class(context: StageContext, name: str) -> Any:

@@ -23,6 +23,8 @@ class Ltx2Encoder(Stage):
     The connectors take both prompts as one batch, which decides their rounding. So the two are cached as one.
     """
 
+    role = "encoder"
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._family = read_family(context.model)

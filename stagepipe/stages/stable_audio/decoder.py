@@ -20,6 +20,7 @@ _IN_WINDOWS = "the VAE ran out of memory, so the sound was decoded in windows, w
 
 
 class StableAudioDecoder(Stage):
+    role = "decoder"
     streams = True
     time_share = 0.1
 

@@ -26,6 +26,7 @@ _GENERATOR_BYTES = 8192
 
 
 class WanDenoiser(Stage):
+    role = "denoiser"
     Options = WanDenoiserOptions
     State = DenoiserState
     uses_ranks = True

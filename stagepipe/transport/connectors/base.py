@@ -6,18 +6,35 @@ a connector only moves the bytes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
 from stagepipe.payload.flat import Flat
-from stagepipe.protocol.manifest import ConnectorName, Manifest, PayloadRef
+from stagepipe.protocol.connectors import ConnectorName
+from stagepipe.protocol.manifest import Manifest, PayloadRef
+from stagepipe.protocol.to_worker import Network
 
 TRIAL_SLOT = 0
 """The scheduler hands out slots from 1."""
 _TRIAL_BYTES = 251
+
+
+@dataclass(frozen=True)
+class ConnectorContext:
+    """Gives a connector what it may need to know about its worker."""
+
+    owner: str
+    device: torch.device
+    slot_bytes: int
+    slots: int
+    """The usual number. More are used when urgent jobs pass others."""
+    descriptor_socket: str
+    network: Network | None = None
+    max_input_bytes: int = 0
 
 
 class Connector(ABC):
@@ -29,6 +46,11 @@ class Connector(ABC):
         self.owner = owner
         self.slot_bytes = slot_bytes
         self.address: tuple[str, int] | None = None
+
+    @classmethod
+    @abstractmethod
+    def open(cls, context: ConnectorContext) -> Self:
+        """It is called only where the connector's spec allows. An OSError means that this worker cannot use it."""
 
     def send(self, slot: int, values: Mapping[str, Any], index: int = 0, last: bool = True) -> PayloadRef:
         manifest, pieces = packing.lay_out(values)

@@ -6,6 +6,8 @@ a stamp that names its present use, and a consumer checks that after it has copi
 
 import os
 from dataclasses import dataclass
+from functools import cache
+from typing import Self
 
 import msgspec
 import torch
@@ -13,12 +15,14 @@ import torch
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
 from stagepipe.protocol.manifest import PayloadRef
-from stagepipe.transport.connectors.base import TRIAL_SLOT, Connector
+from stagepipe.transport.connectors.base import TRIAL_SLOT, Connector, ConnectorContext
 from stagepipe.transport.connectors.cuda_driver import Allocation, CudaDriver
 
 # The driver packs smaller blocks together, and exporting one would export its neighbours.
 _GRANULE = 2 * 2**20
 _STAMP_BYTES = 16
+_driver_for = cache(CudaDriver)
+"""A driver holds the blocks of the worker's earlier memberships."""
 
 
 class _Handle(msgspec.Struct, array_like=True):
@@ -49,6 +53,10 @@ class CudaIpcConnector(Connector):
         self._driver = driver
         self._own: dict[int, _OwnBlock] = {}
         self._attached: dict[str, dict[int, _OpenBlock]] = {}
+
+    @classmethod
+    def open(cls, context: ConnectorContext) -> Self:
+        return cls(context.owner, context.slot_bytes, _driver_for(context.device))
 
     def forget(self, producer: str) -> None:
         for block in self._attached.pop(producer, {}).values():

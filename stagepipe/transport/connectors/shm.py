@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+from typing import Self
 
 import torch
 
@@ -10,7 +11,7 @@ from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
 from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.transport import descriptors
-from stagepipe.transport.connectors.base import Connector
+from stagepipe.transport.connectors.base import Connector, ConnectorContext
 
 
 class ShmConnector(Connector):
@@ -27,6 +28,10 @@ class ShmConnector(Connector):
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._reserved: dict[int, int] = {}
         self._attached: dict[str, torch.Tensor] = {}
+
+    @classmethod
+    def open(cls, context: ConnectorContext) -> Self:
+        return cls(context.owner, context.slot_bytes, context.slots, context.descriptor_socket)
 
     def forget(self, producer: str) -> None:
         self._attached.pop(producer, None)

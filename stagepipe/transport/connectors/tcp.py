@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from stagepipe.protocol.manifest import Natural, PayloadRef
 from stagepipe.protocol.to_worker import Network
 from stagepipe.transport import curve
 from stagepipe.transport.connection import PIECE_BYTES, Connection
-from stagepipe.transport.connectors.base import Connector
+from stagepipe.transport.connectors.base import Connector, ConnectorContext
 
 _PIECES_AHEAD = 8
 _SMALL_FRAME_BYTES = 1024
@@ -47,6 +47,11 @@ class TcpConnector(Connector):
         self._connections: dict[str, Connection] = {}
         self._context: curve.Context = zmq.Context()
         self._server: tuple[threading.Thread, curve.Socket] | None = None
+
+    @classmethod
+    def open(cls, context: ConnectorContext) -> Self:
+        assert context.network
+        return cls(context.owner, context.slot_bytes, context.network, context.max_input_bytes)
 
     def offer(self, slot: int, data: torch.Tensor) -> tuple[str, int]:
         """Let consumers fetch these bytes, which may be another connector's slot. Returns the parcel's address."""

@@ -30,7 +30,7 @@ class CacheStore:
 
     def load(self, key: str) -> Entry | None:
         try:
-            with self._folders.reading(self._folders.cache / key) as path:
+            with self._folders.reading(self._folders.layout.cache_entry(key)) as path:
                 header, body = checkpoint_file.read(path)
             return packing.views(header.manifest, body), header.warnings, header.manifest.nbytes
         except (OSError, PayloadError, checkpoint_file.BadCheckpointError):
@@ -45,7 +45,7 @@ class CacheStore:
         header = checkpoint_file.Header(
             fingerprint=key, job="", stage_index=0, step=0, warnings=warnings, manifest=manifest
         )
-        path = self._folders.cache / key
+        path = self._folders.layout.cache_entry(key)
         try:
             checkpoint_file.write(path, path.with_suffix(".partial"), header, body, sync=False)
             self._folders.deliver(path)

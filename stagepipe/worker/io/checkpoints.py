@@ -9,7 +9,6 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload import packing
-from stagepipe.protocol import files
 from stagepipe.protocol.from_worker import Checkpointed
 from stagepipe.protocol.to_worker import Setup
 from stagepipe.stages.base import Job
@@ -34,7 +33,7 @@ class Checkpointer:
         report: Callable[[Checkpointed], None],
     ) -> None:
         self._folders = folders
-        self._partial = files.partial_checkpoint(folders.work, worker)
+        self._partial = folders.layout.partial_checkpoint(worker)
         self._pool = setup.pool.name
         self._interval_s = setup.checkpoint_interval_s
         self._fingerprint = fingerprint
@@ -85,7 +84,7 @@ class Checkpointer:
 
     def load(self, job: str) -> tuple[ResumePoint, tuple[str, ...]] | None:
         """The job's saved position in this pool, and its warnings so far. A checkpoint that is no use is deleted."""
-        path = files.checkpoint_file(self._folders.checkpoints, job, self._pool)
+        path = self._folders.layout.checkpoint(job, self._pool)
         try:
             with self._folders.reading(path) as copy:
                 header, body = checkpoint_file.read(copy)
@@ -103,7 +102,7 @@ class Checkpointer:
         self, pool: str, header: checkpoint_file.Header, body: torch.Tensor, copied: device.Wait, copy_s: float
     ) -> bool:
         copied()
-        began, path = time.thread_time(), files.checkpoint_file(self._folders.checkpoints, header.job, pool)
+        began, path = time.thread_time(), self._folders.layout.checkpoint(header.job, pool)
         try:
             checkpoint_file.write(path, self._partial, header, body, self._folders.must_sync)
             self._folders.deliver(path)

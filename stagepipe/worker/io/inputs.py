@@ -9,8 +9,9 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import Flat, map_tensors
+from stagepipe.protocol.connectors import ConnectorName
 from stagepipe.protocol.from_worker import TrialResult
-from stagepipe.protocol.manifest import ConnectorName, PayloadRef
+from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.to_worker import PoolSettings, Trial
 from stagepipe.transport.connectors.connector_set import ConnectorSet
 from stagepipe.worker import device

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, wait
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from stagepipe.media.sound import AudioBuffer, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.payload.types import MOST_ACTION_VALUES
-from stagepipe.protocol import files
+from stagepipe.protocol.files import FileLayout
 from stagepipe.protocol.jobs import Action, FileInfo, TokenCounts
 from stagepipe.stages.base import Job
 from stagepipe.worker import device
@@ -32,9 +31,14 @@ class OutputFile:
     """`thread` must run its calls one at a time, in order."""
 
     def __init__(
-        self, folder: Path, attempt: int, job: Job, thread: Executor, on_fragment: Callable[[int], None] | None = None
+        self,
+        layout: FileLayout,
+        attempt: int,
+        job: Job,
+        thread: Executor,
+        on_fragment: Callable[[int], None] | None = None,
     ) -> None:
-        self._path = partial(files.output_file, folder, attempt)
+        self._path = partial(layout.output, attempt)
         self._request = job.request
         self._trajectory = job.trajectory
         self._sound = AudioBuffer()

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -25,7 +25,6 @@ from stagepipe.payload import packing
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import FieldError
-from stagepipe.stages.base import Stage
 from stagepipe.stages.ranks import Ranks
 from stagepipe.worker import failures
 from stagepipe.worker.ranks import group
@@ -44,14 +43,6 @@ logger = logging.getLogger(__name__)
 
 _CATCH_UP_S = 10.0
 """Once a rank has failed in a split pass: the time that the others get to fail likewise. Or they wait for it."""
-
-
-def ranks_for(pool: PoolSettings, stages: Sequence[type[Stage]]) -> Ranks:
-    if pool.ranks > 1 and not any(stage.uses_ranks for stage in stages):
-        raise FieldError(("parallel",), f"{' + '.join(pool.uses)} cannot use several ranks; leave it out")
-    if pool.ranks > 1 and pool.max_batch > 1:
-        raise FieldError(("max_batch",), "cannot be used with `parallel`, whose ranks share one job's passes")
-    return Leader(pool) if pool.ranks > 1 and pool.rank == 0 else Ranks(pool.parallel, pool.rank, pool.device)
 
 
 class _FollowerProcess:

@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -19,10 +18,9 @@ from msgspec.structs import replace
 
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.protocol.addresses import Address
-from stagepipe.protocol.from_worker import PROTOCOL_VERSION, Join, Leaving
+from stagepipe.protocol.from_worker import Leaving
 from stagepipe.protocol.to_worker import Dismissed, Setup
-from stagepipe.transport.control.client import RemoteControlClient
-from stagepipe.transport.control.server import DisconnectedError
+from stagepipe.transport.control.client import ControlClient, DisconnectedError, join_message
 
 if TYPE_CHECKING:
     from stagepipe.worker.loaded_stages import LoadedStages
@@ -52,7 +50,7 @@ class RemoteWorker:
         self._args = args
         self._scratch = Path(tempfile.mkdtemp(prefix="stagepipe-worker-"))
         self._loaded: LoadedStages | None = None
-        self._control: RemoteControlClient | None = None
+        self._control: ControlClient | None = None
         self._last_id: str | None = None
         self._last_complaint = ""
         self._wait_s = _RETRY_S
@@ -65,23 +63,16 @@ class RemoteWorker:
             threading.Thread(target=self._die_with_launcher, daemon=True).start()
         while True:
             worker = self._args.launched_as or f"{self._args.stage}-{secrets.token_hex(4)}"
-            self._be_a_member(worker)
+            self._join_and_serve(worker)
             time.sleep(self._wait_s)
 
-    def _be_a_member(self, worker: str) -> None:
+    def _join_and_serve(self, worker: str) -> None:
         from stagepipe.worker.failures import run_or_exit  # Imports torch, which would hold up the heartbeats later.
 
         args = self._args
-        join = Join(
-            protocol=PROTOCOL_VERSION,
-            stage=args.stage,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            device=args.device,
-            replaces=self._last_id,
-        )
+        join = join_message(args.stage, args.device, replaces=self._last_id)
         try:
-            self._control = control = RemoteControlClient(args.front, args.key, worker, join, self._on_end)
+            self._control = control = ControlClient(args.front, args.key, worker, join, self._on_end)
         except OSError as error:
             self._on_end(Dismissed(f"{args.front}: {error.strerror or error}", "rejoin"))
             return
@@ -93,16 +84,16 @@ class RemoteWorker:
         if self._watchdog:
             self._watchdog.cancel()
 
-    def _serve(self, worker: str, control: RemoteControlClient) -> None:
+    def _serve(self, worker: str, control: ControlClient) -> None:
         from stagepipe.worker import loaded_stages, session
-        from stagepipe.worker.io import folders
+        from stagepipe.worker.remote import folders
 
         def on_ready() -> None:
             self.is_ready = control.ending is None
             logger.info("ready", extra={"worker": worker})
 
         with contextlib.suppress(DisconnectedError):
-            setup = self._as_seen_from_here(session.await_message(control, Setup), control.address)
+            setup = self._localize(control.wait_for(Setup), control.address)
             self._last_id, self._last_complaint = worker, ""
             logger.info("joined %s", self._args.front, extra={"worker": worker})
             if self._loaded:
@@ -110,10 +101,10 @@ class RemoteWorker:
             else:
                 self._loaded = loaded_stages.LoadedStages(setup)
             own_folders = folders.RemoteFolders(self._scratch / worker, control.ask)
-            session.serve(worker, control, setup, self._loaded, own_folders, on_ready)
+            session.run_session(worker, control, setup, self._loaded, own_folders, on_ready)
 
-    def _as_seen_from_here(self, setup: Setup, front: Address) -> Setup:
-        assert setup.network
+    def _localize(self, setup: Setup, front: Address | str) -> Setup:
+        assert setup.network and isinstance(front, Address)
         model = self._args.model or setup.pool.model
         pool = replace(
             setup.pool,

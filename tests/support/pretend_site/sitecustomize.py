@@ -2,7 +2,7 @@
 
 import sys
 
-if "stagepipe.worker" in sys.orig_argv or "--launched-as" in sys.orig_argv:
+if {"stagepipe.worker.fork_server", "stagepipe.worker.local", "--launched-as"} & {*sys.orig_argv}:
     from tests.support.pretend_gpu import PretendGpus
 
     gpus = PretendGpus()
