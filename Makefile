@@ -5,6 +5,9 @@ READY := $(VENV)/.installed
 PEERS := $(VENV)/.peers-installed
 CLUSTER := $(VENV)/.cluster-installed
 
+# Tests start hundreds of processes, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow test-cluster test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
 .PHONY: wheels offline-test offline-compare offline-bench offline-rehearsal
 

@@ -1,4 +1,7 @@
-"""A serving engine for diffusion models. What is not exported here or by `stagepipe.testing` is private."""
+"""stagepipe is a serving engine for diffusion models.
+
+What is not exported here or by `stagepipe.testing` is private.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -14,8 +17,9 @@ if TYPE_CHECKING:
         StartupError,
         UnavailableError,
     )
-    from stagepipe.payload.types import OmniPayload
+    from stagepipe.payload.types import Embed, Media, OmniPayload
     from stagepipe.pipeline import AsyncPipeline, Pipeline
+    from stagepipe.protocol.caching import CacheEntry, CacheRules
     from stagepipe.protocol.events import (
         ChunkEvent,
         CompletedEvent,
@@ -28,17 +32,25 @@ if TYPE_CHECKING:
         Result,
         TextEvent,
     )
-    from stagepipe.protocol.request import GenerationRequest
-    from stagepipe.stages.base import Stage
+    from stagepipe.protocol.request import GenerationRequest, Settings
+    from stagepipe.protocol.rules import Argument, ModelRules, SizeRule
+    from stagepipe.stages.base import Job, Stage, StageContext
 
 __all__ = [
+    "Argument",
     "AsyncPipeline",
+    "CacheEntry",
+    "CacheRules",
     "ChunkEvent",
     "CompletedEvent",
     "ConfigError",
+    "Embed",
     "Event",
     "GenerationRequest",
+    "Job",
     "JobError",
+    "Media",
+    "ModelRules",
     "OmniPayload",
     "Output",
     "PayloadError",
@@ -50,7 +62,10 @@ __all__ = [
     "RequestError",
     "ResetEvent",
     "Result",
+    "Settings",
+    "SizeRule",
     "Stage",
+    "StageContext",
     "StagepipeError",
     "StartupError",
     "TextEvent",
@@ -58,7 +73,16 @@ __all__ = [
 ]
 
 # Lightest first. Exports are looked up on first use, because the last two import torch.
-_HOMES = ("errors", "protocol.request", "protocol.events", "pipeline", "payload.types", "stages.base")
+_HOMES = (
+    "errors",
+    "protocol.request",
+    "protocol.events",
+    "protocol.rules",
+    "protocol.caching",
+    "pipeline",
+    "payload.types",
+    "stages.base",
+)
 
 
 def __getattr__(name: str) -> object:

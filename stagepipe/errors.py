@@ -1,8 +1,8 @@
-"""Every error that stagepipe raises on purpose."""
+"""Defines every error that stagepipe raises on purpose."""
 
 
 class StagepipeError(Exception):
-    """`code` is a stable, machine-readable name for the cause."""
+    """Every error of stagepipe's derives from this one. `code` is a stable, machine-readable name for the cause."""
 
     code = "error"
 

@@ -1,4 +1,4 @@
-"""Log lines as text or JSON. Pass `extra={"job": ..., "stage": ..., "worker": ...}` to tag one."""
+"""Writes log lines as text or JSON. Pass `extra={"job": ..., "stage": ..., "worker": ...}` to tag one."""
 
 import json
 import logging
@@ -23,6 +23,8 @@ class LogSettings:
 
 
 class _Formatter(logging.Formatter):
+    """Formats a record with its tags, on one line that a user's text cannot break."""
+
     def __init__(self, as_json: bool, tags: dict[str, str]) -> None:
         super().__init__()
         self._as_json = as_json

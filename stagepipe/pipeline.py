@@ -1,4 +1,4 @@
-"""The Python API: the same pools as the server, with no HTTP and nothing stored."""
+"""Provides the Python API, which runs the same pools as the server, with no HTTP and nothing stored."""
 
 import asyncio
 import logging
@@ -25,7 +25,10 @@ _NOT_RUNNING = "the pipeline is not running; use it in a `with` block, or call s
 
 
 class AsyncPipeline:
-    """`config` is a YAML file or a preset. `overrides` sets keys as `--set` does: `{"stages.denoiser.replicas": 2}`."""
+    """Runs a pipeline's pools for asyncio code.
+
+    `config` is a YAML file or a preset. `overrides` sets keys as `--set` does: `{"stages.denoiser.replicas": 2}`.
+    """
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class AsyncPipeline:
 
 
 class Pipeline:
-    """AsyncPipeline for code that does not use asyncio. Any number of threads may call it at once."""
+    """Wraps AsyncPipeline for code that does not use asyncio. Any number of threads may call it at once."""
 
     def __init__(
         self,

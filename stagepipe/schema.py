@@ -26,6 +26,8 @@ _MISMATCH = object()
 
 
 class FieldError(StagepipeError):
+    """A value does not fit its field. `path` names the field."""
+
     def __init__(self, path: KeyPath, problem: str) -> None:
         super().__init__(f"{dotted(path)}: {problem}" if path else problem)
         self.path = path

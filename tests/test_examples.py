@@ -9,7 +9,9 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+import stagepipe
 from stagepipe.cli import main
+from stagepipe.config.devices import planned_cards
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import ConfigError, PayloadError
 from stagepipe.protocol.request import ResolvedRequest
@@ -17,6 +19,7 @@ from stagepipe.stages.base import Job
 from stagepipe.testing import check_stage
 from stagepipe.worker.stage_runner import ResumePoint, StageRunner, build_stages
 from tests.support import clips
+from tests.support.image_checkpoints import tiny_stable_diffusion
 from tests.support.server import ROOT, Server
 
 WATERMARK = ROOT / "examples/watermark"
@@ -37,7 +40,7 @@ def own_imports(monkeypatch):
     """Stages add their config's folder to the path, and their modules stay imported."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for module in ("stagepipe_watermark", "smoothing"):
+    for module in ("stagepipe_watermark", "smoothing", "stable_diffusion"):
         sys.modules.pop(module, None)
 
 
@@ -118,3 +121,20 @@ def test_the_watermark_runs_in_a_pool_from_an_installed_package(tmp_path):
         marked = server.frames(PROMPT, num_inference_steps=2)
         assert server.worker("watermark").pid != server.worker("model").pid
     assert_is_marked(marked, generate_inline("demo", tmp_path / "plain.npy"))
+
+
+def test_a_family_written_outside_equals_stock_resumes_and_is_placed_by_its_roles(tmp_path, own_imports):
+    config, stock = ROOT / "examples/stable_diffusion/stable_diffusion.yaml", tiny_stable_diffusion()
+    stock.save_pretrained(tmp_path)
+    with stagepipe.Pipeline(
+        config, model=tmp_path, overrides={f"stages.{p}.threads": 1 for p in ("text", "unet", "vae")}
+    ) as pipe:
+        for guidance in (7.5, 1):
+            fields = {"prompt": PROMPT, "num_inference_steps": 3, "guidance_scale": guidance}
+            (expected,) = stock(**fields, generator=torch.Generator().manual_seed(1)).images
+            result = pipe.generate(**fields, seed=1)
+            assert np.array_equal(clips.decode_picture(result.data), expected) and np.ptp(expected) > 50
+    assert result.stage_durations["text"] == 0, "the second job found its prompts in the cache"
+    assert check_stage(config, "unet", model=tmp_path, num_inference_steps=3).resumes == 2
+    plan = load_plan(str(config), str(tmp_path), cards=planned_cards(2, None))
+    assert [pool.devices for pool in plan.pools] == [("cuda:1",), ("cuda:0",), ("cuda:1",)]

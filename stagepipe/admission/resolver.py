@@ -44,6 +44,8 @@ def minimal_request(rules: ModelRules) -> ResolvedRequest:
 
 
 class Admission:
+    """Resolves requests for one pipeline, from its pools' rules and the config's defaults and limits."""
+
     def __init__(
         self,
         pools: Mapping[str, PoolFacts],

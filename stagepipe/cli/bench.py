@@ -1,4 +1,4 @@
-"""`stagepipe bench`."""
+"""Implements `stagepipe bench`."""
 
 from pathlib import Path
 

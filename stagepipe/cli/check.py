@@ -1,4 +1,4 @@
-"""`stagepipe check`. It reads the model's config files, but no weights."""
+"""Implements `stagepipe check`. It reads the model's config files, but no weights."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The commands, each with its own flags."""
+"""Defines the commands, each with its own flags."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,8 @@ _DEFAULT_CLIENTS = 4
 
 
 class _Group(click.Group):
+    """Turns stagepipe's errors into messages and exit statuses."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -1,4 +1,4 @@
-"""`stagepipe dynamo`."""
+"""Implements `stagepipe dynamo`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Flags that several commands take."""
+"""Defines the flags that several commands take."""
 
 import re
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def server_flags(command: Command) -> Command:
 
 
 class Positive(click.ParamType):  # type: ignore[type-arg]
-    """click's FloatRange lets NaN through."""
+    """Reads a positive, finite number. click's FloatRange lets NaN through."""
 
     name = "number"
 
@@ -60,8 +60,8 @@ class Positive(click.ParamType):  # type: ignore[type-arg]
         return number
 
 
-class _CardMemory(Positive):
-    """In GB of 2^30 bytes, as cards are sold."""
+class _CardSize(Positive):
+    """Reads a card's memory in GB of 2^30 bytes, as cards are sold."""
 
     name = "size"
 
@@ -71,7 +71,7 @@ class _CardMemory(Positive):
         return super().convert(found[1], param, ctx) / (2**10 if found[2] in ("M", "m") else 1)
 
 
-gpu_memory_flag = click.option("--gpu-memory", type=_CardMemory(), metavar="SIZE", help="Of each card, such as 24GB.")
+gpu_memory_flag = click.option("--gpu-memory", type=_CardSize(), metavar="SIZE", help="Of each card, such as 24GB.")
 
 
 def workload_flags(default_clients: str) -> Callable[[Command], Command]:

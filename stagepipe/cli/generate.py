@@ -1,4 +1,4 @@
-"""`stagepipe generate`."""
+"""Implements `stagepipe generate`."""
 
 import os
 from collections.abc import Callable

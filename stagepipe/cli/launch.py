@@ -1,4 +1,4 @@
-"""`stagepipe launch`."""
+"""Implements `stagepipe launch`."""
 
 import asyncio
 import gc

@@ -18,25 +18,35 @@ _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class _ReplyMetrics(Struct):
+    """Reads the `metrics` of a server's reply."""
+
     queue_wait_s: float
 
 
 class _Clip(Struct):
+    """Reads the reply to a job that succeeded."""
+
     stage_durations: dict[str, float]
     metrics: _ReplyMetrics
     warnings: list[str]
 
 
 class _Error(Struct):
+    """Reads an error's details."""
+
     code: str
     message: str
 
 
 class _Refusal(Struct):
+    """Reads the reply to a job that failed."""
+
     error: _Error
 
 
 class LoadGenerator:
+    """Sends each job at its time, and collects the outcomes."""
+
     def __init__(
         self, url: str, key: bytes | None, image: bytes | None, on_outcome: Callable[[], None], model: str | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""`stagepipe plan`."""
+"""Implements `stagepipe plan`."""
 
 import os
 from collections.abc import Iterator

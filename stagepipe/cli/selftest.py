@@ -1,4 +1,4 @@
-"""`stagepipe selftest`."""
+"""Implements `stagepipe selftest`."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Plain tables. They are never wrapped or cut to the terminal's width, so that they can be searched."""
+"""Prints plain tables. They are never wrapped or cut to the terminal's width, so that they can be searched."""
 
 from collections.abc import Iterable, Sequence
 

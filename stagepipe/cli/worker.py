@@ -1,4 +1,4 @@
-"""`stagepipe worker` and `stagepipe keygen`."""
+"""Implements `stagepipe worker` and `stagepipe keygen`."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The checks on a config whose workers may be on other hosts, and what each claims of a Ray cluster's GPUs."""
+"""Checks a config whose workers may be on other hosts, and works out what each claims of a Ray cluster's GPUs."""
 
 import math
 from collections.abc import Container, Sequence

@@ -1,4 +1,4 @@
-"""Which GPUs there are and which replica goes where, worked out without importing torch."""
+"""Works out which GPUs there are and which replica goes where, without importing torch."""
 
 import os
 import re
@@ -19,7 +19,7 @@ for index in range(torch.cuda.device_count()):
 
 @dataclass(frozen=True)
 class Gpu:
-    """A visible GPU. Its place in the list of visible cards is the N of `cuda:N`."""
+    """Describes a visible GPU. Its place in the list of visible cards is the N of `cuda:N`."""
 
     physical: str
     uuid: str | None = None

@@ -1,4 +1,4 @@
-"""A config's text as plain data, with a memory of where each key came from.
+"""Reads a config's text as plain data, with a memory of where each key came from.
 
 Scalars stay text until the schema says what they should be, which avoids YAML 1.1's guesses (`no`, `010`, `1e-3`).
 """
@@ -21,6 +21,8 @@ _MAX_DEPTH = 32
 
 
 class Document:
+    """Holds a config's data, takes overrides, and words errors with their file and line."""
+
     def __init__(self, path: Path, data: dict[str, Any] | None = None) -> None:
         """With `data`, nothing is read: the document stands for the model that `path` names."""
         self.path = path

@@ -30,6 +30,8 @@ Counts = Mapping[str, PoolCount]
 
 @dataclass(eq=False)
 class _PlacedStage:
+    """Holds one stage's counts, and the measures that it has taken."""
+
     pool: PoolPlan
     count: StageCount
     measure: Measure | None = None
@@ -44,7 +46,10 @@ class _PlacedStage:
 
 
 class Fit:
-    """One pipeline's use of its cards at its default shape. `neighbours` are the other pipelines on the host."""
+    """Adds up one pipeline's use of its cards at its default shape.
+
+    `neighbours` are the other pipelines on the host.
+    """
 
     def __init__(self, plan: Plan, counts: Counts) -> None:
         self.plan = plan

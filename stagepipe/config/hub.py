@@ -89,7 +89,10 @@ def _listing(repository: str, commit: str) -> dict[str, str] | None:
 
 
 class HubRepository:
-    """Every download after the first is pinned to the commit that the first one found."""
+    """Fetches one repository's files.
+
+    Every download after the first is pinned to the commit that the first one found.
+    """
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self._repository = repository

@@ -1,4 +1,4 @@
-"""Every key of a stage config. docs/configuration.md explains them."""
+"""Defines every key of a stage config. docs/configuration.md explains them."""
 
 from typing import Annotated, Any, Literal
 
@@ -25,12 +25,16 @@ Host = Annotated[str, Meta(pattern=r"^[^/@*\s]+\Z", extra={"expected": "HOST or 
 
 
 class InputConfig(Struct, frozen=True, kw_only=True):
+    """Holds the keys of the edge into a pool."""
+
     connector: ConnectorChoice = "auto"
     credits: Annotated[int, Meta(ge=1, le=256)] = 2
     max_bytes: Annotated[int, Meta(ge=1, le=2**36)] | None = None
 
 
 class StageConfig(Struct, frozen=True, kw_only=True):
+    """Holds the keys of one pool."""
+
     name: StageName
     uses: Text | Annotated[list[Text], Meta(min_length=1)]
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] | None = None
@@ -60,6 +64,8 @@ class StageConfig(Struct, frozen=True, kw_only=True):
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `timeouts`."""
+
     download_s: Seconds = 4 * 3600.0
     load_s: Seconds = 900.0
     heartbeat_s: Seconds = 10.0
@@ -69,27 +75,37 @@ class Timeouts(Struct, frozen=True, kw_only=True):
 
 
 class Recovery(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `recovery`."""
+
     checkpoints: bool = True
     checkpoint_interval_s: Duration = 2.0
     max_crashes: Count = 3
 
 
 class Scheduling(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `scheduling`."""
+
     order: Order = "shortest_first"
     ageing: Annotated[float, Meta(ge=0.001, le=1000)] = 0.25
     max_paused_jobs: Annotated[int, Meta(ge=0, le=10_000)] = 16
 
 
 class Cache(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `cache`."""
+
     max_bytes: Annotated[int, Meta(ge=0, le=2**50)] = 256 * 2**20
 
 
 class Retention(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `retention`."""
+
     max_age_s: Seconds = 7 * 24 * 3600.0
     max_bytes: Count = 20 * 2**30
 
 
 class AdapterConfig(Struct, frozen=True, kw_only=True):
+    """Holds the keys of one listed adapter."""
+
     path: Text | dict[str, Text]
     """A file, a PEFT folder or `OWNER/REPO/FILE` on the hub; or one of those for each expert."""
     defaults: Settings = Settings()
@@ -97,12 +113,16 @@ class AdapterConfig(Struct, frozen=True, kw_only=True):
 
 
 class LoraConfig(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `lora`."""
+
     adapters: dict[str, Text | dict[str, Any]] = {}
     """By name: an AdapterConfig, or only its `path`. The catalogue tells them apart, since both can be mappings."""
     folders: list[Text] = []
 
 
 class AccessConfig(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `access`."""
+
     api_key_file: Text | None = None
     admin_key_file: Text | None = None
     allowed_origins: list[Origin] = []
@@ -110,12 +130,16 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
 
 
 class Cluster(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `cluster`."""
+
     listen: Text | None = None
     key_file: Text | None = None
     ray_address: Text = "auto"
 
 
 class Config(Struct, frozen=True, kw_only=True):
+    """Holds a whole config, as it was written."""
+
     model: Text | None = None
     revision: Text | None = None
     weights: dict[str, Text] = {}

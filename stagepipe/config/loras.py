@@ -1,4 +1,4 @@
-"""Which LoRA files a request may use: those that the config lists, and those in the folders that it lists."""
+"""Decides which LoRA files a request may use: those that the config lists, and those in the folders that it lists."""
 
 import contextlib
 import itertools
@@ -25,6 +25,8 @@ _MOST_ENTRIES = 2000
 
 @dataclass(frozen=True)
 class _ListedAdapter:
+    """Holds one adapter of the config, with its files found."""
+
     name: str
     files: dict[str | None, str]
     """The path for each expert, or under None the one for all of them."""

@@ -31,6 +31,8 @@ from stagepipe.schema import KeyPath
 
 @dataclass(frozen=True)
 class PoolPlan:
+    """Says what one pool runs, where, and with how many credits."""
+
     settings: PoolSettings
     devices: tuple[str, ...]
     """One for each replica: that of its first rank."""
@@ -58,6 +60,8 @@ class PoolPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds a config that has been checked, with its devices placed and its paths found."""
+
     config: Config
     document: Document
     served_name: str
@@ -103,6 +107,8 @@ class Plan:
 
 
 class _WhichModel(Struct):
+    """Holds the keys that are read before the preset is known."""
+
     model: Text
     revision: Text | None = None
 

@@ -1,1 +1,1 @@
-"""A pipeline as a worker of NVIDIA Dynamo. It needs the `dynamo` extra."""
+"""This package serves a pipeline as a worker of NVIDIA Dynamo. It needs the `dynamo` extra."""

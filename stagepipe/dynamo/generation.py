@@ -25,6 +25,8 @@ _SCHEMAS: dict[Modality, type[GenerationBody]] = {"image": ImageBody, "video": V
 
 
 class GenerationEndpoint:
+    """Answers one Dynamo endpoint, for images or for videos."""
+
     def __init__(self, engine: Engine, modality: Modality) -> None:
         self._engine = engine
         self._models = ModelRegistry([engine])

@@ -29,6 +29,8 @@ _LAST_REPLIES_S = 10.0
 
 
 class DynamoWorker:
+    """Keeps a pipeline in Dynamo's routing for as long as it can take jobs."""
+
     def __init__(self, namespace: str) -> None:
         """It connects at once, so that a wrong address is found before any weights are loaded."""
         if not re.fullmatch(r"[\w-]+", namespace, re.ASCII):

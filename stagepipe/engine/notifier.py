@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 
 class Notifier:
+    """Wakes every coroutine that waits on it, so that each can test its condition again."""
+
     def __init__(self) -> None:
         self._event: asyncio.Event | None = None
 

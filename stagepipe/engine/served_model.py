@@ -1,4 +1,4 @@
-"""What the pools have said about the model, put together."""
+"""Puts together what the pools have said about the model."""
 
 import hashlib
 import itertools
@@ -19,7 +19,9 @@ _ON_HUB = re.compile(r"(?P<repository>[^@#]+)@(?P<commit>[0-9a-f]{40})#(?P<patte
 
 
 class ServedModel:
-    """`weights` and `fingerprint` are stored. Changing how they are made would fail or recompute users' jobs.
+    """Holds the model's identity, its admission rules and its warm-up job.
+
+    `weights` and `fingerprint` are stored. Changing how they are made would fail or recompute users' jobs.
 
     `weights` decides whether a job goes on, and depends only on the files' contents. `fingerprint` decides whether
     its checkpoint is used, and also depends on a hub model's commit.

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class TaskSupervisor:
+    """Owns the engine's asyncio tasks, and turns an exception in a task or a callback into a fault."""
+
     def __init__(self, on_fault: Callable[[str], None]) -> None:
         self.fault: str | None = None
         self._on_fault = on_fault

@@ -1,1 +1,1 @@
-"""The HTTP API, on aiohttp."""
+"""The gateway serves the HTTP API, on aiohttp."""

@@ -1,4 +1,4 @@
-"""Who may call what: keys, the admin rule, and browser origins."""
+"""Decides who may call what: keys, the admin rule, and browser origins."""
 
 import hashlib
 import hmac
@@ -18,6 +18,8 @@ _NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/
 
 
 class AccessControl:
+    """Checks each request's key and origin, and adds CORS headers."""
+
     def __init__(self, plan: Plan, on_loopback: bool) -> None:
         self._api_key, self._admin_key = configured_keys(plan)
         self._origins = _origins_of(plan)

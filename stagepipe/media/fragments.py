@@ -1,4 +1,4 @@
-"""A copy of a clip as fragmented MP4, which can be played while it is still being written."""
+"""Writes a copy of a clip as fragmented MP4, which can be played while it is still being written."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -16,7 +16,10 @@ _LARGEST_CHUNK_BYTES = 256 * 1024
 
 
 class LiveCopy:
-    """Its header lists its tracks, so it has sound only if some has come by the first frame."""
+    """Muxes the encoder's packets again, as fragments.
+
+    Its header lists its tracks, so it has sound only if some has come by the first frame.
+    """
 
     def __init__(self, path: Path, on_fragment: Callable[[int], None], sound: AudioBuffer) -> None:
         self._sound = sound

@@ -1,4 +1,4 @@
-"""Still pictures: image results, previews, and a clip's thumbnail and spritesheet."""
+"""Makes still pictures: image results, previews, and a clip's thumbnail and spritesheet."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""Sound: as a file of its own, or as a clip's AAC track."""
+"""Writes sound, as a file of its own or as a clip's AAC track."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -29,7 +29,7 @@ _OPUS_RATE = 48_000
 
 
 class AudioBuffer:
-    """All of a job's sound so far. It is small beside frames, so it is kept whole."""
+    """Holds all of a job's sound so far. It is small beside frames, so it is kept whole."""
 
     def __init__(self) -> None:
         self.rate = self.channels = 0

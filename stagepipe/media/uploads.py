@@ -1,4 +1,4 @@
-"""Reference images: checked cheaply at admission, and decoded in the worker as a viewer would show them."""
+"""Checks reference images cheaply at admission, and decodes them in the worker as a viewer would show them."""
 
 import io
 import struct

@@ -1,4 +1,4 @@
-"""Writers that take a clip chunk by chunk, so that no more than a chunk is ever in memory."""
+"""Defines the writers that take a clip chunk by chunk, so that no more than a chunk is ever in memory."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -28,6 +28,8 @@ _BT709_MATRIX = 1
 
 
 class ClipWriter(ABC):
+    """Takes frames in chunks, and says at the end what it wrote."""
+
     def __init__(self, path: Path, width: int, height: int, fps: int) -> None:
         self._path = path
         self._width, self._height, self._fps = width, height, fps
@@ -67,7 +69,7 @@ class ClipWriter(ABC):
 
 
 class Mp4Writer(ClipWriter):
-    """H.264 in yuv420p, converted to and tagged as BT.709, with the index first.
+    """Writes H.264 in yuv420p, converted to and tagged as BT.709, with the index first.
 
     x264 is tuned to hold no frame back, so that a live copy can be made of the very same packets.
     """
@@ -130,7 +132,10 @@ class Mp4Writer(ClipWriter):
 
 
 class NpyWriter(ClipWriter):
-    """Lossless. NumPy pads its header so that the first dimension can grow, which lets us rewrite it in place."""
+    """Writes the frames losslessly.
+
+    NumPy pads its header so that the first dimension can grow, which lets us rewrite it in place.
+    """
 
     def __init__(self, path: Path, width: int, height: int, fps: int) -> None:
         super().__init__(path, width, height, fps)
@@ -160,6 +165,8 @@ class NpyWriter(ClipWriter):
 
 
 class PictureWriter(ClipWriter):
+    """Writes one frame as a still picture."""
+
     def __init__(self, path: Path, width: int, height: int, fps: int, request: ResolvedRequest) -> None:
         super().__init__(path, width, height, fps)
         self._request = request

@@ -1,1 +1,1 @@
-"""OmniPayload, and the one codec that serves hand-offs and checkpoints."""
+"""This package defines OmniPayload, and the one codec that serves hand-offs and checkpoints."""

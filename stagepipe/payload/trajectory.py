@@ -1,4 +1,4 @@
-"""A job's per-step tensors, kept on disk. Each is a file of its own, so a step that is repeated just replaces it."""
+"""Keeps a job's per-step tensors on disk. Each is a file of its own, so a step that is repeated just replaces it."""
 
 import json
 import os
@@ -17,6 +17,8 @@ _COPY_BYTES = 2**20
 
 
 class Trajectory:
+    """Records one job's tensors in a folder, and joins them into one file at the end."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

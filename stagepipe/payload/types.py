@@ -1,4 +1,4 @@
-"""What one stage hands to the next."""
+"""Defines what one stage hands to the next."""
 
 from typing import Any
 
@@ -9,26 +9,36 @@ MOST_ACTION_VALUES = 2**15
 
 
 class HiddenStates(Struct, kw_only=True):
+    """Holds a language model's hidden states."""
+
     output: Tensor | None = None
     layers: dict[int, Tensor] = {}
 
 
 class Embed(Struct, kw_only=True):
+    """Holds the embeddings that a denoiser is conditioned on."""
+
     prompt: Tensor | None = None
     negative_prompt: Tensor | None = None
     image: Tensor | None = None
 
 
 class Ids(Struct, kw_only=True):
+    """Holds token ids."""
+
     prompt: Tensor | list[int] | None = None
     output: Tensor | list[int] | None = None
 
 
 class Codes(Struct, kw_only=True):
+    """Holds a codec's discrete codes."""
+
     audio: Tensor | None = None
 
 
 class Media(Struct, kw_only=True):
+    """Holds decoded frames and sound."""
+
     frames: Tensor | None = None
     """uint8, (frames, height, width, 3)."""
     fps: int | None = None
@@ -40,7 +50,7 @@ class Media(Struct, kw_only=True):
 
 
 class Tokens(Struct, kw_only=True):
-    """What a language model read and wrote."""
+    """Counts what a language model read and wrote."""
 
     prompt: int | None = None
     cached: int | None = None
@@ -51,14 +61,20 @@ class Tokens(Struct, kw_only=True):
 
 
 class PayloadMeta(Struct, kw_only=True):
-    """Set by the runtime. A payload that is not streamed is chunk 0 and the last."""
+    """Says which chunk a payload is, and is set by the runtime.
+
+    A payload that is not streamed is chunk 0 and the last.
+    """
 
     chunk_index: int = 0
     last_chunk: bool = True
 
 
 class OmniPayload(Struct, kw_only=True):
-    """Values are tensors, scalars, and lists and tuples of those. Subclass it to add typed fields."""
+    """Carries one stage's output to the next.
+
+    Values are tensors, scalars, and lists and tuples of those. Subclass it to add typed fields.
+    """
 
     request_id: str | None = None
     hidden_states: HiddenStates = field(default_factory=HiddenStates)

@@ -1,1 +1,1 @@
-"""Capacity planning: the real scheduler on a virtual clock, and the workloads that it shares with `bench`."""
+"""This package plans capacity: it runs the real scheduler on a virtual clock, with the workloads of `bench`."""

@@ -1,4 +1,4 @@
-"""Whether to split, and how."""
+"""Advises whether to split a model over the cards, and how."""
 
 import math
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _WORTH_SPLITTING = 1.05
 
 @dataclass(frozen=True)
 class Prediction:
+    """Gives one placement's simulated figures."""
+
     placement: Placement
     capacity: float
     """Jobs a second under unlimited load."""
@@ -36,7 +38,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Advice:
-    """Each is None if it does not fit the cards, but never both."""
+    """Compares the best split with the monolith. Each is None if it does not fit the cards, but never both."""
 
     monolith: Prediction | None
     split: Prediction | None

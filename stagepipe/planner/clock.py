@@ -1,4 +1,4 @@
-"""Virtual time."""
+"""Keeps virtual time."""
 
 import heapq
 import itertools
@@ -8,7 +8,10 @@ Action = Callable[[], object]
 
 
 class Clock:
-    """Actions that are due at the same time run in the order in which they were set."""
+    """Runs actions at their virtual times.
+
+    Actions that are due at the same time run in the order in which they were set.
+    """
 
     def __init__(self) -> None:
         self.now = 0.0

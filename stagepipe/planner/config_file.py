@@ -1,4 +1,4 @@
-"""A placement as a config."""
+"""Writes a placement as a config."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -16,7 +16,10 @@ Entry = dict[str, Any]
 
 
 class _Dumper(yaml.SafeDumper):
-    """A config's values are read as the types that their keys take, so only text that looks like null needs quotes."""
+    """Writes YAML with few quotes.
+
+    A config's values are read as the types that their keys take, so only text that looks like null needs quotes.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]

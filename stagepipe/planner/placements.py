@@ -1,4 +1,4 @@
-"""Ways to put a model's stages on cards."""
+"""Lists the ways to put a model's stages on cards."""
 
 import itertools
 from collections import defaultdict
@@ -19,6 +19,8 @@ Team = list[StageProfile]
 
 @dataclass(frozen=True)
 class PlacedPool:
+    """Says which stages a pool runs, and on which cards."""
+
     stages: tuple[StageProfile, ...]
     cards: tuple[int | None, ...]
     """One for each replica. With None, it waits for no other worker."""

@@ -1,4 +1,4 @@
-"""What each stage of a model costs. docs/planning.md explains the keys, which are a file format."""
+"""Describes what each stage of a model costs. docs/planning.md explains the keys, which are a file format."""
 
 from typing import Annotated, Any
 
@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 
 
 class Timing(Struct, frozen=True, kw_only=True):
+    """Gives a stage's times at one size."""
+
     volume: Count | None = None
     """Width times height times frames. By default that of the profile's `defaults`."""
     once_s: Duration = 0.0
@@ -22,6 +24,8 @@ class Timing(Struct, frozen=True, kw_only=True):
 
 
 class StageProfile(Struct, frozen=True, kw_only=True):
+    """Gives one stage's memory and times."""
+
     name: StageName
     gpu: bool = True
     memory_gb: Annotated[float, Meta(ge=0, le=1e6)] | None = None
@@ -35,12 +39,16 @@ class StageProfile(Struct, frozen=True, kw_only=True):
 
 
 class DefaultJob(Struct, frozen=True, kw_only=True):
+    """Gives the shape of a job that sets nothing."""
+
     steps: Steps
     size: Size | None = None
     frames: Frames | None = None
 
 
 class Profile(Struct, frozen=True, kw_only=True):
+    """Gives the costs of all of a model's stages."""
+
     version: int
     source: str = ""
     defaults: DefaultJob

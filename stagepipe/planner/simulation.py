@@ -1,4 +1,4 @@
-"""The real scheduler, with virtual workers and clients."""
+"""Runs the real scheduler, with virtual workers and clients."""
 
 import itertools
 import math
@@ -22,7 +22,10 @@ from stagepipe.scheduler.state import Policy, PoolSpec
 
 
 class Simulation:
-    """Set things up with `play` and on `clock`, then `run`. Nothing fails, times out or is refused."""
+    """Plays a workload through a placement.
+
+    Set things up with `play` and on `clock`, then `run`. Nothing fails, times out or is refused.
+    """
 
     def __init__(self, profile: Profile, placement: Placement) -> None:
         self.clock = Clock()

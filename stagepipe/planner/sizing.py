@@ -1,4 +1,4 @@
-"""Arithmetic on a profile, with no queueing."""
+"""Does arithmetic on a profile, with no queueing."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Throughput and percentiles, worked out in one way for measured and for simulated jobs."""
+"""Works out throughput and percentiles, in one way for measured and for simulated jobs."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,6 +11,8 @@ from stagepipe.planner.workload import JobShape
 
 
 class Outcome(Struct, frozen=True):
+    """Records how one job ended, and how long it took."""
+
     shape: JobShape
     arrived_at: float
     ended_at: float
@@ -20,6 +22,8 @@ class Outcome(Struct, frozen=True):
 
 
 class Percentiles(Struct, frozen=True):
+    """Gives the spread of one kind of time."""
+
     count: int
     mean: float
     p50: float
@@ -36,7 +40,7 @@ class Percentiles(Struct, frozen=True):
 
 
 class LoadSummary(Struct, frozen=True, kw_only=True):
-    """`bench --json` prints this. Times are of completed jobs only."""
+    """Sums up a run. `bench --json` prints this. Times are of completed jobs only."""
 
     completed: int
     errors: dict[str, int]

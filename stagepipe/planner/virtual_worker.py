@@ -1,4 +1,4 @@
-"""A worker that spends a profile's seconds on a virtual clock, and talks to the scheduler as a real one does."""
+"""Simulates a worker, which spends a profile's seconds on a virtual clock and reports as a real one does."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ _FILE = FileInfo(width=0, height=0, num_frames=0, fps=0, nbytes=0)
 
 
 class Step(NamedTuple):
+    """Gives the cost of one simulated step."""
+
     seconds: float
     repeats: bool
     fraction: float
@@ -23,6 +25,8 @@ class Step(NamedTuple):
 
 @dataclass
 class VirtualPool:
+    """Says what a simulated pool's workers do for a job."""
+
     name: str
     stages: Sequence[CostModel]
     busy_s: float = 0.0
@@ -47,7 +51,7 @@ class VirtualPool:
 
 
 class VirtualGpu:
-    """Its workers take turns, a step each."""
+    """Simulates one card. Its workers take turns, a step each."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -63,6 +67,8 @@ class VirtualGpu:
 
 @dataclass
 class _VirtualTask:
+    """Holds one task of a simulated worker."""
+
     task: Assign
     steps: list[Step]
     taken: int
@@ -72,6 +78,8 @@ class _VirtualTask:
 
 
 class VirtualWorker:
+    """Takes the scheduler's messages, and reports as time passes."""
+
     def __init__(
         self, name: str, pool: VirtualPool, card: VirtualGpu, clock: Clock, report: Callable[[WorkReport], None]
     ) -> None:

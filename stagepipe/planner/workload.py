@@ -1,4 +1,4 @@
-"""The jobs that `bench` sends and `plan` simulates. One seed gives both the same arrivals."""
+"""Generates the jobs that `bench` sends and `plan` simulates. One seed gives both the same arrivals."""
 
 import random
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Size = Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}\Z", extra=
 
 
 class JobShape(Struct, frozen=True, kw_only=True):
-    """What is None takes the server's or the profile's default."""
+    """Gives a job's size, length and steps. What is None takes the server's or the profile's default."""
 
     steps: Steps | None = None
     size: Size | None = None
@@ -43,6 +43,8 @@ class JobShape(Struct, frozen=True, kw_only=True):
 
 
 class Arrival(NamedTuple):
+    """Says when a job comes, and its shape."""
+
     number: int
     shape: JobShape
     at: float
@@ -51,7 +53,7 @@ class Arrival(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """An open loop has a `rate`, in jobs a second; a closed one has `clients`."""
+    """Describes a stream of jobs. An open loop has a `rate`, in jobs a second; a closed one has `clients`."""
 
     jobs: int
     rate: float | None = None

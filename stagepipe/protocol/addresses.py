@@ -1,4 +1,4 @@
-"""Network addresses, as people write them."""
+"""Reads network addresses, as people write them."""
 
 import ipaddress
 import re
@@ -10,6 +10,8 @@ _LAST_PORT = 65535
 
 
 class Address(NamedTuple):
+    """Holds a host and a port."""
+
     host: str
     port: int
 

@@ -1,4 +1,4 @@
-"""What a stage lets the runtime keep from one job for the next."""
+"""Describes what a stage lets the runtime keep from one job for the next."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from stagepipe.protocol.request import ResolvedRequest
 
 
 class CacheEntry(Struct, frozen=True, kw_only=True):
+    """Declares one value that a stage can cache."""
+
     depends_on: tuple[str, ...]
     """Fields of the request. The weights, the settings and the job's adapters always count too."""
     max_bytes: int
@@ -18,6 +20,8 @@ class CacheEntry(Struct, frozen=True, kw_only=True):
 
 
 class CacheRules(Struct, frozen=True, kw_only=True):
+    """Declares all that a stage can cache."""
+
     entries: dict[str, CacheEntry]
     """By the name that the stage gives to `Job.cached`."""
     is_whole_output: bool = False
@@ -27,6 +31,8 @@ class CacheRules(Struct, frozen=True, kw_only=True):
 
 
 class CacheUse(Struct, frozen=True):
+    """Tells a task the key of one of its cache entries."""
+
     name: str
     key: str
     max_bytes: int

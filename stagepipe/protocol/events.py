@@ -1,4 +1,4 @@
-"""What `Pipeline.generate` returns and `Pipeline.stream` yields."""
+"""Defines what `Pipeline.generate` returns and `Pipeline.stream` yields."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def format_of(path: Path) -> str:
 
 
 class Output(Struct, frozen=True, kw_only=True):
-    """Encoded media of any kind: a result, a preview, or a chunk of a stream. What does not apply is None."""
+    """Holds encoded media of any kind: a result, a preview, or a chunk of a stream. What does not apply is None."""
 
     modality: Modality
     format: str
@@ -47,7 +47,7 @@ class Output(Struct, frozen=True, kw_only=True):
 
 
 class Result(Output, frozen=True, kw_only=True):
-    """A job's first output. With `n` above 1, `outputs` has them all."""
+    """Holds a job's first output. With `n` above 1, `outputs` has them all."""
 
     job_id: str
     seed: int
@@ -95,6 +95,8 @@ def result_of(record: JobRecord, read: Callable[[str], bytes]) -> Result:
 
 
 class QueuedEvent(Struct, frozen=True):
+    """Says that the job has been accepted."""
+
     type: ClassVar[str] = "queued"
     job_id: str
 
@@ -111,7 +113,7 @@ class ProgressEvent(Struct, frozen=True):
 
 
 class PreviewEvent(Struct, frozen=True):
-    """A small PNG of what the result looks like so far."""
+    """Carries a small PNG of what the result looks like so far."""
 
     type: ClassVar[str] = "preview"
     job_id: str
@@ -120,7 +122,7 @@ class PreviewEvent(Struct, frozen=True):
 
 
 class TextEvent(Struct, frozen=True):
-    """More of the revised prompt. `text` is all of it so far."""
+    """Carries more of the revised prompt. `text` is all of it so far."""
 
     type: ClassVar[str] = "text"
     job_id: str
@@ -129,7 +131,10 @@ class TextEvent(Struct, frozen=True):
 
 
 class ChunkEvent(Struct, frozen=True):
-    """The next piece of the clip. Joined in order, from `output.chunk_index` 0, the pieces are a playable MP4."""
+    """Carries the next piece of the clip.
+
+    Joined in order, from `output.chunk_index` 0, the pieces are a playable MP4.
+    """
 
     type: ClassVar[str] = "chunk"
     job_id: str
@@ -144,6 +149,8 @@ class ResetEvent(Struct, frozen=True):
 
 
 class CompletedEvent(Struct, frozen=True):
+    """Carries the result, and ends the stream."""
+
     type: ClassVar[str] = "completed"
     job_id: str
     result: Result

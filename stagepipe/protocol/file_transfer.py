@@ -1,4 +1,4 @@
-"""How a worker on another host reads and writes the front process's files, one piece at a time.
+"""Defines how a worker on another host reads and writes the front process's files, one piece at a time.
 
 A name is an area and a path within it, such as `checkpoints/JOB.denoiser`.
 """
@@ -9,14 +9,14 @@ from stagepipe.protocol.manifest import Natural
 
 
 class GetFile(Struct, frozen=True, tag=True):
-    """A folder reads as the names in it, a line each."""
+    """Asks for one piece of a file. A folder reads as the names in it, a line each."""
 
     name: str
     offset: Natural
 
 
 class PutFile(Struct, frozen=True, tag=True):
-    """Pieces come in order. Outside the work area, the file appears whole with the last."""
+    """Writes one piece of a file. Pieces come in order. Outside the work area, the file appears whole with the last."""
 
     name: str
     offset: Natural
@@ -25,6 +25,8 @@ class PutFile(Struct, frozen=True, tag=True):
 
 
 class FileReply(Struct, frozen=True, kw_only=True):
+    """Answers GetFile or PutFile."""
+
     data: bytes = b""
     last: bool = True
     errno: int = 0

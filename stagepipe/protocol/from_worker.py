@@ -1,4 +1,4 @@
-"""Control messages from a worker to the front process."""
+"""Defines the control messages from a worker to the front process."""
 
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ StartupPhase = Literal["downloading", "loading", "warming up"]
 
 
 class WorkerMessage(Struct, frozen=True, tag=True):
-    pass
+    """Tags each message with its class's name."""
 
 
 class Join(WorkerMessage, frozen=True, kw_only=True):
@@ -33,7 +33,7 @@ class Join(WorkerMessage, frozen=True, kw_only=True):
 
 
 class Ping(WorkerMessage, frozen=True):
-    """Between hosts, silence cannot mean that all is well."""
+    """Asks for a Pong. Between hosts, silence cannot mean that all is well."""
 
 
 class Leaving(WorkerMessage, frozen=True):
@@ -41,22 +41,28 @@ class Leaving(WorkerMessage, frozen=True):
 
 
 class Phase(WorkerMessage, frozen=True):
+    """Says which phase of its start the worker has entered."""
+
     name: StartupPhase
 
 
 class Described(WorkerMessage, frozen=True):
-    """Sent before any weights are fetched, so that a config that cannot work fails early."""
+    """Describes the pool before any weights are fetched, so that a config that cannot work fails early."""
 
     facts: PoolFacts
 
 
 class Loaded(WorkerMessage, frozen=True):
+    """Says that the worker is warm, and can take tasks."""
+
     trials: tuple[PayloadRef, ...]
     """A test payload in each connector that this worker can write to."""
     published: dict[str, Any]
 
 
 class TrialResult(WorkerMessage, frozen=True):
+    """Answers Trial with the connectors that did not work."""
+
     producer: str
     failures: dict[ConnectorName, str]
 
@@ -66,7 +72,7 @@ class OutOfMemory(WorkerMessage, frozen=True):
 
 
 class MemoryReleased(WorkerMessage, frozen=True):
-    """The answer to ReleaseMemory."""
+    """Answers ReleaseMemory."""
 
     asker: str
 
@@ -79,18 +85,20 @@ class Fatal(WorkerMessage, frozen=True):
 
 
 class Heartbeat(WorkerMessage, frozen=True):
-    """Sent only while the worker holds work, so that an idle pipeline is silent."""
+    """Lists the tasks that the worker holds. With none it is not sent, so that an idle pipeline is silent."""
 
     attempts: tuple[int, ...]
 
 
 class Checkpointed(WorkerMessage, frozen=True):
+    """Says that a checkpoint is on disk, from which `pool` can go on with the job."""
+
     job: str
     pool: str
 
 
 class Progress(WorkerMessage, frozen=True, kw_only=True):
-    """Step 0 says that the work has begun."""
+    """Reports a finished step. Step 0 says that the work has begun."""
 
     attempt: int
     step: int
@@ -115,11 +123,15 @@ class OutputChunk(WorkerMessage, frozen=True):
 
 
 class Consumed(WorkerMessage, frozen=True):
+    """Says how many chunks of a streamed input the task has taken."""
+
     attempt: int
     count: int
 
 
 class Preview(WorkerMessage, frozen=True):
+    """Carries a small picture of the result so far."""
+
     attempt: int
     png: bytes
     width: int
@@ -127,7 +139,7 @@ class Preview(WorkerMessage, frozen=True):
 
 
 class Text(WorkerMessage, frozen=True):
-    """The revised prompt so far. All of it each time, so that a listener may come at any point."""
+    """Carries the revised prompt so far. All of it each time, so that a listener may come at any point."""
 
     attempt: int
     text: str
@@ -142,6 +154,8 @@ class Fragment(WorkerMessage, frozen=True):
 
 
 class Finished(WorkerMessage, frozen=True, kw_only=True):
+    """Ends a task with its output, which is a payload for the next pool or the result's file."""
+
     attempt: int
     output: PayloadRef | FileInfo
     seconds: float = 0.0
@@ -154,13 +168,15 @@ class Finished(WorkerMessage, frozen=True, kw_only=True):
 
 
 class Failed(WorkerMessage, frozen=True):
+    """Ends a task with an error."""
+
     attempt: int
     kind: FailureKind
     message: str
 
 
 class Released(WorkerMessage, frozen=True):
-    """The answer to Stop: the worker no longer touches this attempt's slots."""
+    """Answers Stop: the worker no longer touches this attempt's slots."""
 
     attempt: int
     seconds: float = 0.0
@@ -171,6 +187,8 @@ WorkReport = TaskReport | Heartbeat | Checkpointed
 
 
 class Reports(WorkerMessage, frozen=True):
+    """Carries several reports in one message."""
+
     items: list[WorkReport]
 
 

@@ -1,4 +1,4 @@
-"""A job's states, and its record. Records are stored, so a new field needs a default."""
+"""Defines a job's states, and its record. Records are stored, so a new field needs a default."""
 
 from enum import StrEnum
 from typing import Any
@@ -13,6 +13,8 @@ ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
 
 
 class JobState(StrEnum):
+    """Says how far a job has come."""
+
     WAITING = "waiting"
     RUNNING = "running"
     COMPLETED = "completed"
@@ -34,6 +36,8 @@ JOB_TRANSITIONS: dict[JobState, set[JobState]] = {
 
 
 class Failure(Struct, frozen=True):
+    """Says why a job or an attempt failed, and in which pool."""
+
     code: str
     message: str
     stage: str | None = None
@@ -47,7 +51,7 @@ def state_after(failure: Failure) -> JobState:
 
 
 class Action(Struct, frozen=True):
-    """A tensor as plain data: `data` is nested lists."""
+    """Holds a tensor as plain data: `data` is nested lists."""
 
     data: list[Any]
     shape: tuple[int, ...]
@@ -55,6 +59,8 @@ class Action(Struct, frozen=True):
 
 
 class TokenCounts(Struct, frozen=True):
+    """Counts what the rewriter read and wrote."""
+
     prompt: int = 0
     cached: int = 0
     written: int = 0
@@ -62,7 +68,7 @@ class TokenCounts(Struct, frozen=True):
 
 
 class FileInfo(Struct, frozen=True, kw_only=True, tag="file"):
-    """What was really written. What the file does not have is 0 or None."""
+    """Describes what was really written. What the file does not have is 0 or None."""
 
     width: int = 0
     height: int = 0
@@ -79,13 +85,15 @@ class FileInfo(Struct, frozen=True, kw_only=True, tag="file"):
 
 
 class Stream(Struct):
-    """The first output as fragmented MP4. `token` changes whenever the fragments start again."""
+    """Describes the first output as fragmented MP4. `token` changes whenever the fragments start again."""
 
     token: str
     ends: list[int]
 
 
 class Usage(Struct, kw_only=True):
+    """Adds up the time and memory that a job has taken."""
+
     stage_durations: dict[str, float] = {}
     peak_memory_mb: float = 0.0
     queue_wait_s: float = 0.0
@@ -94,6 +102,8 @@ class Usage(Struct, kw_only=True):
 
 
 class JobRecord(Struct, kw_only=True):
+    """Holds all that is stored about a job."""
+
     id: str
     model: str
     weights: str

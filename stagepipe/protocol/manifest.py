@@ -1,4 +1,4 @@
-"""A payload as the front process sees it: where its bytes are, never the bytes."""
+"""Describes a payload as the front process sees it: where its bytes are, never the bytes."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ Natural = Annotated[int, Meta(ge=0)]
 
 
 class TensorEntry(Struct, frozen=True, tag="tensor"):
+    """Places one tensor in a payload's buffer."""
+
     dtype: str
     shape: tuple[Natural, ...]
     offset: Natural
@@ -19,6 +21,8 @@ class TensorEntry(Struct, frozen=True, tag="tensor"):
 
 
 class SequenceEntry(Struct, frozen=True, tag="sequence"):
+    """Describes a list or a tuple of entries."""
+
     items: tuple[Entry, ...]
     is_tuple: bool
 
@@ -27,13 +31,15 @@ Entry = TensorEntry | SequenceEntry | bool | int | float | str | None
 
 
 class Manifest(Struct, frozen=True):
+    """Describes every value of a payload."""
+
     entries: dict[str, Entry]
     """By dotted key. Scalars stand for themselves."""
     nbytes: Natural
 
 
-class PayloadRef(Struct, frozen=True, kw_only=True, tag="parcel"):
-    """One payload, or one numbered chunk of a stream, lying in a slot of its producer's output space."""
+class PayloadRef(Struct, frozen=True, kw_only=True, tag="payload"):
+    """Points to one payload, or one numbered chunk of a stream, lying in a slot of its producer's output space."""
 
     producer: str
     connector: ConnectorName

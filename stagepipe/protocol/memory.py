@@ -9,7 +9,7 @@ from stagepipe.protocol.rules import PoolFacts, SizeRule
 
 
 class Measure(Struct, frozen=True):
-    """Options with which a stage needs less of a GPU's memory."""
+    """Names options with which a stage needs less of a GPU's memory."""
 
     description: str
     options: dict[str, Any]
@@ -23,12 +23,16 @@ OFFLOAD_BLOCKS = Measure("offload the transformer's blocks", {"offload": True}, 
 
 
 class Footprint(Struct, frozen=True):
+    """Gives the GPU memory that one stage needs."""
+
     weight_bytes: int
     working: SizeRule | None
     """The most that a job holds beside the weights, or None for a stage that cannot be traced."""
 
 
 class StageCount(Struct, frozen=True, kw_only=True):
+    """Gives a stage's footprint, as it is and under each measure."""
+
     uses: str
     is_on_every_rank: bool
     footprint: Footprint
@@ -37,11 +41,15 @@ class StageCount(Struct, frozen=True, kw_only=True):
 
 
 class PoolCount(Struct, frozen=True):
+    """Gives the counts of one pool's stages."""
+
     facts: PoolFacts
     stages: tuple[StageCount, ...]
 
 
 class CardBudget(Struct, frozen=True, kw_only=True):
+    """Adds up what one card must hold for a job."""
+
     name: str
     capacity_bytes: int | None
     resident_bytes: int

@@ -1,4 +1,4 @@
-"""The scheduler's choices, by the names that a config gives them."""
+"""Lists the scheduler's choices, by the names that a config gives them."""
 
 from typing import Annotated, Literal
 
@@ -13,6 +13,8 @@ Routing = Literal["least_loaded", "cost", "affinity"]
 
 
 class Autoscale(Struct, frozen=True, kw_only=True):
+    """Holds a pool's autoscaling rule."""
+
     min: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] = 1
     max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)]
     target_wait_s: Seconds = 10.0

@@ -1,4 +1,4 @@
-"""What a user asks for, and what it becomes once every default is filled in."""
+"""Defines what a user asks for, and what it becomes once every default is filled in."""
 
 from typing import Annotated, Any, Literal
 
@@ -30,14 +30,14 @@ ArgumentValue = bool | int | float | str
 
 
 class CodecOptions(Struct, frozen=True):
-    """The x264 settings that a request may choose."""
+    """Holds the x264 settings that a request may choose."""
 
     crf: Annotated[int, Meta(ge=0, le=51)] = 18
     preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow", "slower"] = "veryfast"
 
 
 class Lora(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An adapter that the config lists, by `name` or by `path`. With no `expert` it applies to every one."""
+    """Names an adapter that the config lists, by `name` or by `path`. With no `expert` it applies to every one."""
 
     name: str | None = None
     path: str | None = None
@@ -46,7 +46,10 @@ class Lora(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class LoraFile(Struct, frozen=True, kw_only=True):
-    """`path` is a safetensors file: an absolute path, or `OWNER/REPO/FILE` on the hub. Clients are only told `name`."""
+    """Points to the file of an adapter that a job uses.
+
+    `path` is a safetensors file: an absolute path, or `OWNER/REPO/FILE` on the hub. Clients are only told `name`.
+    """
 
     name: str
     path: str
@@ -55,7 +58,7 @@ class LoraFile(Struct, frozen=True, kw_only=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One layer of generation fields: a request's, an adapter's, the config's, the checkpoint's or the family's."""
+    """Holds one layer of generation fields: a request's, an adapter's, the config's or the model's."""
 
     negative_prompt: str | None = None
     size: Size | None = None
@@ -96,7 +99,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True):
-    """A prompt and any settings. Whatever is left as None takes its default."""
+    """Holds a prompt and any settings. Whatever is left as None takes its default."""
 
     prompt: str
     modality: Modality | None = None
@@ -131,7 +134,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class ResolvedRequest(Sampling, frozen=True, kw_only=True):
-    """The values that a job really uses. It is stored with the job, so a new field needs a default.
+    """Holds the values that a job really uses. It is stored with the job, so a new field needs a default.
 
     Sound alone has 0 for its width, height, frames and fps.
     """
@@ -219,6 +222,8 @@ class ResolvedRequest(Sampling, frozen=True, kw_only=True):
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """Bounds what requests may ask for."""
+
     max_queued_jobs: Count = 1000
     max_pixels: Count = 1280 * 1024
     max_frames: Count = 257

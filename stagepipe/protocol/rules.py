@@ -1,4 +1,4 @@
-"""What the front process knows about a model. Stages supply it as plain data."""
+"""Defines what the front process knows about a model. Stages supply it as plain data."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ Role = Literal["encoder", "denoiser", "decoder", "other"]
 
 
 class SizeRule(Struct, frozen=True, kw_only=True):
-    """An upper bound on the bytes of one payload (of one chunk, for a stream), as a function of the job's shape."""
+    """Bounds the bytes of one payload, or of one chunk of a stream, by the job's shape."""
 
     fixed: int = 0
     per_pixel: float = 0
@@ -33,7 +33,10 @@ class SizeRule(Struct, frozen=True, kw_only=True):
 
 
 class Argument(Struct, frozen=True, omit_defaults=True):
-    """A model argument that is held to `choices`, or to a range that includes its ends. Its type is its default's."""
+    """Declares a model argument that is held to `choices`, or to a range that includes its ends.
+
+    Its type is its default's.
+    """
 
     default: ArgumentValue
     choices: tuple[ArgumentValue, ...] = ()
@@ -42,7 +45,9 @@ class Argument(Struct, frozen=True, omit_defaults=True):
 
 
 class ModelRules(Struct, frozen=True, kw_only=True):
-    """`defaults` must give steps, and what its tasks need: a size for images, also a length and fps for video, and
+    """Gives a model's defaults, and the tasks and shapes that it can do.
+
+    `defaults` must give steps, and what its tasks need: a size for images, also a length and fps for video, and
     `audio_length` for sound alone. A sampling field with no default is not supported, unless it is in `optional`.
     """
 
@@ -89,7 +94,7 @@ class ModelRules(Struct, frozen=True, kw_only=True):
 
 
 class PoolFacts(Struct, frozen=True, kw_only=True):
-    """What a worker learns about its pool from the model's config files."""
+    """Holds what a worker learns about its pool from the model's config files."""
 
     rules: ModelRules | None
     output_size: SizeRule

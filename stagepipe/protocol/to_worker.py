@@ -1,4 +1,4 @@
-"""Control messages from the front process to a worker."""
+"""Defines the control messages from the front process to a worker."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,7 +17,7 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class Parallel(Struct, frozen=True, kw_only=True):
-    """How a replica shares one job among several devices."""
+    """Says how a replica shares one job among several devices."""
 
     guidance: Annotated[int, Meta(ge=1, le=2)] = 1
     ulysses: Annotated[int, Meta(ge=1, le=64)] = 1
@@ -28,7 +28,7 @@ class Parallel(Struct, frozen=True, kw_only=True):
 
 
 class PoolSettings(Struct, frozen=True, kw_only=True):
-    """All that one replica needs to build its stages."""
+    """Holds all that one replica needs to build its stages."""
 
     name: str
     uses: tuple[str, ...]
@@ -67,7 +67,7 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
 
 
 class Network(Struct, frozen=True, kw_only=True):
-    """What the tcp connector needs. Every run of the front process draws a new `key`."""
+    """Holds what the tcp connector needs. Every run of the front process draws a new `key`."""
 
     key: bytes
     bind: tuple[str, int]
@@ -78,10 +78,12 @@ class Network(Struct, frozen=True, kw_only=True):
 
 
 class FrontMessage(Struct, frozen=True, tag=True):
-    pass
+    """Tags each message with its class's name."""
 
 
 class Setup(FrontMessage, frozen=True, kw_only=True):
+    """Answers Join with the pool's settings and the front process's folders."""
+
     pool: PoolSettings
     descriptor_socket: str
     state_folder: str
@@ -110,10 +112,14 @@ class Trial(FrontMessage, frozen=True):
 
 
 class UseConnector(FrontMessage, frozen=True):
+    """Tells a producer which connector to write to."""
+
     connector: ConnectorName
 
 
 class Published(FrontMessage, frozen=True):
+    """Passes on what the stages of all pools have published."""
+
     values: dict[str, Any]
 
 
@@ -130,10 +136,12 @@ class ReleaseMemory(FrontMessage, frozen=True):
 
 
 class NeighboursReleased(FrontMessage, frozen=True):
-    """The answer to OutOfMemory."""
+    """Answers OutOfMemory."""
 
 
 class Assign(FrontMessage, frozen=True, kw_only=True):
+    """Gives the worker a task, which is one attempt at its pool's part of a job."""
+
     attempt: int
     job: str
     request: ResolvedRequest
@@ -175,14 +183,16 @@ class ChunkAck(FrontMessage, frozen=True):
 
 
 class SetWatched(FrontMessage, frozen=True):
-    """Whether anyone is listening for previews."""
+    """Says whether anyone is listening for previews."""
 
     attempt: int
     watched: bool
 
 
 class Stop(FrontMessage, frozen=True):
-    """Work that has not begun is always given back. For work that has:
+    """Asks for a task back.
+
+    Work that has not begun is always given back. For work that has:
 
     `abort` drops it, and `pause` saves what it can first. `preempt` waits for a step at which nothing is lost, which
     may be the end. `recall` does nothing.
@@ -193,7 +203,7 @@ class Stop(FrontMessage, frozen=True):
 
 
 class Pong(FrontMessage, frozen=True):
-    pass
+    """Answers Ping."""
 
 
 class Dismissed(FrontMessage, frozen=True):

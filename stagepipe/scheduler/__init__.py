@@ -1,1 +1,1 @@
-"""Policy and state, with no I/O: `Scheduler.handle(event, now)` returns the commands to carry out."""
+"""The scheduler holds policy and state, with no I/O. `Scheduler.handle(event, now)` returns commands."""

@@ -1,4 +1,4 @@
-"""The scheduler's side of the keyed connector: which entries exist, within a budget of bytes."""
+"""Tracks which cache entries exist, within a budget of bytes. Workers read and write them in `worker/io/cache.py`."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,6 +10,8 @@ _LEAST_BYTES = 16 * 1024
 
 @dataclass
 class _IndexEntry:
+    """Records one entry's size, and who depends on it."""
+
     nbytes: int
     is_written: bool = False
     holders: int = 1
@@ -17,6 +19,8 @@ class _IndexEntry:
 
 
 class CacheIndex:
+    """Reserves room for entries, and evicts the least recently used that no job holds."""
+
     def __init__(self, max_bytes: int, on_drop: Callable[[str], None]) -> None:
         self.nbytes = 0
         self._max_bytes = max_bytes

@@ -1,4 +1,4 @@
-"""What the scheduler asks its driver to do."""
+"""Defines what the scheduler asks its driver to do."""
 
 from msgspec import Struct
 
@@ -8,12 +8,14 @@ from stagepipe.protocol.to_worker import Assign, ChunkAck, InputChunk, SetWatche
 
 
 class Send(Struct, frozen=True):
+    """Send this message to a worker."""
+
     worker: str
     message: Assign | InputChunk | ChunkAck | SetWatched | Stop
 
 
 class Kill(Struct, frozen=True):
-    """Answer with WorkerExited once the process is really gone."""
+    """End a hung worker. Answer with WorkerExited once the process is really gone."""
 
     worker: str
     reason: str
@@ -34,10 +36,14 @@ class DropOutputSpace(Struct, frozen=True):
 
 
 class DropOutputFile(Struct, frozen=True):
+    """No job needs the files that this attempt may have written."""
+
     attempt: int
 
 
 class DropCheckpoint(Struct, frozen=True):
+    """The job has ended, so its checkpoint for this pool can go."""
+
     job: str
     pool: str
 
@@ -49,11 +55,13 @@ class DropTrajectory(Struct, frozen=True):
 
 
 class DropCacheEntry(Struct, frozen=True):
+    """The entry has been evicted."""
+
     key: str
 
 
 class JobStarted(Struct, frozen=True):
-    """A worker has begun to compute it. One JobLeft follows, at the latest just before the end."""
+    """A worker has begun to compute it. One JobLeftWorker follows, at the latest just before the end."""
 
     job: str
     pool: str
@@ -63,12 +71,16 @@ class JobStarted(Struct, frozen=True):
 
 
 class JobLeftWorker(Struct, frozen=True):
+    """The job is no longer being computed in this pool."""
+
     job: str
     pool: str
     was_preempted: bool
 
 
 class JobProgressed(Struct, frozen=True):
+    """The job has taken a step."""
+
     job: str
     pool: str
     step: int
@@ -77,18 +89,22 @@ class JobProgressed(Struct, frozen=True):
 
 
 class JobLiveOutput(Struct, frozen=True):
-    """Live output from an attempt that is still current."""
+    """Carries live output from an attempt that is still current."""
 
     job: str
     output: Preview | Text | Fragment
 
 
 class JobRetried(Struct, frozen=True):
+    """The job has been queued again after a failure."""
+
     job: str
     cause: Failure
 
 
 class JobCompleted(Struct, frozen=True):
+    """The job's result has been written."""
+
     job: str
     attempt: int
     """Names the output file."""
@@ -98,6 +114,8 @@ class JobCompleted(Struct, frozen=True):
 
 
 class JobFailed(Struct, frozen=True):
+    """The job has ended without a result."""
+
     job: str
     failure: Failure
     usage: Usage

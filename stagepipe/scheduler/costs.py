@@ -1,4 +1,4 @@
-"""How long a pool takes over a job, learnt from the steps that its workers measure."""
+"""Learns how long a pool takes over a job, from the steps that its workers measure."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ _UNMEASURED_S = 1e-15
 
 
 class Shape(NamedTuple):
+    """Holds what a job's cost depends on."""
+
     size: int
     """The request's `volume`."""
     passes: int
@@ -28,6 +30,8 @@ class Shape(NamedTuple):
 
 @dataclass
 class Average:
+    """Keeps a running mean of one measurement."""
+
     value: float = 0.0
     count: int = 0
 
@@ -37,7 +41,7 @@ class Average:
 
 
 class Curve:
-    """Seconds by size. Between and beyond the measured sizes it is a power law, from flat to quadratic."""
+    """Predicts seconds by size. Between and beyond the measured sizes it is a power law, from flat to quadratic."""
 
     def __init__(self) -> None:
         self.points: dict[int, Average] = {}
@@ -71,7 +75,10 @@ class Curve:
 
 @dataclass
 class CostModel:
-    """A job takes `once` plus `per_pass` for each pass. A chain has both; an encoder or a decoder only the first."""
+    """Predicts a job's time in one pool.
+
+    A job takes `once` plus `per_pass` for each pass. An encoder or a decoder has only the first.
+    """
 
     once: Curve = field(default_factory=Curve)
     per_pass: Curve = field(default_factory=Curve)

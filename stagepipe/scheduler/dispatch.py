@@ -9,6 +9,8 @@ from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Wor
 
 
 class Dispatcher:
+    """Assigns, preempts and recalls work in one pool."""
+
     def __init__(
         self,
         pool: PoolState,

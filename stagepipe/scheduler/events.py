@@ -1,4 +1,4 @@
-"""What can happen to the scheduler."""
+"""Defines what can happen to the scheduler."""
 
 from msgspec import Struct
 
@@ -9,6 +9,8 @@ from stagepipe.protocol.request import ResolvedRequest
 
 
 class Submit(Struct, frozen=True, kw_only=True):
+    """A job has been admitted."""
+
     job: str
     request: ResolvedRequest
     step_limit_s: float
@@ -28,16 +30,22 @@ class Submit(Struct, frozen=True, kw_only=True):
 
 
 class WatchersChanged(Struct, frozen=True):
+    """Someone has begun or ceased to watch the job's previews."""
+
     job: str
     any: bool
 
 
 class Cancel(Struct, frozen=True):
+    """The job must end now, for this reason."""
+
     job: str
     reason: Failure
 
 
 class WorkerReady(Struct, frozen=True):
+    """A worker can take tasks."""
+
     worker: str
     pool: str
     streams: bool
@@ -47,6 +55,8 @@ class WorkerReady(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
+    """A worker has said something about its tasks."""
+
     worker: str
     message: WorkReport
 

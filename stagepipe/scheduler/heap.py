@@ -1,4 +1,4 @@
-"""A priority queue whose entries can be moved and removed."""
+"""Implements a priority queue whose entries can be moved and removed."""
 
 import heapq
 import itertools
@@ -10,6 +10,8 @@ Key = TypeVar("Key", float, tuple[float, ...])
 
 
 class KeyedHeap(Generic[Item, Key]):
+    """Orders items by a key, the lowest first."""
+
     def __init__(self) -> None:
         self._live: dict[Item, tuple[Key, int, Item]] = {}
         self._heap: list[tuple[Key, int, Item]] = []

@@ -1,20 +1,22 @@
-"""How a job moves: into a queue, onto a worker, back after a setback, and to its end."""
+"""Moves a job into a queue, onto a worker, back after a failure, and to its end."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from stagepipe.protocol.jobs import Failure, JobState, state_after
-from stagepipe.scheduler import commands, events, slots
+from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.costs import Shape
 from stagepipe.scheduler.policy import deadlines, retries
 from stagepipe.scheduler.policy.priority import PriorityPolicy
-from stagepipe.scheduler.resources import ResourceManager
+from stagepipe.scheduler.resources import ResourceManager, set_waiting
 from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Worker
 from stagepipe.scheduler.timers import Timers
 
 
 class JobLifecycle:
+    """Owns the scheduler's jobs, and every change of their place."""
+
     def __init__(
         self,
         pools: Sequence[PoolState],
@@ -54,7 +56,7 @@ class JobLifecycle:
         self._priorities.set_waiting(job, True)
         if source := job.next_input:
             source.reader = None
-            slots.set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
+            set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
         self.reprioritize(job)
 
     def reprioritize(self, job: ScheduledJob) -> None:

@@ -1,18 +1,25 @@
-"""Who holds what. Every credit and slot is taken and returned here, and the workers are told."""
+"""Tracks which task holds each credit and output slot.
 
+A task's output is reserved in its worker's slots before it starts. It stops counting against that worker at hand-off,
+when the consumer's credit takes over.
+"""
+
+import heapq
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.to_worker import Assign, Stop, StopMode
-from stagepipe.scheduler import commands, slots
+from stagepipe.scheduler import commands
 from stagepipe.scheduler.cache import CacheIndex
 from stagepipe.scheduler.policy import retries
 from stagepipe.scheduler.state import OutputBuffer, ScheduledJob, Task, Worker, WorkerState
 
 
 class ResourceManager:
+    """Opens and closes tasks, and queues the commands that tell workers so."""
+
     def __init__(self, cache_bytes: int) -> None:
         self.workers: dict[str, Worker] = {}
         """One that has exited stays until nothing refers to its slots."""
@@ -33,9 +40,9 @@ class ResourceManager:
         if source:
             source.holders.add(task)
             task.input, source.reader = source, task
-            slots.set_waiting(source, False)
+            set_waiting(source, False)
         if slot_count:
-            task.output = slots.reserve(task, slot_count)
+            task.output = _reserve_slots(task, slot_count)
         following = job.pool_after(worker.pool)
         assignment = Assign(
             attempt=task.attempt,
@@ -132,10 +139,47 @@ class ResourceManager:
         return use
 
     def _release_hold(self, output: OutputBuffer, holder: ScheduledJob | Task) -> None:
-        slots.release(output, holder)
+        _release_slots(output, holder)
         self._forget_if_unused(output.producer)
 
     def _forget_if_unused(self, worker: Worker) -> None:
         if worker.state is WorkerState.EXITED and not worker.outputs:
             del self.workers[worker.id]
             self.outbox.append(commands.DropOutputSpace(worker.id))
+
+
+def _reserve_slots(task: Task, count: int) -> OutputBuffer:
+    """The lowest free slots, so that the pages in use stay few and warm. Slot 0 is for trial transfers."""
+    worker = task.worker
+    while len(worker.free_slots) < count:
+        worker.slot_count += 1
+        heapq.heappush(worker.free_slots, worker.slot_count)
+    slots = tuple(heapq.heappop(worker.free_slots) for _ in range(count))
+    output = OutputBuffer(worker, task.job, slots, {task}, writer=task)
+    worker.outputs[output] = None
+    set_waiting(output, True)
+    return output
+
+
+def set_waiting(output: OutputBuffer, is_waiting: bool) -> None:
+    worker = output.producer
+    if is_waiting:
+        worker.waiting_outputs[output] = None
+    else:
+        worker.waiting_outputs.pop(output, None)
+        worker.peak_handed_off = max(worker.peak_handed_off, len(worker.outputs) - len(worker.waiting_outputs))
+    worker.mark_changed()
+
+
+def _release_slots(output: OutputBuffer, holder: ScheduledJob | Task) -> None:
+    output.holders.remove(holder)
+    if output.writer is holder:
+        output.writer = None
+    if output.reader is holder:
+        output.reader = None
+    if not output.holders:
+        del output.producer.outputs[output]
+        if output.producer.waiting_outputs:
+            set_waiting(output, False)
+        for slot in output.slots:
+            heapq.heappush(output.producer.free_slots, slot)

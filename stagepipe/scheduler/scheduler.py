@@ -1,4 +1,4 @@
-"""The state machine that the server, the planner and the simulator all drive."""
+"""Defines the state machine that the server, the planner and the simulator all drive."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,8 @@ from stagepipe.scheduler.timers import Timers
 
 
 class Scheduler:
+    """Turns each event into commands. It has no socket, clock or randomness."""
+
     def __init__(self, pools: Sequence[PoolSpec], policy: Policy) -> None:
         self.pools = [PoolState(index, spec) for index, spec in enumerate(pools)]
         self.policy = policy

@@ -1,7 +1,8 @@
-"""What the scheduler keeps track of."""
+"""Defines what the scheduler keeps track of."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,7 +12,6 @@ from stagepipe.protocol.jobs import JOB_TRANSITIONS, JobState, Usage
 from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.policies import Order, Routing
 from stagepipe.protocol.to_worker import StopMode
-from stagepipe.scheduler.busy import BusyMeter
 from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.scheduler.events import Submit
 from stagepipe.scheduler.heap import KeyedHeap
@@ -19,9 +19,13 @@ from stagepipe.scheduler.heap import KeyedHeap
 PriorityKey = tuple[float, ...]
 """The lower goes first."""
 
+_BUSY_MEMORY_S = 10.0
+
 
 @dataclass(frozen=True)
 class PoolSpec:
+    """Holds the settings of one pool."""
+
     name: str
     credits: int
     """Jobs that one worker may hold, the running one included."""
@@ -33,6 +37,8 @@ class PoolSpec:
 
 @dataclass(frozen=True)
 class Policy:
+    """Holds the settings that apply to all pools."""
+
     heartbeat_limit_s: float
     max_queue_s: float
     max_run_s: float | None
@@ -46,6 +52,8 @@ class Policy:
 
 
 class WorkerState(StrEnum):
+    """Says whether the scheduler still trusts a worker."""
+
     READY = "ready"
     FENCED = "fenced"
     """No longer trusted, but it may still be touching its slots."""
@@ -59,8 +67,35 @@ WORKER_TRANSITIONS: dict[WorkerState, set[WorkerState]] = {
 }
 
 
+@dataclass
+class BusyMeter:
+    """Measures how much of the time a pool's workers have a job running. Events update it, never a timer."""
+
+    workers: int = 0
+    """Those with a job running."""
+    _out_of: int = 0
+    _since: float = 0.0
+    _seconds: float = 0.0
+    _share: float = 0.0
+
+    def seconds(self, now: float) -> float:
+        return self._seconds + self.workers * (now - self._since)
+
+    def share(self, now: float) -> float:
+        """From 0 to 1, with the last ten seconds weighing most."""
+        level = self.workers / max(self._out_of, self.workers, 1)
+        return level + (self._share - level) * math.exp(min(self._since - now, 0) / _BUSY_MEMORY_S)
+
+    def update(self, change: int, out_of: int, now: float) -> None:
+        self._seconds, self._share, self._since = self.seconds(now), self.share(now), now
+        self.workers += change
+        self._out_of = out_of
+
+
 @dataclass(eq=False)
 class PoolState:
+    """Holds one pool's queue, workers and load."""
+
     index: int
     spec: PoolSpec
     queue: KeyedHeap[ScheduledJob, PriorityKey] = field(default_factory=KeyedHeap)
@@ -90,6 +125,8 @@ class PoolState:
 
 @dataclass(eq=False)
 class Worker:
+    """Records the tasks and outputs that one worker holds."""
+
     id: str
     pool: PoolState
     streams: bool
@@ -127,7 +164,7 @@ class Worker:
 
 @dataclass(eq=False)
 class OutputBuffer:
-    """Slots in a producer's output space. They are free again when the last holder lets go."""
+    """Reserves slots in a producer's output space. They are free again when the last holder lets go."""
 
     producer: Worker
     job: ScheduledJob
@@ -163,7 +200,7 @@ class OutputBuffer:
 
 @dataclass(eq=False)
 class Task:
-    """One attempt at one pool's part of a job."""
+    """Records one attempt at one pool's part of a job."""
 
     attempt: int
     job: ScheduledJob
@@ -214,6 +251,8 @@ class Task:
 
 @dataclass(eq=False)
 class ScheduledJob:
+    """Records where a job is, and what it can go on from."""
+
     spec: Submit
     order: int
     submitted_at: float
@@ -229,7 +268,7 @@ class ScheduledJob:
     """Its deadline is near."""
     priority_key: PriorityKey = ()
     preempt_threshold: PriorityKey = ()
-    """The rank that another job must beat to displace it."""
+    """The priority key that another job must beat to preempt this one."""
     state: JobState = JobState.WAITING
     input: OutputBuffer | None = None
     """The last whole output. It is kept until the next whole output or the file exists."""

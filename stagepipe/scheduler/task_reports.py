@@ -1,4 +1,4 @@
-"""What a worker's report about a current attempt means for the job."""
+"""Acts on what a worker reports about a job's current attempt."""
 
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.jobs import Failure, FileInfo, JobState
@@ -14,6 +14,8 @@ from stagepipe.scheduler.timers import Timers
 
 
 class TaskReportHandler:
+    """Moves a job on as its task steps, finishes, fails or is given back."""
+
     def __init__(
         self, jobs: JobLifecycle, resources: ResourceManager, timers: Timers, priorities: PriorityPolicy
     ) -> None:

@@ -1,4 +1,4 @@
-"""At most one deadline for each job, worker and pool."""
+"""Keeps at most one deadline for each job, worker and pool."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Worker, W
 
 
 class Timers:
+    """Holds the deadlines in a heap, so that the driver needs only one real timer."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._heap: KeyedHeap[ScheduledJob | Worker | PoolState, float] = KeyedHeap()

@@ -1,1 +1,1 @@
-"""`stagepipe selftest`: checks that this host runs a pipeline correctly."""
+"""This package implements `stagepipe selftest`, which checks that this host runs a pipeline correctly."""

@@ -1,4 +1,4 @@
-"""The self-test's work that needs torch. It runs in a process of its own: see `host.ask_torch`."""
+"""Does the self-test's work that needs torch. It runs in a process of its own: see `host.ask_torch`."""
 
 import io
 import sys

@@ -22,6 +22,8 @@ _OTHER_KERNELS = ("attention_backend", "compile")
 
 
 class StockQuestion(Struct):
+    """Asks the child process to run stock Diffusers."""
+
     pools: list[PoolSettings]
     denoiser: PoolSettings
     request: ResolvedRequest
@@ -30,6 +32,8 @@ class StockQuestion(Struct):
 
 
 class StockAnswer(Struct):
+    """Says what stock Diffusers made, or why it could not."""
+
     dtypes: dict[str, str] = {}
     attention: str | None = None
     npy: bytes | None = None
@@ -37,6 +41,8 @@ class StockAnswer(Struct):
 
 
 class Distance(Struct):
+    """Says how far apart two results are."""
+
     levels: int
     psnr_db: float | None
     """None if the two are equal."""

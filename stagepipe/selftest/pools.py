@@ -1,4 +1,4 @@
-"""The self-test's jobs, run through real worker processes."""
+"""Runs the self-test's jobs through real worker processes."""
 
 import io
 import logging

@@ -1,4 +1,7 @@
-"""The self-test's findings. Users paste them into bug reports, so fields are only ever added within a version."""
+"""Defines the self-test's findings.
+
+Users paste them into bug reports, so fields are only ever added within a version.
+"""
 
 import os
 import re
@@ -15,6 +18,8 @@ _SHORTEST_SECRET = 6
 
 
 class Check(Struct):
+    """Gives the outcome of one check."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str
@@ -22,11 +27,15 @@ class Check(Struct):
 
 
 class GpuInfo(Struct):
+    """Describes one card."""
+
     name: str | None
     memory_mib: int | None
 
 
 class TorchInfo(Struct):
+    """Describes the installed torch."""
+
     version: str
     cuda: str | None
     cudnn: int | None
@@ -40,6 +49,8 @@ class TorchInfo(Struct):
 
 
 class Host(Struct):
+    """Describes this machine."""
+
     system: str
     cores: int
     driver: str | None
@@ -49,6 +60,8 @@ class Host(Struct):
 
 
 class PoolSummary(Struct):
+    """Describes one pool that was tested."""
+
     name: str
     uses: tuple[str, ...]
     device: str
@@ -57,6 +70,8 @@ class PoolSummary(Struct):
 
 
 class SelfTestReport(Struct, kw_only=True):
+    """Holds all the findings."""
+
     version: int = REPORT_VERSION
     passed: bool = False
     host: Host

@@ -21,7 +21,7 @@ from stagepipe.selftest.report import Check, PoolSummary, SelfTestReport, TorchI
 
 @dataclass
 class _JobRun:
-    """The small job, as one of the two numerics ran it."""
+    """Holds the small job, as one of the two numerics ran it."""
 
     plan: Plan
     denoiser: PoolPlan
@@ -30,7 +30,10 @@ class _JobRun:
 
 
 class SelfTest:
-    """Construction raises ConfigError for a bad config. Whatever goes wrong after that is a failed check."""
+    """Runs the checks, and collects them in a report.
+
+    Construction raises ConfigError for a bad config. Whatever goes wrong after that is a failed check.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Two stages that try a connector: one sends seeded noise, and the other checks every value of it."""
+"""Defines two stages that try a connector: one sends seeded noise, and the other checks every value of it."""
 
 import torch
 
@@ -13,6 +13,8 @@ _VALUES = 2**20 + 1
 
 
 class Sender(Stage):
+    """Makes seeded noise."""
+
     def rules(self) -> ModelRules:
         return ModelRules(defaults=Settings(size="32x32", num_frames=1, fps=1, num_inference_steps=1))
 
@@ -25,6 +27,8 @@ class Sender(Stage):
 
 
 class Receiver(Stage):
+    """Makes the same noise, and fails unless its input equals it."""
+
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
         noise, request = _noise(job, self.context.device), job.request
         for received, sent in (payload.latent, noise), (payload.embed.prompt, noise.bfloat16()):

@@ -1,4 +1,4 @@
-"""Stock Diffusers behind a request's fields. The self-test, the tests and the benchmarks all compare with it."""
+"""Puts stock Diffusers behind a request's fields. The self-test, the tests and the benchmarks all compare with it."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _WEIGHTS_SHARE = 0.7
 
 
 class StockPipeline:
-    """A Wan, FLUX.1, Qwen-Image or Z-Image pipeline. Diffusers offloads it if its weights exceed `room_bytes`."""
+    """Runs a Wan, FLUX.1, Qwen-Image or Z-Image pipeline. Diffusers offloads it if its weights exceed `room_bytes`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a stage is."""
+"""Defines what a stage is."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,13 @@ T = TypeVar("T")
 
 
 class NoOptions(Struct, frozen=True):
-    pass
+    """Stands for the options of a stage that has none."""
 
 
 @dataclass(frozen=True)
 class StageContext:
+    """Gives a stage its model, its device and its settings."""
+
     model: ModelFiles
     device: torch.device
     dtype: DtypeName
@@ -55,7 +57,7 @@ class StageContext:
 
 @dataclass
 class Job:
-    """One stage's view of the job in hand."""
+    """Gives one stage's view of the job in hand."""
 
     id: str
     request: ResolvedRequest
@@ -95,7 +97,9 @@ class Job:
 
 
 class Stage:
-    """Implement `run`; or `count_steps`, `start` and `step`, so that the runtime can stop and save between steps.
+    """Computes one part of a pipeline.
+
+    Implement `run`; or `count_steps`, `start` and `step`, so that the runtime can stop and save between steps.
 
     Keep nothing about a job on `self`, and do not change an input's tensors in place: a retry reads them again.
     After a stage that streams, each chunk is an input of its own.

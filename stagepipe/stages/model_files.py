@@ -1,4 +1,7 @@
-"""The files of a Diffusers-format checkpoint, in a folder or on the hub. Nothing is touched until it is asked for."""
+"""Finds the files of a Diffusers-format checkpoint, in a folder or on the hub.
+
+Nothing is touched until it is asked for.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -19,6 +22,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 16 * 1024
 
 
 class ModelFiles:
+    """Gives a stage its checkpoint's config files, folders and identities."""
+
     def __init__(self, model: str | None, revision: str | None, weights: Mapping[str, str] | None = None) -> None:
         self.weights = dict(weights or {})
         self._model = model

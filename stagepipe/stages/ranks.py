@@ -1,4 +1,4 @@
-"""What a stage sees of a replica that is several processes, each with a device of its own.
+"""Defines what a stage sees of a replica that is several processes, each with a device of its own.
 
 Every rank builds and loads the stage. Only rank 0 is given jobs, and it asks the others for their share of a step.
 """
@@ -15,7 +15,10 @@ from stagepipe.protocol.to_worker import Parallel
 
 
 class Ranks:
-    """As it is here, it serves a follower or a stage that computes alone. Rank 0 gets a subclass."""
+    """Tells a stage its rank, and lets rank 0 call the others.
+
+    As it is here, it serves a follower or a stage that computes alone. Rank 0 gets a subclass.
+    """
 
     def __init__(self, parallel: Parallel | None = None, rank: int | None = None, device: str = "cpu") -> None:
         self.parallel = parallel or Parallel()

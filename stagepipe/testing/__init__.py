@@ -1,4 +1,4 @@
-"""For the tests of a stage of your own."""
+"""This package helps to test a stage of your own."""
 
 from stagepipe.testing.check import Checked, StageCheckError, check_stage
 

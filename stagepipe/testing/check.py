@@ -28,10 +28,12 @@ _ADVICE = {
 
 
 class StageCheckError(StagepipeError, AssertionError):
-    """`code` names the rule that the stage broke."""
+    """A stage has failed `check_stage`. `code` names the rule that the stage broke."""
 
 
 class Checked(NamedTuple):
+    """Counts what `check_stage` has tried."""
+
     steps: int
     """Of the first job, over all of its chunks."""
     resumes: int
@@ -68,6 +70,8 @@ def check_stage(
 
 
 class _StageChecker:
+    """Runs the checks on one stage."""
+
     def __init__(self, rig: StageHarness) -> None:
         self._rig = rig
 
@@ -126,7 +130,7 @@ class _StageChecker:
 
 
 class _DifferenceError(Exception):
-    pass
+    """Two results that must be equal are not."""
 
 
 def _compare(expected: Mapping[str, object], found: Mapping[str, object]) -> None:

@@ -24,7 +24,7 @@ from stagepipe.worker.stage_runner import BoundStage, ResumePoint, StageRunner, 
 
 @dataclass
 class Case:
-    """A request, and what the earlier stages made of it: one input, or one for each chunk."""
+    """Holds a request, and what the earlier stages made of it: one input, or one for each chunk."""
 
     request: ResolvedRequest
     image_file: Path
@@ -32,7 +32,7 @@ class Case:
 
 
 class HarnessRun:
-    """One job on one instance of the stage. It works on copies of the inputs, and keeps copies of the outputs."""
+    """Runs one job on one instance of the stage. It works on copies of the inputs, and keeps copies of the outputs."""
 
     def __init__(self, runner: StageRunner, job: Job, starts: list[ResumePoint]) -> None:
         self.job = job
@@ -58,6 +58,8 @@ class HarnessRun:
 
 
 class StageHarness:
+    """Makes inputs for a stage, and fresh instances of it."""
+
     def __init__(self, plan: Plan, stage: str, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._numbers = itertools.count()

@@ -1,1 +1,1 @@
-"""Control sockets, and the connectors that carry tensors from worker to worker."""
+"""This package holds the control sockets, and the connectors that carry tensors from worker to worker."""

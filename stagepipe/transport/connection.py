@@ -1,4 +1,4 @@
-"""One TCP connection to a ZeroMQ listener.
+"""Wraps one connection to a ZeroMQ listener.
 
 ZeroMQ would reconnect by itself and silently lose what was on its way. This one stays broken, and says so.
 """
@@ -25,7 +25,10 @@ _BREAKS: dict[int, str] = {
 
 
 class Connection:
-    """For one thread at a time. Whatever goes wrong is an OSError, after which it can only be closed."""
+    """Sends and receives frames, for one thread at a time.
+
+    Whatever goes wrong is an OSError, after which it can only be closed.
+    """
 
     def __init__(
         self,

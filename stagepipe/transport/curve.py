@@ -1,4 +1,4 @@
-"""Listening sockets that encrypt with CURVE and admit only those who hold the same key.
+"""Sets up sockets that encrypt with CURVE, and admit only those who hold the same key.
 
 Every member uses the one key pair, at both ends of a connection.
 """
@@ -59,6 +59,8 @@ def _public(key: bytes) -> bytes:
 
 
 class _OnlyKey:
+    """Tells ZeroMQ's authenticator to accept one public key."""
+
     def __init__(self, public: bytes) -> None:
         self._public = public
 

@@ -12,7 +12,10 @@ _FOUND, _MISSING = b"+", b"-"
 
 
 class DescriptorStore:
-    """A client sends a name with a descriptor to deposit it, or without one to fetch it."""
+    """Holds each worker's arena descriptor.
+
+    A client sends a name with a descriptor to deposit it, or without one to fetch it.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path

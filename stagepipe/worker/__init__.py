@@ -1,4 +1,4 @@
-"""A worker process: it loads one pool's stages and runs the jobs that it is given."""
+"""This package is the worker process, which loads one pool's stages and runs the tasks that it is given."""
 
 import os
 

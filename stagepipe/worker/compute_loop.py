@@ -1,4 +1,4 @@
-"""The compute thread: takes tasks and advances them, one at a time or as a batch."""
+"""Runs the compute thread, which takes tasks and advances them, one at a time or as a batch."""
 
 import logging
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ _IDLE_AFTER_S = 0.1
 
 
 class ComputeLoop:
+    """Picks the next task, and forms batches."""
+
     def __init__(self, context: WorkerContext, tasks: TaskQueue) -> None:
         self._context = context
         self._tasks = tasks
@@ -26,7 +28,7 @@ class ComputeLoop:
         """Tasks that have joined ahead of the first in line."""
 
     def run(self) -> None:
-        """Until the board is closed."""
+        """Runs until the task queue is closed."""
         while first := self._next_task():
             self._passes = 0
             self._context.memory.reset()

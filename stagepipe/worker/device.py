@@ -1,4 +1,4 @@
-"""Timing and copying that keep a GPU's compute stream fed. On a CPU they are the plain operations."""
+"""Does the timing and copying that keep a GPU's compute stream fed. On a CPU they are the plain operations."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ Wait = Callable[[], None]
 
 
 class Stopwatch:
+    """Times steps as the device runs them."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.restart()

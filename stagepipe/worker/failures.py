@@ -1,4 +1,4 @@
-"""Sorts a stage's exception by what should be done about it."""
+"""Sorts a worker's exceptions by what should be done about them, and ends the worker when it cannot go on."""
 
 import gc
 import logging

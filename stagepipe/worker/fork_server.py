@@ -55,7 +55,7 @@ def _preload(args: ForkServerArgs) -> None:
     with contextlib.suppress(Exception):
         for module in ("stagepipe.worker.session", *args.modules):
             importlib.import_module(module)
-        if args.model:
+        if args.model and "/" in args.model:  # A bare name, such as `synthetic`, is no folder and no hub id.
             from stagepipe.stages.loading.components import import_model_classes
 
             import_model_classes(args.model, args.revision)

@@ -31,6 +31,8 @@ def stages_of(plan: Plan, pool: PoolPlan) -> list[BoundStage]:
 
 
 class InlinePipeline:
+    """Loads every stage here, and runs one job at a time."""
+
     def __init__(self, plan: Plan) -> None:
         pools = {pool.name: stages_of(plan, pool) for pool in plan.pools}
         facts = {name: describe(stages) for name, stages in pools.items()}

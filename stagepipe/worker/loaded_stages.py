@@ -1,4 +1,4 @@
-"""A worker's stages and their weights, which outlast a restart of a front process on another host."""
+"""Keeps a worker's stages and their weights, which outlast a restart of a front process on another host."""
 
 import dataclasses
 import gc
@@ -22,6 +22,8 @@ _BUILT_INTO_STAGES = ("model", "revision", "uses", "options", "device", "dtype",
 
 
 class LoadedStages:
+    """Builds, describes, loads and warms up a pool's stages."""
+
     def __init__(self, setup: Setup) -> None:
         self._pool = pool = setup.pool
         self.device = _check_device(pool.device)

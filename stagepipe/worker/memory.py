@@ -1,4 +1,7 @@
-"""A worker's memory. A job's peak is, on a GPU, what torch allocated; on a CPU, the process's resident size."""
+"""Measures a worker's memory, and gives back what it does not need.
+
+A job's peak is, on a GPU, what torch allocated; on a CPU, the process's resident size.
+"""
 
 import contextlib
 import ctypes
@@ -28,7 +31,10 @@ def return_free_pages() -> None:
 
 
 class PeakMemory:
-    """Asking the system costs as much as a tiny job, so jobs that end close together share a figure."""
+    """Reads a job's peak memory.
+
+    Asking the system costs as much as a tiny job, so jobs that end close together share a figure.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -65,6 +71,8 @@ _LONGEST_WAIT_S = 30.0
 
 
 class CardMemory:
+    """Does a worker's part in sharing a card's memory with other processes."""
+
     def __init__(self, ranks: Ranks, send: Callable[[OutOfMemory], None]) -> None:
         self._ranks = ranks
         self._send = send

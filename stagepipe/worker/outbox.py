@@ -16,6 +16,8 @@ _LONGEST_HOLD_S = 0.02
 
 
 class Outbox:
+    """Holds back progress reports for a moment, and sends them together."""
+
     def __init__(self, send: Callable[[FromWorker], None]) -> None:
         self._send = send
         self._lock = threading.Lock()

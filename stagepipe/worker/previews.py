@@ -1,4 +1,4 @@
-"""What is shown of a job on its way: its revised prompt, and previews, so few that watching hardly slows it."""
+"""Shows a job on its way: its revised prompt, and previews, so few that watching hardly slows it."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _AT_LEAST = 4
 
 
 class PreviewSender:
-    """For one task."""
+    """Sends the live output of one task."""
 
     def __init__(self, runner: StageRunner, attempt: int, send: Callable[[Preview | Text], None]) -> None:
         self._runner = runner

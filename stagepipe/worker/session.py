@@ -1,4 +1,4 @@
-"""A worker's time in a pipeline: describe the pool, load it, then answer the front process while computing."""
+"""Runs one membership of a pipeline: the worker describes its pool, loads it, and then takes tasks."""
 
 import os
 import threading
@@ -90,6 +90,8 @@ def run_session(
 
 
 class _Listener:
+    """Handles the front process's messages and sends heartbeats, beside the compute thread."""
+
     def __init__(
         self,
         control: ControlClient,

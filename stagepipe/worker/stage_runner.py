@@ -1,4 +1,4 @@
-"""The step loop over one or more stages in one process. Workers and inline runs both use it."""
+"""Runs the step loop over one or more stages in one process. Workers and inline runs both use it."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,8 @@ _REVISED_IN_STATE = ".revised_prompt"
 
 @dataclass(frozen=True)
 class BoundStage:
+    """Holds a stage with its name in the config and its pool's settings."""
+
     name: str
     stage: Stage
     pool: PoolSettings
@@ -38,7 +40,7 @@ class BoundStage:
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """A point from which a job can go on: a stage's input (step 0), or its state after `step` steps."""
+    """Marks a point from which a job can go on: a stage's input (step 0), or its state after `step` steps."""
 
     stage_index: int
     step: int
@@ -47,6 +49,8 @@ class ResumePoint:
 
 @dataclass(frozen=True)
 class StepResult:
+    """Describes a step that has just been taken."""
+
     stage_index: int
     step: int
     steps: int
@@ -59,7 +63,7 @@ class StepResult:
 
 @dataclass(frozen=True)
 class PendingStep:
-    """A step that is about to be taken, by a stage that can batch."""
+    """Describes a step that is about to be taken, by a stage that can batch."""
 
     stage_index: int
     job: Job
@@ -117,6 +121,8 @@ def describe(bound_stages: Sequence[BoundStage]) -> PoolFacts:
 
 
 class StageRunner:
+    """Loads a row of stages, and takes jobs through them a step at a time."""
+
     def __init__(self, stages: Sequence[BoundStage]) -> None:
         self.stages = stages
 

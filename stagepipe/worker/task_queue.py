@@ -1,4 +1,4 @@
-"""The tasks that a worker holds, shared by the thread that hears of them and the threads that carry them out."""
+"""Holds the tasks that a worker holds, shared by the thread that hears of them and the threads that carry them out."""
 
 import threading
 from collections import deque
@@ -17,6 +17,8 @@ class StoppedError(Exception):
 
 @dataclass(eq=False)
 class AssignedTask:
+    """Holds an Assign, its prefetched inputs, and what has been asked of it since."""
+
     assign: Assign
     warnings: list[str]
     watched: bool
@@ -30,6 +32,8 @@ class AssignedTask:
 
 
 class TaskQueue:
+    """Passes tasks from the listener to the compute thread."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._held: dict[int, AssignedTask] = {}
@@ -79,7 +83,7 @@ class TaskQueue:
             self._changed.notify()
 
     def stays_idle(self, seconds: float) -> bool:
-        """Waits that long at most for a task to begin. A board that is closed stays idle."""
+        """Waits that long at most for a task to begin. A queue that is closed stays idle."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed, seconds)
             return not self._waiting

@@ -1,4 +1,4 @@
-"""One task, from its first input to its report."""
+"""Runs one task, from its first input to its report."""
 
 import contextlib
 import logging
@@ -38,7 +38,7 @@ _FEW_CHUNKS = 4
 
 @dataclass
 class WorkerContext:
-    """What all of a worker's tasks use."""
+    """Holds what all of a worker's tasks use."""
 
     setup: Setup
     folders: SharedFolders
@@ -56,6 +56,8 @@ class WorkerContext:
 
 
 class TaskRun:
+    """Steps one task, and after each step reports, hands off, saves or stops."""
+
     def __init__(self, task: AssignedTask, context: WorkerContext, tasks: TaskQueue) -> None:
         self.task = task
         self.ran_out_of_memory = False

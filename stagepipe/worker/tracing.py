@@ -42,7 +42,10 @@ class LiveBytes(TorchDispatchMode):
 
 
 class _FusedKernels(TorchFunctionMode):
-    """On `meta`, torch spells these out with large intermediates that a real device's kernel never holds."""
+    """Stands in for fused kernels while tracing.
+
+    On `meta`, torch spells these out with large intermediates that a real device's kernel never holds.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

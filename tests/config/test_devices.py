@@ -88,7 +88,7 @@ def test_visible_cards_may_be_listed_by_uuid(machine):
 
 
 @pytest.mark.parametrize(("own", "expected"), [(None, "PCI_BUS_ID"), ("FASTEST_FIRST", "FASTEST_FIRST")])
-@pytest.mark.parametrize("entry", ["__main__", "ranks.__main__", "outside", "inline"])
+@pytest.mark.parametrize("entry", ["fork_server", "ranks.__main__", "remote.worker", "inline"])
 def test_whatever_computes_has_its_cards_ordered_before_it_imports_torch(tmp_path, entry, own, expected):
     (tmp_path / "torch.py").write_text("import os\nprint(os.environ.get('CUDA_DEVICE_ORDER'), flush=True)\nos._exit(0)")
     env = {name: value for name, value in os.environ.items() if name != "CUDA_DEVICE_ORDER"}

@@ -83,7 +83,7 @@ def test_a_cancelled_trajectory_leaves_nothing(demo):
     demo.steering.hold("denoiser", seed=1, step=2)
     job = demo.submit(return_trajectory_latents=True)
     demo.steering.wait_until_at("denoiser", job, 2)
-    assert any(demo.state.glob("checkpoints/*/latents.*"))
+    assert any(demo.state.glob("trajectories/*/latents.*"))
     assert demo.delete(f"/v1/videos/{job}").ok
     demo.steering.clear()
     demo.assert_at_rest()

@@ -1,7 +1,7 @@
 import pytest
 
-from stagepipe.scheduler.busy import BusyMeter
 from stagepipe.scheduler.costs import CostModel, Curve, Shape
+from stagepipe.scheduler.state import BusyMeter
 
 
 @pytest.mark.parametrize("power", [0, 1, 1.6])

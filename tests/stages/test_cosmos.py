@@ -17,8 +17,6 @@ from tests.support.omni_stock import StockOmni, assert_weights_are_foretold, mad
 from tests.support.server import Server
 from tests.support.stock import Ours, levels_apart
 
-pytestmark = pytest.mark.slow
-
 
 def picture(width, height):
     colours = Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 10, 3), np.uint8))
@@ -51,6 +49,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_real_pools_equal_stock_whatever_interrupts_them(folder, tmp_path):
     def read(result):
         return read_npy(result), np.array(result.action.data, result.action.dtype)
@@ -63,6 +62,7 @@ def test_real_pools_equal_stock_whatever_interrupts_them(folder, tmp_path):
     check_family(tmp_path, "cosmos_policy", folder, StockOmni(folder).policy, CASE, [unguided], read, then=has_previews)
 
 
+@pytest.mark.slow
 def test_a_job_carries_its_action(folder, tmp_path):
     form = {key: CASE[key] for key in ("prompt", "seed", "size", "num_frames", "num_inference_steps")}
     form["extra_params[resolution_tier]"] = 256
@@ -89,6 +89,7 @@ def test_other_schedules_and_bfloat16_equal_stock(tmp_path_factory, run, name, d
     assert_weights_are_foretold(ours)
 
 
+@pytest.mark.slow
 def test_flow_shift_needs_karras_sigmas_turned_off(tmp_path_factory, run):
     folder = tiny(tmp_path_factory, "cosmos_karras")
     with pytest.raises(RequestError, match="flow_shift"):
@@ -99,6 +100,7 @@ def test_flow_shift_needs_karras_sigmas_turned_off(tmp_path_factory, run):
     np.testing.assert_equal(run(ours, **CASE, flow_shift=10)[:2], stock.policy(**CASE))
 
 
+@pytest.mark.slow
 def test_a_picture_larger_than_its_tier_shrinks_as_in_stock_with_a_warning(folder, ours, run):
     case = CASE | picture(480, 160) | {"num_inference_steps": 2}
     frames, actions, warnings = run(ours, **case)
@@ -106,11 +108,13 @@ def test_a_picture_larger_than_its_tier_shrinks_as_in_stock_with_a_warning(folde
     assert warnings == ["size 480x160 was shrunk to 320x96 to fit resolution_tier 256"]
 
 
+@pytest.mark.slow
 def test_below_guidance_1_the_negative_prompt_counts_as_in_stock(folder, ours, run):
     case = CASE | {"guidance_scale": 0.5, "negative_prompt": "drop it", "num_inference_steps": 2}
     np.testing.assert_equal(run(ours, **case), (*StockOmni(folder).policy(**case), []))
 
 
+@pytest.mark.slow
 def test_fast_changes_only_the_rounding(folder, run):
     frames, actions, _ = run(Ours(folder, "cosmos_policy", "fast"), **CASE)
     expected = StockOmni(folder).policy(**CASE)
@@ -122,11 +126,13 @@ def test_fast_changes_only_the_rounding(folder, run):
     ("fields", "cause"),
     [({"num_frames": 1}, "num_frames: .* 5 or more"), ({"prompt": "é" * 9000}, "prompt: .* tokens")],
 )
+@pytest.mark.slow
 def test_a_job_that_cannot_be_run_names_the_field(ours, run, fields, cause):
     with pytest.raises(RequestError, match=cause):
         run(ours, **CASE | fields)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_actions_is_refused(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "transformer/config.json", action_gen=False)

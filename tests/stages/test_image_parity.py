@@ -21,7 +21,7 @@ GUIDED = {
 }
 SQUARE = (32, 32)
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Already found a `peft_config`")]
+pytestmark = pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 
 
 def cases_of(name):
@@ -29,6 +29,7 @@ def cases_of(name):
 
 
 @pytest.mark.parametrize("name", ["flux_dev", "qwen_image", "z_image"])
+@pytest.mark.slow
 def test_pools_equal_stock_and_survive_interruptions(tmp_path_factory, tmp_path, name):
     model = tiny_images(tmp_path_factory, name)
     stock = StockImages(model, name)
@@ -53,7 +54,7 @@ def test_pools_equal_stock_and_survive_interruptions(tmp_path_factory, tmp_path,
     check_family(tmp_path, PRESETS[name], model, stock, CASE, more, read, then=has_previews_and_remembers_prompts)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PRESETS)
 def test_reference_equals_stock(tmp_path_factory, name, dtype):
     model = tiny_images(tmp_path_factory, name)
@@ -67,6 +68,7 @@ def test_reference_equals_stock(tmp_path_factory, name, dtype):
     ] == [0] * 4
 
 
+@pytest.mark.slow
 def test_z_image_without_padding_is_within_two_levels(tmp_path_factory):
     model = tiny_images(tmp_path_factory, "z_image")
     stock, ours = StockImages(model, "z_image"), Ours(model, "z_image", numerics="fast")
@@ -92,6 +94,7 @@ def adapters_for(name, folder):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["flux_dev", "qwen_image", "z_image"])
+@pytest.mark.slow
 def test_adapters_alone_and_together_equal_stock(tmp_path_factory, tmp_path, name, dtype):
     model, files = tiny_images(tmp_path_factory, name), adapters_for(name, tmp_path)
     listed = {f"lora.adapters.{adapter}": str(path) for adapter, path in files.items()}

@@ -15,8 +15,6 @@ from tests.support.omni_checkpoints import tiny
 from tests.support.omni_stock import StockOmni, assert_weights_are_foretold, made_by
 from tests.support.stock import Ours, levels_apart
 
-pytestmark = pytest.mark.slow
-
 CASE = {"prompt": "a red fox", "seed": 1, "size": "96x64", "num_frames": 9, "num_inference_steps": 4}
 CASE |= {"negative_prompt": "blurry", "extra_params": {"stg_block": 1}, "output_format": "npy"}
 KEYS = "media.frames", "media.audio"
@@ -47,6 +45,7 @@ def stock(folder):
     return StockOmni(folder)
 
 
+@pytest.mark.slow
 def test_real_pools_equal_stock_whatever_interrupts_them_and_the_mp4_is_in_sync(folder, stock, tmp_path):
     def read(result):
         return read_npy(result), np.array(result.action.data, np.float32)
@@ -83,6 +82,7 @@ def sound_of(mp4, fps, num_frames):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_each_kind_of_guidance_equals_stock(ours, stock, variant):
     case = CASE | VARIANTS[variant]
     frames, samples, warnings = made_by(ours, *KEYS, **case)
@@ -103,6 +103,7 @@ def test_a_later_release_and_bfloat16_equal_stock(tmp_path_factory, name, dtype)
     np.testing.assert_equal(made_by(ours, *KEYS, **CASE)[:2], expected)
 
 
+@pytest.mark.slow
 def test_fast_changes_only_the_rounding(folder, stock):
     frames, samples, _ = made_by(Ours(folder, "ltx2", "fast"), *KEYS, **CASE)
     expected = stock.clip(**CASE)
@@ -111,6 +112,7 @@ def test_fast_changes_only_the_rounding(folder, stock):
 
 
 @pytest.mark.parametrize(("size", "low_memory"), [("32x64", False), ("224x128", True)])
+@pytest.mark.slow
 def test_a_picture_or_a_tile_may_be_one_latent_across(ours, size, low_memory):
     frames, warnings = made_by(ours, "media.frames", low_memory=low_memory, **CASE | {"size": size})
     assert f"{frames.shape[2]}x{frames.shape[1]}" == size
@@ -118,6 +120,7 @@ def test_a_picture_or_a_tile_may_be_one_latent_across(ours, size, low_memory):
     assert ["tiles" in warning for warning in warnings] == [True] * low_memory
 
 
+@pytest.mark.slow
 def test_defaults_weights_and_refusals(ours):
     request = ours.jobs(prompt="a fox")[0].request
     assert (request.width, request.height, request.num_frames, request.fps) == (768, 512, 121, 24)
@@ -127,6 +130,7 @@ def test_defaults_weights_and_refusals(ours):
         ours.jobs(prompt="a fox", extra_params={"stg_block": 99})
 
 
+@pytest.mark.slow
 def test_a_vae_with_unseeded_noise_is_refused(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "vae/config.json", decoder_inject_noise=[False, True, False, False])

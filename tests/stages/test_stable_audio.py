@@ -16,8 +16,6 @@ from tests.support.omni_stock import StockOmni, assert_weights_are_foretold, mad
 from tests.support.server import Server
 from tests.support.stock import Ours
 
-pytestmark = pytest.mark.slow
-
 CASE = {"prompt": "rain on a roof", "seed": 1, "audio_length": 0.5, "num_inference_steps": 4, "output_format": "npy"}
 GUIDED = CASE | {"guidance_scale": 4.0, "negative_prompt": "hiss", "extra_params": {"logsnr_min": -4.0}}
 
@@ -27,12 +25,14 @@ def folder(tmp_path_factory):
     return tiny(tmp_path_factory, "stable_audio")
 
 
+@pytest.mark.slow
 def test_real_pools_equal_stock_whatever_interrupts_them(folder, tmp_path):
     """The sampler draws noise at every step, so a resumed job needs its generator too."""
     defaults = {"prompt": "rain on a roof", "seed": 2, "output_format": "npy"}
     check_family(tmp_path, "stable_audio", folder, StockOmni(folder).sound, GUIDED, [CASE, defaults])
 
 
+@pytest.mark.slow
 def test_the_audio_route_and_chat_return_the_sound(folder, tmp_path):
     expected = StockOmni(folder).sound(**CASE)
     fields = {key: CASE[key] for key in ("seed", "audio_length", "num_inference_steps")}
@@ -76,6 +76,7 @@ def test_the_base_model_and_float16_equal_stock(tmp_path_factory, name, dtype):
 
 
 @pytest.mark.parametrize(("name", "numerics"), [("stable_audio", "reference"), ("stable_audio_base", "fast")])
+@pytest.mark.slow
 def test_decoding_in_windows_changes_only_the_rounding(tmp_path_factory, name, numerics):
     """Reference mode does it only for a job that ran out of memory, and then says so."""
     folder, case = tiny(tmp_path_factory, name), CASE | {"audio_length": 25.0}
@@ -89,6 +90,7 @@ def test_decoding_in_windows_changes_only_the_rounding(tmp_path_factory, name, n
     assert ["in windows" in warning for warning in warnings] == [True] * is_rescue
 
 
+@pytest.mark.slow
 def test_a_length_that_the_model_cannot_be_told_is_refused(folder):
     with pytest.raises(RequestError, match=r"audio_length: 385 seconds .* 384"):
         Ours(folder, "stable_audio").jobs(prompt="rain", audio_length=385)

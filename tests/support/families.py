@@ -93,7 +93,7 @@ class _Interruptions:
 
     async def killed(self):
         task, job = await self._held()
-        saved = self._pools._running().folders.checkpoints
+        saved = self._pools._running().state_folder / "checkpoints"
         await self._until(lambda: any(saved.glob(f"{job}*")))
         os.kill(int((self._steering.folder / "pid.denoiser").read_text()), signal.SIGKILL)
         self._steering.clear()

@@ -91,6 +91,25 @@ def _plain_vae():
     )
 
 
+def tiny_stable_diffusion():
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=4,
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",),
+        block_out_channels=(16,),
+        norm_num_groups=2,
+        cross_attention_dim=WIDTH,
+    )
+    models = {"unet": unet, "vae": _plain_vae()}
+    models["text_encoder"] = transformers.CLIPTextModel(transformers.CLIPTextConfig(**_STACK))
+    for model in models.values():
+        _randomise(model.eval(), torch.Generator().manual_seed(0))
+    torch.set_num_threads(1)
+    scheduler = diffusers.EulerDiscreteScheduler(steps_offset=1)
+    unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    return diffusers.StableDiffusionPipeline(**models, tokenizer=_tokenizer(77), scheduler=scheduler, **unchecked)
+
+
 def _flux(is_dev):
     t5 = transformers.T5Config(**_IDS, d_model=WIDTH, d_kv=16, d_ff=64, num_layers=2, num_heads=2)
     return diffusers.FluxPipeline(

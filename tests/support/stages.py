@@ -3,11 +3,12 @@
 import os
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 import torch
 
-from stagepipe import OmniPayload, Stage
+from stagepipe import Argument, OmniPayload, Stage
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.extra import synthetic
 from stagepipe.stages.wan import decoder, denoiser, encoder
@@ -142,3 +143,12 @@ class Report(synthetic.SyntheticDecoder):
         }
         job.warnings.append(msgspec.json.encode(seen).decode())
         return super().run(job, payload)
+
+
+class Tint(Stage):
+    arguments: ClassVar = {"tint": False, "red": Argument(255, maximum=255)}
+    only_if = "tint"
+
+    def run(self, job, payload):
+        payload.media.frames = payload.media.frames.index_fill(3, torch.tensor([0]), job.request.arguments["red"])
+        return payload

@@ -83,7 +83,7 @@ def test_the_whole_wan_family_resumes_after_any_step(tmp_path_factory, tmp_path,
 
 
 def test_any_damage_to_a_file_is_noticed(tmp_path):
-    checkpoints, path = checkpoints_in(tmp_path), tmp_path / "job.pool"
+    checkpoints, path = checkpoints_in(tmp_path), tmp_path / "checkpoints/job.pool"
     checkpoints.save(Job("job", REQUEST), ResumePoint(0, 1, {"latents": torch.ones(8)}))
     checkpoints.flush()
     whole = path.read_bytes()

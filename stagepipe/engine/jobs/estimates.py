@@ -1,4 +1,4 @@
-"""When jobs will end, and when a full queue will have room."""
+"""Predicts when jobs will end, and when a full queue will have room."""
 
 import math
 import time
@@ -14,6 +14,8 @@ _REUSE_S_PER_JOB = 2e-4
 
 
 class Estimates:
+    """Answers from the scheduler's cost model."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._finish_in: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""The jobs that something has happened to lately, with when each was on which worker. Nothing here is stored."""
+"""Keeps the jobs that something has happened to lately, with when each was on which worker. Nothing here is stored."""
 
 import time
 from collections import OrderedDict, deque
@@ -12,6 +12,8 @@ _MOST_JOBS, _MOST_SPANS = 50, 100
 
 
 class Span(Struct):
+    """Records one stay of a job on a worker."""
+
     stage: str
     worker: str
     start: float
@@ -19,6 +21,8 @@ class Span(Struct):
 
 
 class Timeline:
+    """Collects one job's spans."""
+
     def __init__(self) -> None:
         self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
         self._open: dict[tuple[str, str], Span] = {}
@@ -32,6 +36,8 @@ class Timeline:
 
 
 class RecentJobs:
+    """Holds a bounded number of jobs with their timelines, for the page."""
+
     def __init__(self) -> None:
         self._jobs: OrderedDict[str, tuple[JobHandle, Timeline]] = OrderedDict()
 

@@ -1,4 +1,4 @@
-"""What callers do with jobs: submit, look up, list, cancel and delete."""
+"""Lets callers submit, look up, list, cancel and delete jobs."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,8 @@ _CANCEL_COMMIT_S = 10.0
 
 @dataclass(frozen=True)
 class Submission:
+    """Holds a request with what the API that received it has to add."""
+
     request: GenerationRequest
     warnings: Sequence[str] = ()
     live: bool = False
@@ -41,6 +43,8 @@ class Submission:
 
 
 class JobService:
+    """Admits and stores jobs, hands them to the tracker, and expires old results."""
+
     def __init__(
         self,
         plan: Plan,

@@ -16,7 +16,7 @@ _PIECE_BYTES = 256 * 1024
 
 
 class JobSubscription:
-    """An async iterator that ends with the job. Previews and text come only while it is entered with `with`."""
+    """Yields a job's live events until it ends. Previews and text come only while it is entered with `with`."""
 
     def __init__(self, job: JobHandle, previews: bool = True, chunks: bool = True, cursor: str = "") -> None:
         self._job = job

@@ -17,6 +17,8 @@ _PERIOD_S = 1.0
 
 
 class AutoscalingLoop:
+    """Tells the pure autoscaler which replicas and cards there are, and applies its decisions."""
+
     def __init__(self, plan: Plan, manager: ReplicaManager, scheduler: Scheduler, scaling: ScalingController) -> None:
         self._pools = plan.pools
         self._rules = {pool.name: pool.autoscale for pool in plan.pools if pool.autoscale}
@@ -52,7 +54,7 @@ class AutoscalingLoop:
             )
             for pool in self._pools
         }
-        # A seat whose worker is being replaced will want its card back.
+        # A slot whose worker is being replaced will want its card back.
         waiting = [slot.pool.settings for slot in self._manager.slots if slot.replica is None]
         vacant = sum(settings.ranks for settings in waiting if settings.device != "cpu")
         free = max(sum(not held for held in cards) - vacant, 0)

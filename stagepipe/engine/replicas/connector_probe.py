@@ -13,7 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 class ConnectorProbe:
-    """A job meets its consumer only after its output is written, so one connector must suit them all."""
+    """Tracks the trial transfers between neighbouring pools.
+
+    A job meets its consumer only after its output is written, so one connector must suit them all.
+    """
 
     def __init__(self, send: Callable[[str, ToWorker], None], reject: Callable[[Replica, str], None]) -> None:
         self.chosen: dict[str, ConnectorName] = {}

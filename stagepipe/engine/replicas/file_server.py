@@ -1,4 +1,4 @@
-"""The front process's end of file shipping: what a worker on another host may read and write here."""
+"""Lets a worker on another host read and write the files of its jobs here."""
 
 import asyncio
 import contextlib

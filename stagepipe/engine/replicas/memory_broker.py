@@ -9,7 +9,10 @@ _LISTENING = (ReplicaState.READY, ReplicaState.DRAINING)
 
 
 class MemoryBroker:
-    """Torch keeps freed blocks for its own process, so one large job could otherwise starve the others for good."""
+    """Passes requests for GPU memory between workers.
+
+    Torch keeps freed blocks for its own process, so one large job could otherwise starve the others for good.
+    """
 
     def __init__(self, replicas: Mapping[str, Replica], send: Callable[[str, ToWorker], None]) -> None:
         self._replicas = replicas

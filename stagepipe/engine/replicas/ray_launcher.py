@@ -99,7 +99,7 @@ class RayLauncher(Launcher):
 
 
 class _RayProcess(WorkerProcess):
-    """One replica, from before Ray is asked for it. It is in `actors` until it has ended."""
+    """Stands for one replica, from before Ray is asked for it. It is in `actors` until it has ended."""
 
     def __init__(
         self,
@@ -159,6 +159,8 @@ class _RayProcess(WorkerProcess):
 
 
 class _WorkerActor:
+    """Runs `stagepipe worker` as its child, on the node that Ray chose."""
+
     def run(self, arguments: Sequence[str], variables: dict[str, str]) -> int:
         """The worker exits when its stdin closes, and so with this actor, however that ends."""
         command = [sys.executable, "-P", "-m", "stagepipe", "worker", *arguments]

@@ -1,4 +1,4 @@
-"""What an operator can change while the pipeline runs: replica counts, and which workers and cards are in use."""
+"""Applies an operator's changes: replica counts, and which workers and cards are in use."""
 
 import asyncio
 import contextlib
@@ -23,19 +23,24 @@ _SETTING = "scaling"
 
 
 class _Count(msgspec.Struct):
+    """Pairs a pool's wanted size with the configured size that it overrides."""
+
     configured: int
     wanted: int
 
 
 class _SavedScaling(msgspec.Struct):
-    """Stored. Cards are known by UUID, because `cuda:N` can name another one after a restart."""
+    """Holds the changes as they are stored.
+
+    Cards are known by UUID, because `cuda:N` can name another one after a restart.
+    """
 
     counts: dict[str, _Count] = {}
     cordoned: set[str] = set()
 
 
 class ScalingController:
-    """An operator's change is on disk before it is carried out."""
+    """Resizes pools and cordons cards. An operator's change is on disk before it is carried out."""
 
     def __init__(
         self, plan: Plan, store: JobStore, manager: ReplicaManager, on_autoscaling: Callable[[str, str], None]
@@ -146,7 +151,7 @@ class ScalingController:
         sharing = Counter(replica.device for replica in self._manager.replicas.values())
 
         def keep_order(slot: ReplicaSlot) -> tuple[int, ...]:
-            """Seats with no working replica go first, then those that free a card, then the idle, then the newest."""
+            """Slots with no working replica go first, then those that free a card, then the idle, then the newest."""
             if not (slot.is_ready and slot.replica):
                 return ()
             return sharing[slot.replica.device] > 1, self._manager.count_tasks(slot.replica)

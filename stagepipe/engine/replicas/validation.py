@@ -1,4 +1,4 @@
-"""Whether a well-formed message from another host could have come from a sound worker.
+"""Checks whether a well-formed message from another host could have come from a sound worker.
 
 The scheduler trusts what it is told, so this is where a worker's bug is kept from becoming the pipeline's.
 """

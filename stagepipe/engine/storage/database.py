@@ -1,4 +1,4 @@
-"""SQLite on a thread of its own. Calls that arrive while one commit is under way share the next."""
+"""Runs SQLite on a thread of its own. Calls that arrive while one commit is under way share the next."""
 
 import asyncio
 import contextlib
@@ -17,17 +17,21 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Call:
+class _DatabaseCall:
+    """Holds one piece of work for the database's thread."""
+
     work: Callable[[sqlite3.Connection], Any]
     writes: bool
     future: asyncio.Future[Any]
 
 
 class Database:
+    """Owns one connection, and migrates its schema when it opens."""
+
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         """`migrations[n]` takes the schema from version n to n + 1."""
         self._loop = asyncio.get_running_loop()
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[_DatabaseCall | None] = queue.SimpleQueue()
         with contextlib.ExitStack() as undo:
             try:
                 self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1)
@@ -63,7 +67,7 @@ class Database:
 
     def _call(self, work: Callable[[sqlite3.Connection], T], writes: bool) -> asyncio.Future[T]:
         future: asyncio.Future[T] = self._loop.create_future()
-        self._calls.put(_Call(work, writes, future))
+        self._calls.put(_DatabaseCall(work, writes, future))
         return future
 
     def _serve(self) -> None:
@@ -80,7 +84,7 @@ class Database:
             if len(calls) < len(batch):
                 return
 
-    def _settle(self, calls: list[_Call], run: Callable[[list[_Call]], list[Any]]) -> None:
+    def _settle(self, calls: list[_DatabaseCall], run: Callable[[list[_DatabaseCall]], list[Any]]) -> None:
         try:
             results = run(calls)
         except Exception as error:  # noqa: BLE001 - handed to the callers, on the event loop
@@ -88,23 +92,23 @@ class Database:
             results = [StorageUnavailableError(error) if is_storage else error for _ in calls]
         self._loop.call_soon_threadsafe(_resolve, calls, results)
 
-    def _run(self, calls: list[_Call]) -> list[Any]:
+    def _run(self, calls: list[_DatabaseCall]) -> list[Any]:
         return [call.work(self._connection) for call in calls]
 
-    def _commit(self, calls: list[_Call]) -> list[Any]:
+    def _commit(self, calls: list[_DatabaseCall]) -> list[Any]:
         with contextlib.suppress(sqlite3.OperationalError):
             return self._transact(calls)
         # A log that starts over needs no new space, so on a full disk a deletion can still get through.
         self._connection.execute("PRAGMA wal_checkpoint(RESTART)")
         return self._transact(calls)
 
-    def _transact(self, calls: list[_Call]) -> list[Any]:
+    def _transact(self, calls: list[_DatabaseCall]) -> list[Any]:
         with self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             return self._run(calls)
 
 
-def _resolve(calls: list[_Call], results: list[Any]) -> None:
+def _resolve(calls: list[_DatabaseCall], results: list[Any]) -> None:
     for call, result in zip(calls, results, strict=True):
         if call.future.done():
             continue

@@ -1,4 +1,4 @@
-"""The state folder, which lasts, and the run folder, which holds this run's private sockets."""
+"""Claims the state folder, which lasts, and the run folder, which holds this run's private sockets."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,10 @@ _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path may have 103 bytes on 
 
 
 class Folders:
-    """With no `state` folder, a temporary one is used and nothing is kept."""
+    """Locks the state folder for one server, and clears what the last run left.
+
+    With no `state` folder, a temporary one is used and nothing is kept.
+    """
 
     def __init__(self, state: Path | None) -> None:
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER

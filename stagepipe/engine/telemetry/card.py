@@ -1,4 +1,4 @@
-"""The deployment card: what a pipeline makes, how large it is and what a job costs, for whoever routes over several."""
+"""Builds the deployment card, which tells a router what a pipeline makes, how large it is and what a job costs."""
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ from stagepipe.scheduler.costs import Shape
 
 
 class PoolCard(Struct, kw_only=True):
+    """Describes one pool."""
+
     name: str
     uses: tuple[str, ...]
     replicas: int
@@ -22,6 +24,8 @@ class PoolCard(Struct, kw_only=True):
 
 
 class Capacity(Struct, kw_only=True):
+    """Says how much work a model can take, and how much it has."""
+
     jobs_per_s: float | None
     """Of default jobs, through the slowest pool's ready replicas. Null until every pool has been measured."""
     work_ahead_s: float
@@ -31,13 +35,15 @@ class Capacity(Struct, kw_only=True):
 
 
 class Costs(Struct):
-    """As in a profile."""
+    """Gives each stage's measured times, as a profile does."""
 
     defaults: DefaultJob
     stages: list[StageProfile]
 
 
 class ModelCard(Struct, kw_only=True):
+    """Describes one served model."""
+
     name: str
     aliases: list[str]
     tasks: tuple[str, ...]
@@ -50,6 +56,8 @@ class ModelCard(Struct, kw_only=True):
 
 
 class Card(Struct):
+    """Describes every model of a server."""
+
     models: list[ModelCard]
     version: int = 1
 

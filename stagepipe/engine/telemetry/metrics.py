@@ -1,4 +1,4 @@
-"""The Prometheus counters and histograms. Gauges are read from the engine at each scrape, in `gauges.py`."""
+"""Defines the Prometheus counters and histograms. Gauges are read from the engine at each scrape, in `gauges.py`."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _RETRY_CAUSES = ("worker_crashed", "out_of_memory", "input_lost", "storage")
 
 
 class EngineMetrics:
-    """Every series exists from the start, so that a rate sees its first event."""
+    """Counts what workers report and how jobs end.
+
+    Every series exists from the start, so that a rate sees its first event.
+    """
 
     def __init__(self, stages: Sequence[str]) -> None:
         self.registry = CollectorRegistry()

@@ -1,4 +1,4 @@
-"""What a running server has measured, or what was counted for a config, as a profile for `stagepipe plan`."""
+"""Turns what a running server has measured into a profile for `stagepipe plan`."""
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.served_model import ServedModel

@@ -1,4 +1,4 @@
-"""Snapshots of a running pipeline, as `/health` and `/admin/status` show them."""
+"""Shows the engine's snapshot as `/health` and `/admin/status` do."""
 
 from itertools import pairwise
 from typing import Literal
@@ -12,6 +12,8 @@ HealthState = Literal["healthy", "degraded", "starting", "unhealthy", "stopping"
 
 
 class StageHealth(Struct, omit_defaults=True):
+    """Says how many of a pool's replicas are ready."""
+
     name: str
     status: Literal["ready", "starting", "replacing", "crash_loop", "scaled_to_zero"]
     ready: int
@@ -20,6 +22,8 @@ class StageHealth(Struct, omit_defaults=True):
 
 
 class Health(Struct, omit_defaults=True):
+    """Says whether a pipeline can serve."""
+
     status: HealthState
     in_flight: int
     queue_depth: int
@@ -28,6 +32,8 @@ class Health(Struct, omit_defaults=True):
 
 
 class StageStatus(Struct):
+    """Describes one pool and its workers."""
+
     name: str
     replicas: int
     autoscale: Autoscale | None
@@ -39,6 +45,8 @@ class StageStatus(Struct):
 
 
 class EdgeStatus(Struct, kw_only=True):
+    """Describes the hand-offs from one pool to the next."""
+
     producer: str = field(name="from")
     to: str
     connector: str
@@ -48,11 +56,15 @@ class EdgeStatus(Struct, kw_only=True):
 
 
 class JobCounts(Struct):
+    """Counts the jobs that have not ended."""
+
     queued: int
     running: int
 
 
 class Status(Struct):
+    """Describes a pipeline's workers, queues and credits."""
+
     jobs: JobCounts
     stages: list[StageStatus]
     edges: list[EdgeStatus]

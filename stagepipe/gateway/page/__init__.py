@@ -1,4 +1,4 @@
-"""The web page at `/`: the files in this folder, served as they are."""
+"""Serves the web page at `/`, from the files in this folder as they are."""
 
 from pathlib import Path
 
@@ -29,7 +29,10 @@ _HEADERS = {
 
 
 class Page:
-    """Files are read once, so that an upgrade on disk cannot put a newer page in front of this server."""
+    """Handles the page's routes.
+
+    Files are read once, so that an upgrade on disk cannot put a newer page in front of this server.
+    """
 
     def __init__(self) -> None:
         paths = (path for path in Path(__file__).parent.iterdir() if path.suffix in _MEDIA_TYPES)

@@ -1,10 +1,10 @@
 """Maps the fields that OpenAI's and vLLM-Omni's clients send onto a GenerationRequest."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stagepipe import schema
 from stagepipe.admission.arguments import resolve_arguments
@@ -38,8 +38,15 @@ _LORA_ALIASES = {
     "local_path": "path",
     "lora_path": "path",
 }
-_OF_OTHER_ROUTES = ("partial_images", "response_format", "stream")
 _MOST_WARNINGS = 10
+
+
+class _OfOtherRoutes(Struct):
+    """Lists the fields that only some routes act on. The others check them, and say that they were ignored."""
+
+    response_format: Literal["file", "b64_json", "url"] | None = None
+    stream: bool = False
+    partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
 class _ModelName(Struct):
@@ -49,7 +56,7 @@ class _ModelName(Struct):
 
 
 class _Unsupported(Struct):
-    """Known fields that nothing here can honour. Each one's default is the value that asks for nothing."""
+    """Lists the known fields that nothing here can honour. Each one's default is the value that asks for nothing."""
 
     frame_interpolation_scale: float = 1
     background: str = "opaque"
@@ -83,7 +90,8 @@ async def parse_request(
     _refuse_unsupported(fields)
     unknown: list[str] = []
     body = parse_fields(cls, _normalized(fields, cls), unknown)
-    idle = {name for name in unknown if name in _OF_OTHER_ROUTES}
+    idle = {name for name in unknown if name in _OfOtherRoutes.__struct_fields__}
+    parse_fields(_OfOtherRoutes, {name: fields[name] for name in idle})
     if getattr(body, "partial_images", 0) and not getattr(body, "stream", False):
         idle.add("partial_images")
     warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(idle)]

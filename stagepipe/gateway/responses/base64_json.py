@@ -15,6 +15,8 @@ _PIECE_BYTES = 3 * 2**17  # A multiple of 3, so that the pieces' base64 can be j
 
 
 class Base64Json:
+    """Encodes one JSON body, with the files that were added to it."""
+
     def __init__(self) -> None:
         self._mark = secrets.token_hex(16)
         self._files: list[BinaryIO] = []

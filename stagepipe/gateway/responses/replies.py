@@ -1,4 +1,4 @@
-"""JSON replies, and the one shape that every error has."""
+"""Makes JSON replies, and gives every error one shape."""
 
 import logging
 import re
@@ -30,6 +30,8 @@ _STATUS_OF_FAILURE = {
 
 
 class ErrorDetail(msgspec.Struct):
+    """Says what went wrong, in OpenAI's form."""
+
     message: str
     type: str
     param: str | None
@@ -37,10 +39,14 @@ class ErrorDetail(msgspec.Struct):
 
 
 class ErrorReply(msgspec.Struct):
+    """Wraps an error."""
+
     error: ErrorDetail
 
 
 class HttpError(StagepipeError):
+    """Carries an error's HTTP status and headers to the middleware that replies."""
+
     def __init__(
         self, status: int, code: str, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""Running a job for a client that waits, and handing over its files."""
+"""Runs a job for a client that waits, and hands over its files."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -20,6 +20,8 @@ _TRAJECTORY_FIELDS = ("return_trajectory_latents", "return_trajectory_decoded", 
 
 
 class DataItem(Struct, kw_only=True):
+    """Carries one output."""
+
     b64_json: str | None = None
     url: str | None = None
     revised_prompt: str | None = None
@@ -28,6 +30,8 @@ class DataItem(Struct, kw_only=True):
 
 
 class DataReply(views.Summary, kw_only=True):
+    """Carries a job's outputs."""
+
     data: list[DataItem]
 
 

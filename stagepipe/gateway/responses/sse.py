@@ -1,4 +1,4 @@
-"""Server-sent events, in the one form that every client reads: a line of `data:` each, and `[DONE]` last."""
+"""Sends server-sent events in the one form that every client reads: a line of `data:` each, and `[DONE]` last."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,8 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 
 
 class EventStream:
+    """Writes events to one open response."""
+
     def __init__(self) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._writing = asyncio.Lock()

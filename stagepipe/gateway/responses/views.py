@@ -1,4 +1,4 @@
-"""A job as clients see it. Only what is named here ever leaves the server."""
+"""Shows a job as clients see it. Only what is named here ever leaves the server."""
 
 import json
 from typing import Any, Literal
@@ -40,17 +40,23 @@ STATUS: dict[JobState, Status] = {
 
 
 class VideoError(Struct):
+    """Says why a job failed."""
+
     code: str
     message: str
 
 
 class LoraUsed(Struct):
+    """Names an adapter that a job uses."""
+
     name: str
     scale: float
     expert: str | None
 
 
 class Metrics(Struct, kw_only=True):
+    """Gives a job's shape, its wait and its number of attempts."""
+
     width: int
     height: int
     num_inference_steps: int
@@ -60,6 +66,8 @@ class Metrics(Struct, kw_only=True):
 
 
 class Video(Sampling, frozen=True, kw_only=True):
+    """Describes a stored video job."""
+
     id: str
     object: Literal["video"] = "video"
     model: str
@@ -93,6 +101,8 @@ class Video(Sampling, frozen=True, kw_only=True):
 
 
 class VideoList(Struct, kw_only=True):
+    """Holds one page of video jobs."""
+
     object: Literal["list"] = "list"
     data: list[Video]
     first_id: str | None
@@ -101,6 +111,8 @@ class VideoList(Struct, kw_only=True):
 
 
 class VideoDeleted(Struct):
+    """Confirms that a job was removed."""
+
     id: str
     object: Literal["video.deleted"] = "video.deleted"
     deleted: bool = True
@@ -144,7 +156,7 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
 
 
 class Summary(Struct, kw_only=True):
-    """What every reply that carries a result says about it, or about its first output."""
+    """Holds what every reply that carries a result says about it, or about its first output."""
 
     created: int
     model: str

@@ -1,4 +1,4 @@
-"""The /admin routes. Each change answers at once with the status, while workers start or drain."""
+"""Serves the /admin routes. Each change answers at once with the status, while workers start or drain."""
 
 import dataclasses
 import time
@@ -25,14 +25,20 @@ _PROMPT_CHARS = 200
 
 
 class ScaleBody(Struct):
+    """Asks for a number of replicas."""
+
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
 
 
 class DrainBody(Struct):
+    """Says whether a drained worker's card is cordoned too."""
+
     cordon: bool = False
 
 
 class RecentJob(Struct, kw_only=True):
+    """Describes a job with its time on each worker."""
+
     id: str
     prompt: str
     status: views.Status
@@ -45,6 +51,8 @@ class RecentJob(Struct, kw_only=True):
 
 
 class RecentJobList(Struct):
+    """Lists the recent jobs, with the server's clock."""
+
     now: float
     jobs: list[RecentJob]
 

@@ -1,4 +1,4 @@
-"""/v1/audio/generate: sound alone."""
+"""Serves /v1/audio/generate."""
 
 from aiohttp import web
 

@@ -1,4 +1,4 @@
-"""/v1/chat/completions: the last user message is the prompt, and the answer is media, or the rewritten prompt."""
+"""Serves /v1/chat/completions, whose answer is media or the rewritten prompt."""
 
 from typing import Any, Literal
 
@@ -23,12 +23,16 @@ from stagepipe.protocol.request import Modality
 
 
 class MediaPart(Struct, omit_defaults=True):
+    """Carries an image or a clip in an answer."""
+
     type: Literal["image_url", "video_url"]
     image_url: Url | None = None
     video_url: Url | None = None
 
 
 class Sound(Struct):
+    """Carries a sound in an answer."""
+
     id: str
     data: str
     expires_at: int
@@ -37,22 +41,30 @@ class Sound(Struct):
 
 
 class Answer(Struct):
+    """Holds the assistant's message."""
+
     content: str | list[MediaPart] | None = None
     audio: Sound | None = None
     role: Literal["assistant"] = "assistant"
 
 
 class Choice(Struct):
+    """Holds one answer."""
+
     message: Answer
     index: int = 0
     finish_reason: Literal["stop", "length"] = "stop"
 
 
 class PromptTokens(Struct):
+    """Counts the prompt's tokens that came from the cache."""
+
     cached_tokens: int
 
 
 class TokenUsage(Struct):
+    """Counts the rewriter's tokens."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -60,6 +72,8 @@ class TokenUsage(Struct):
 
 
 class ChatCompletion(views.Summary, kw_only=True):
+    """Answers a chat request."""
+
     id: str
     object: Literal["chat.completion"] = "chat.completion"
     choices: list[Choice]
@@ -67,6 +81,8 @@ class ChatCompletion(views.Summary, kw_only=True):
 
 
 class ChatRoutes:
+    """Handles chat requests."""
+
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
 

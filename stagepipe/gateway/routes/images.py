@@ -1,4 +1,4 @@
-"""The /v1/images routes. A video model answers with one frame."""
+"""Serves the /v1/images routes. A video model answers with one frame."""
 
 import asyncio
 from typing import Annotated
@@ -33,10 +33,14 @@ _NO_TOKENS = {
 
 
 class ImageQuery(Struct):
+    """Picks one of a job's images."""
+
     variant: Annotated[int, Meta(ge=0, le=9)] = 0
 
 
 class ImageRoutes:
+    """Handles image requests, and the URLs of stored images."""
+
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
 

@@ -1,4 +1,4 @@
-"""The OpenAPI document, generated from the routes and their msgspec types."""
+"""Generates the OpenAPI document from the routes and their msgspec types."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A route together with its contract, so that the server and /openapi.json are made from one list."""
+"""Defines a route together with its contract, so that the server and /openapi.json are made from one list."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ EVENTS = "text/event-stream"
 
 @dataclass(frozen=True)
 class Route:
+    """Ties a handler to its path and its schemas."""
+
     method: Literal["GET", "POST", "DELETE"]
     path: str
     handler: Handler

@@ -1,4 +1,4 @@
-"""The /v1/videos routes."""
+"""Serves the /v1/videos routes."""
 
 import asyncio
 import time
@@ -31,12 +31,16 @@ _TRAJECTORY = views.MEDIA_TYPES["trajectory"]
 
 
 class ListQuery(Struct):
+    """Picks a page of jobs."""
+
     after: Annotated[str, Meta(pattern=f"^video{ID_SUFFIX}$", extra={"expected": "a video's id"})] | None = None
     limit: Annotated[int, Meta(ge=0, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
 
 class ContentQuery(Struct):
+    """Picks one of a job's files."""
+
     variant: Annotated[
         str,
         Meta(
@@ -48,6 +52,8 @@ class ContentQuery(Struct):
 
 
 class VideoRoutes:
+    """Handles video jobs, from submission to download."""
+
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
         self._drawing = asyncio.Semaphore(1)  # A poster decodes the clip, which takes memory and a core.

@@ -1,4 +1,4 @@
-"""How many replicas each pool should have. Like the scheduler, it is told the time and returns what to do.
+"""Decides how many replicas each pool should have. Like the scheduler, it is told the time and returns what to do.
 
 A pool grows only when it is behind, and shrinks only after a calm spell. Between the two nothing changes, so the
 noise in the load cannot make it flap.
@@ -22,6 +22,8 @@ _DONOR_MARGIN = 0.8
 
 @dataclass(frozen=True)
 class PoolCapacity:
+    """Says what a pool has, and what another replica would take."""
+
     replicas: int
     """Those that are still loading count too."""
     load_s: float
@@ -32,6 +34,8 @@ class PoolCapacity:
 
 @dataclass(frozen=True)
 class Decision:
+    """Gives a pool's new size, with the reason."""
+
     pool: str
     replicas: int
     reason: str
@@ -39,6 +43,8 @@ class Decision:
 
 @dataclass
 class _History:
+    """Remembers one pool's recent load and decisions."""
+
     calm_since: float
     idle_since: float
     arrived: list[tuple[float, float, int]]
@@ -65,6 +71,8 @@ class _History:
 
 @dataclass(eq=False)
 class _Forecast:
+    """Holds what one pool is expected to need."""
+
     pool: PoolState
     rule: Autoscale
     capacity: PoolCapacity
@@ -102,6 +110,8 @@ class _Forecast:
 
 
 class Autoscaler:
+    """Sizes the pools that have an autoscale rule."""
+
     def __init__(self, pools: Sequence[PoolState], rules: Mapping[str, Autoscale], now: float) -> None:
         self._pools = pools
         self._rules = rules

@@ -1,4 +1,4 @@
-"""When a worker counts as hung, and when a job has run out of time."""
+"""Works out when a worker counts as hung, and when a job has run out of time."""
 
 import math
 

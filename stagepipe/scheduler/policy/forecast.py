@@ -1,4 +1,4 @@
-"""What the cost model says about the jobs in hand."""
+"""Predicts from the cost model when jobs will end, and which pool holds them up."""
 
 import heapq
 import math

@@ -1,7 +1,7 @@
-"""Which job goes first, and how much work each pool has ahead of it.
+"""Decides which job goes first, and how much work each pool has ahead of it.
 
-A rank holds no time of day, so a waiting job keeps its place in a heap. Ageing comes from a clock that adds to the rank
-of later arrivals. It runs only while the oldest waiting job is passed over: waiting in turn earns nothing.
+A priority key holds no time of day, so a waiting job keeps its place in a heap. Ageing comes from a clock that adds
+to the keys of later arrivals. It runs only while the oldest waiting job is passed over: waiting in turn earns nothing.
 """
 
 import operator
@@ -18,6 +18,8 @@ _MOST_SHAPES = 4096
 
 
 class PriorityPolicy:
+    """Gives each job its priority key, and learns the pools' costs."""
+
     def __init__(self, pools: Sequence[PoolState], policy: Policy) -> None:
         self._pools = pools
         self._policy = policy
@@ -86,7 +88,7 @@ class PriorityPolicy:
             task.once_s += step.seconds
 
     def learn_task(self, task: Task) -> None:
-        """A chain that has resumed may have left some of its stages out."""
+        """A task that has resumed may have left out some of its pool's stages, so its time is not learnt."""
         if task.once_s and not (task.is_resumed and task.worker.can_pause):
             for costs in _models_of(task.worker):
                 self._is_outdated |= costs.once.add(task.job.shape.size, task.once_s)

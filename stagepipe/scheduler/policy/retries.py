@@ -1,4 +1,4 @@
-"""Which setbacks a job may try again after, and how often."""
+"""Decides which failures a job is retried after, and how often."""
 
 from stagepipe.protocol.jobs import Failure
 from stagepipe.scheduler.state import Policy, ScheduledJob

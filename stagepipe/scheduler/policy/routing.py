@@ -1,4 +1,4 @@
-"""Which of the workers that have a credit gets a job."""
+"""Decides which of the workers that have a credit gets a job."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -10,6 +10,8 @@ _MOST_AFFINITIES = 10_000
 
 
 class Router:
+    """Applies one pool's routing policy."""
+
     def __init__(self, pool: PoolState, workers: WorkerIndex) -> None:
         self._pool = pool
         self._workers = workers

@@ -1,4 +1,4 @@
-"""One pool's workers, indexed by what it takes to get a job onto each, so that no event has to visit them all."""
+"""Indexes one pool's workers by what it takes to get a job onto each, so that no event has to visit them all."""
 
 import math
 
@@ -9,18 +9,21 @@ _ANY_JOB: PriorityKey = (math.inf,)
 _NO_JOB: PriorityKey = (-math.inf,)
 
 Thresholds = KeyedHeap[Worker, PriorityKey]
-"""Workers by the rank that a job must beat, the easiest first."""
+"""Orders workers by the priority key that a job must beat to get onto them, the easiest first."""
 
 
 class WorkerIndex:
+    """Keeps the workers in heaps and sets, which `refresh` brings up to date one worker at a time."""
+
     def __init__(self, pool: PoolState, max_paused: int) -> None:
         self.open: KeyedHeap[Worker, PriorityKey] = KeyedHeap()
         """They have a credit and room for an output. The least loaded is first, then the longest unused."""
         self.idle: dict[Worker, None] = {}
         """Those of `open` that have nothing to go on with."""
         self.start_thresholds: Thresholds = KeyedHeap()
+        """A job that beats a worker's threshold here preempts it, and runs from the next step on."""
         self.queue_thresholds: Thresholds = KeyedHeap()
-        """A job that beats the bar runs from the next step on; or is the next to run."""
+        """A job that beats a worker's threshold here takes the credit of a task that has not started."""
         self.clearing: dict[Worker, None] = {}
         """They have no credit until work that they were asked to give back has come back."""
         self.recalling: dict[Worker, None] = {}
@@ -37,7 +40,7 @@ class WorkerIndex:
         )
 
     def preemptible_by(self, job: ScheduledJob, thresholds: Thresholds) -> Worker | None:
-        """A running job's rank improves with every step, so an entry is brought up to date before it is believed."""
+        """A running job's key improves with every step, so an entry is refreshed before it is used."""
         while (first := thresholds.first()) and job.priority_key < _reversed(first[1]):
             self.refresh(first[0])
             if thresholds.first() == first:

@@ -1,1 +1,1 @@
-"""Cosmos 3 as a policy: a camera's picture and a task to a robot's next actions, and the video that it expects."""
+"""This package serves Cosmos 3 as a policy, which turns a picture and a task into a robot's next actions."""

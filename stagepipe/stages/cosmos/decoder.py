@@ -1,4 +1,4 @@
-"""Latents to frames. The actions pass through, to be reported with the job."""
+"""Decodes latents to frames. The actions pass through, to be reported with the job."""
 
 import torch
 from msgspec.structs import replace
@@ -11,6 +11,8 @@ from stagepipe.stages.diffusion.pixels import LatentScale
 
 
 class CosmosDecoder(PictureDecoder):
+    """Decodes the video that the policy expects."""
+
     recommended_dtype = torch.float32
 
     def __init__(self, context: StageContext) -> None:

@@ -1,4 +1,6 @@
-"""An observation to actions and to the latents of the video that follows, which one transformer denoises together."""
+"""Turns an observation to actions and to the latents of the video that follows, which one transformer denoises
+together.
+"""
 
 import logging
 from typing import Any
@@ -25,15 +27,21 @@ _USUAL_EMBODIMENT = "bridge_orig_lerobot"
 
 
 class CosmosOptions(DenoiserOptions, frozen=True):
+    """Holds the denoiser's options."""
+
     use_karras_sigmas: bool | None = None
     """In place of the scheduler's own setting. While it is on there is no `flow_shift`."""
 
 
 class CosmosDenoising(Denoising, kw_only=True):
+    """Holds a job's state between two steps."""
+
     given: Observation
 
 
 class CosmosDenoiser(Denoiser):
+    """Denoises actions and video together."""
+
     Options = CosmosOptions
     Input = Observation
     State = CosmosDenoising

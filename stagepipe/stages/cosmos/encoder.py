@@ -1,4 +1,7 @@
-"""A task to tokens, and the camera's picture to a latent. The transformer reads text itself, so nothing is cached."""
+"""Turns a task to tokens, and the camera's picture to a latent.
+
+The transformer reads text itself, so nothing is cached.
+"""
 
 import torch
 
@@ -16,6 +19,8 @@ _MOST_TOKENS = 16384
 
 
 class CosmosEncoder(Stage):
+    """Makes the policy's observation."""
+
     role = "encoder"
 
     def __init__(self, context: StageContext) -> None:

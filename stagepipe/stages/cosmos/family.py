@@ -1,4 +1,4 @@
-"""What a Cosmos 3 checkpoint's config files say about it, and what its encoder hands on."""
+"""Reads what a Cosmos 3 checkpoint's config files say about it, and what its encoder hands on."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,15 @@ from stagepipe.stages.model_files import ModelFiles
 
 
 class Observation(OmniPayload, kw_only=True):
-    """`ids.prompt` and `image_latent`, and the negative prompt's tokens if the job is guided."""
+    """Carries `ids.prompt` and `image_latent`, and the negative prompt's tokens if the job is guided."""
 
     negative_ids: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class CosmosFamily:
+    """Holds one checkpoint's shapes and rules."""
+
     channels: int
     spatial_ratio: int
     temporal_ratio: int

@@ -1,4 +1,4 @@
-"""Every use of a private part of Diffusers' Cosmos 3 pipeline. pyproject.toml pins the versions that this fits.
+"""Holds every use of a private part of Diffusers' Cosmos 3 pipeline. pyproject.toml pins the versions that this fits.
 
 The caption, the canvas and the order of tokens are what the model was trained on, so they stay Diffusers' own.
 """
@@ -18,6 +18,8 @@ _NOT_FOR_THE_MODEL = ("_mrope_ids", "_offset", "_tokens", "action_len")
 
 @dataclass(frozen=True)
 class Embodiment:
+    """Describes the robot that a job is for."""
+
     number: int
     action_width: int
 

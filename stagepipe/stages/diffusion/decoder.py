@@ -1,4 +1,4 @@
-"""Latents to uint8 frames, in one call of the VAE."""
+"""Decodes latents to uint8 frames, in one call of the VAE."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -25,13 +25,15 @@ _CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
 
 
 class DecoderOptions(Struct, frozen=True):
+    """Holds the options of every picture decoder."""
+
     vae_dtype: VaeDtype | None = None
     vae_tile: Annotated[int, Meta(ge=1, le=8192)] | None = None
     """The side of a tile, in pixels."""
 
 
 class PictureDecoder(Stage):
-    """A family passes its VAE's shape to `__init__`, and gives `decode`."""
+    """Decodes latents with a VAE. A family passes its VAE's shape to `__init__`, and gives `decode`."""
 
     role = "decoder"
     Options: ClassVar[type[Struct]] = DecoderOptions

@@ -1,4 +1,4 @@
-"""The denoising loop, one step at a time, over one or several streams of latents."""
+"""Runs the denoising loop, one step at a time, over one or several streams of latents."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -19,11 +19,13 @@ Streams = dict[str, torch.Tensor]
 
 
 class DenoiserOptions(Struct, frozen=True):
+    """Holds the options of the shared denoising loop."""
+
     max_loaded_loras: Annotated[int, Meta(ge=0, le=1000)] = 4
 
 
 class Denoising(Struct, kw_only=True):
-    """All that a job is between two steps. Replace its tensors; never change them in place."""
+    """Holds all that a job is between two steps. Replace its tensors; never change them in place."""
 
     given: OmniPayload
     """The stage's input."""
@@ -35,7 +37,9 @@ class Denoising(Struct, kw_only=True):
 
 
 class Denoiser(Stage):
-    """A family gives `rules`, `output_size`, and the methods down to `output`.
+    """Takes a job through its sampler's steps.
+
+    A family gives `rules`, `output_size`, and the methods down to `output`.
 
     It keeps in `job.scratch` whatever it works out from the state, since any step may be the first in this process.
     """

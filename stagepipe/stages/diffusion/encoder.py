@@ -1,4 +1,4 @@
-"""A prompt and a negative prompt to what the denoiser is conditioned on, through the prompt cache."""
+"""Turns a prompt and a negative prompt to what the denoiser is conditioned on, through the prompt cache."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -22,7 +22,10 @@ _FIELDS = ("prompt", "negative_prompt")
 
 
 class PromptEncoder(Stage):
-    """A family gives `encode` and `embedding_bytes`, and loads its models. The denoiser reads `embeddings_of`."""
+    """Encodes both prompts of a job.
+
+    A family gives `encode` and `embedding_bytes`, and loads its models. The denoiser reads `embeddings_of`.
+    """
 
     role = "encoder"
     parts: ClassVar[int] = 1
@@ -69,7 +72,7 @@ class PromptEncoder(Stage):
 
 
 class TextModelEncoder(PromptEncoder):
-    """For a checkpoint with one `tokenizer` and one `text_encoder`."""
+    """Encodes prompts for a checkpoint with one `tokenizer` and one `text_encoder`."""
 
     unused: ClassVar[Parts] = ()
     """Submodules that are dropped on loading."""

@@ -1,4 +1,4 @@
-"""What the text-to-image families share: one latent picture in patches of 2x2, and Euler steps."""
+"""Holds what the text-to-image families share: one latent picture in patches of 2x2, and Euler steps."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,8 @@ PATCH = 2
 
 @dataclass(frozen=True)
 class ImageFamily:
+    """Holds one image checkpoint's shapes and rules."""
+
     channels: int
     spatial_ratio: int
     text_width: int
@@ -73,7 +75,7 @@ def from_tokens(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 class ImageDenoiser(Denoiser):
-    """A family gives `predict`."""
+    """Denoises one latent picture. A family gives `predict`."""
 
     def __init__(self, context: StageContext, family: ImageFamily) -> None:
         super().__init__(context)
@@ -123,7 +125,7 @@ class ImageDenoiser(Denoiser):
 
 
 class ImageDecoder(PictureDecoder):
-    """For an `AutoencoderKL`, unless a family gives another `decode`."""
+    """Decodes with an `AutoencoderKL`, unless a family gives another `decode`."""
 
     def __init__(self, context: StageContext, family: ImageFamily) -> None:
         super().__init__(context, family.channels, family.spatial_ratio)

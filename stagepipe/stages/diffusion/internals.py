@@ -1,4 +1,6 @@
-"""The parts of Diffusers' schedulers and VAEs that are not public API. pyproject.toml pins the versions this fits."""
+"""Wraps the parts of Diffusers' schedulers and VAEs that are not public API. pyproject.toml pins the versions this
+fits.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ UNIPC, EULER = "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
 
 
 class SolverMemory(Struct, kw_only=True):
-    """What UniPC remembers between steps. Euler remembers only the step's index."""
+    """Holds what UniPC remembers between steps. Euler remembers only the step's index."""
 
     model_outputs: list[torch.Tensor | None] = []
     last_sample: torch.Tensor | None = None

@@ -1,4 +1,4 @@
-"""Between a VAE's numbers and ours."""
+"""Converts between a VAE's numbers and ours."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 
 class LatentScale:
-    """Between the VAE's own latents and the unit-variance ones that the transformer works on."""
+    """Converts between the VAE's own latents and the unit-variance ones that the transformer works on."""
 
     def __init__(self, vae: Any, dtype: torch.dtype) -> None:
         def per_channel(values: list[float]) -> torch.Tensor:

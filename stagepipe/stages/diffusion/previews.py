@@ -1,4 +1,4 @@
-"""Previews without a VAE: a linear map from a latent pixel's channels to its colour."""
+"""Makes previews without a VAE, by a linear map from a latent pixel's channels to its colour."""
 
 from collections.abc import Callable
 

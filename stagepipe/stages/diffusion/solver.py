@@ -1,4 +1,7 @@
-"""From one noise level to the next. A solver serves one job, and can be rebuilt from the job's state at any step."""
+"""Steps from one noise level to the next.
+
+A solver serves one job, and can be rebuilt from the job's state at any step.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +23,7 @@ NO_RESPACING: dict[str, object] = {
 
 
 class Solver:
-    """One of Diffusers' flow-matching schedulers. `schedule` holds further arguments of its `set_timesteps`."""
+    """Wraps one of Diffusers' flow-matching schedulers. `schedule` holds further arguments of its `set_timesteps`."""
 
     def __init__(self, scheduler: Any, steps: int, device: torch.device, **schedule: object) -> None:
         with no_waiting(device):

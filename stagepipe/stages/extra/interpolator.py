@@ -24,7 +24,7 @@ _EXACT = "flags=accurate_rnd+full_chroma_int+full_chroma_inp+bitexact"
 
 
 class Method(Struct, frozen=True):
-    """Settings of the `minterpolate` filter, under its own names."""
+    """Holds the settings of the `minterpolate` filter, under its own names."""
 
     mi_mode: Literal["mci", "blend"] = "mci"
     mc_mode: Literal["obmc", "aobmc"] = "obmc"
@@ -34,6 +34,8 @@ class Method(Struct, frozen=True):
 
 
 class InterpolatorOptions(Struct, frozen=True):
+    """Holds the interpolator's options."""
+
     interpolators: Annotated[dict[str, Method], Meta(min_length=1)] = field(
         default_factory=lambda: {"motion": Method()}
     )
@@ -73,6 +75,8 @@ class Interpolator(Stage):
 
 
 class _Filter:
+    """Runs one clip through FFmpeg's filter graph."""
+
     def __init__(self, method: Method, factor: int, width: int, height: int) -> None:
         self._factor, self._width, self._height = factor, width, height
         self._padding = ((0, max(_SMALLEST_SIDE - height, 0)), (0, max(_SMALLEST_SIDE - width, 0)), (0, 0))

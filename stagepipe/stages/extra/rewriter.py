@@ -25,6 +25,8 @@ _WARM_UP_TOKENS = 2
 
 
 class RewriterOptions(Struct, frozen=True):
+    """Holds the rewriter's options."""
+
     model: Annotated[str, Meta(min_length=1)]
     revision: str | None = None
     instructions: Annotated[str, Meta(min_length=1)] = INSTRUCTIONS
@@ -33,6 +35,8 @@ class RewriterOptions(Struct, frozen=True):
 
 
 class RewriterState(Struct):
+    """Holds a job's tokens between two steps."""
+
     prompt: list[int]
     written: list[int] = []
     keys_and_values: list[torch.Tensor] = []
@@ -41,6 +45,8 @@ class RewriterState(Struct):
 
 
 class Rewriter(Stage):
+    """Writes the revised prompt."""
+
     role = "other"
     Options = RewriterOptions
     State = RewriterState

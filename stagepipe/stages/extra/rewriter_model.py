@@ -1,4 +1,4 @@
-"""Any Transformers causal language model, with fixed instructions, driven a token at a time."""
+"""Drives any Transformers causal language model a token at a time, with fixed instructions."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,7 +26,7 @@ _FIXED_DATE = """{%- macro strftime_now(format) -%}
 
 
 class LanguageModel:
-    """Nothing is read until it is asked for, and the weights only by `load`."""
+    """Wraps a model and its tokenizer. Nothing is read until it is asked for, and the weights only by `load`."""
 
     def __init__(self, context: StageContext, name: str, revision: str | None, instructions: str) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""Three stages with no model. Their frames depend on the prompt, the seed and every step taken."""
+"""Defines three stages with no model. Their frames depend on the prompt, the seed and every step taken."""
 
 import hashlib
 import time
@@ -19,16 +19,22 @@ _DIGEST_BYTES = 32
 
 
 class SyntheticOptions(Struct, frozen=True):
+    """Holds a synthetic stage's sleeps and sizes."""
+
     step_ms: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     output_bytes: Annotated[int, Meta(ge=0, le=2**34)] = 1024
     load_ms: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
 
 
 class SyntheticState(Struct):
+    """Holds a job's state between two steps."""
+
     latent: torch.Tensor
 
 
 class _SyntheticStage(Stage):
+    """Sleeps and hands off as its options say."""
+
     Options = SyntheticOptions
 
     def output_size(self) -> SizeRule:
@@ -50,6 +56,8 @@ class _SyntheticStage(Stage):
 
 
 class SyntheticEncoder(_SyntheticStage):
+    """Stands in for a text encoder."""
+
     role = "encoder"
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
@@ -58,6 +66,8 @@ class SyntheticEncoder(_SyntheticStage):
 
 
 class SyntheticDenoiser(_SyntheticStage):
+    """Stands in for a denoiser."""
+
     role = "denoiser"
     State = SyntheticState
     time_share = 0.9
@@ -84,6 +94,8 @@ class SyntheticDenoiser(_SyntheticStage):
 
 
 class SyntheticDecoder(_SyntheticStage):
+    """Stands in for a decoder."""
+
     role = "decoder"
 
     def output_size(self) -> SizeRule:

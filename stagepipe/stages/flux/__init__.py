@@ -1,1 +1,1 @@
-"""FLUX.1, dev and schnell."""
+"""This package serves FLUX.1, dev and schnell."""

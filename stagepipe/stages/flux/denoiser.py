@@ -1,4 +1,4 @@
-"""One step of FLUX.1's transformer."""
+"""Takes one step of FLUX.1's transformer."""
 
 import torch
 
@@ -12,6 +12,8 @@ from stagepipe.stages.flux.lora_keys import TRANSFORMER_LAYOUT
 
 
 class FluxDenoiser(ImageDenoiser):
+    """Predicts with FLUX.1's transformer."""
+
     lora_layout = TRANSFORMER_LAYOUT
 
     def __init__(self, context: StageContext) -> None:

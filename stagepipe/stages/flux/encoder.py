@@ -1,4 +1,4 @@
-"""A prompt to T5's rows and CLIP's pooled vector."""
+"""Turns a prompt to T5's rows and CLIP's pooled vector."""
 
 from dataclasses import replace
 
@@ -18,6 +18,8 @@ _LOADED_LORAS = 16
 
 
 class FluxEncoder(PromptEncoder):
+    """Encodes prompts with T5 and CLIP."""
+
     parts = 2
 
     def __init__(self, context: StageContext) -> None:

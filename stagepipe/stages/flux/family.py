@@ -1,4 +1,4 @@
-"""What a FLUX.1 checkpoint's config files say about it."""
+"""Reads what a FLUX.1 checkpoint's config files say about it."""
 
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import Settings

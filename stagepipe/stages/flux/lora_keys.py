@@ -1,4 +1,4 @@
-"""The names that FLUX.1 adapters use for Diffusers' layers: Black Forest Labs', which Kohya follows, and XLabs'."""
+"""Maps FLUX.1 adapters' layer names to Diffusers': Black Forest Labs', which Kohya follows, and XLabs'."""
 
 from stagepipe.stages.lora import TEXT_ENCODER, Layout
 

@@ -71,6 +71,8 @@ def component_class(context: StageContext, name: str) -> Any:
 
 
 class Component:
+    """Stands for one model of a checkpoint, which it can size before it loads it."""
+
     def __init__(
         self,
         context: StageContext,

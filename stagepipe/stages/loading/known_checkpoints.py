@@ -1,4 +1,6 @@
-"""The settings that the authors of well-known checkpoints recommend, which the checkpoints' own files do not hold."""
+"""Lists the settings that the authors of well-known checkpoints recommend, which the checkpoints' own files do not
+hold.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,8 @@ _WAN_SCHEDULER = {"flow_shift": {3.0, 5.0}}
 
 @dataclass(frozen=True)
 class _Checkpoint:
+    """Says how to recognise one checkpoint, and what its authors recommend."""
+
     hub_id: str
     pipeline: str
     settings: Settings

@@ -22,7 +22,7 @@ SCALE_SUFFIXES = (".scale_weight", ".weight_scale")
 
 @dataclass(frozen=True)
 class Source:
-    """Where one of the model's tensors is in the file."""
+    """Says where one of the model's tensors is in the file."""
 
     key: str
     tensor: StoredTensor
@@ -36,7 +36,7 @@ class Source:
 
 
 class MatchedWeights:
-    """A file's weights under a model's names. Making one reads no values, and raises unless the two agree."""
+    """Presents a file's weights under a model's names. Making one reads no values, and raises unless the two agree."""
 
     def __init__(self, skeleton: Any, tensors: Mapping[str, StoredTensor], origin: object) -> None:
         self._origin = origin

@@ -1,4 +1,4 @@
-"""Layers that keep fp8 or GGUF weights as their file holds them, and expand them for each call."""
+"""Defines layers that keep fp8 or GGUF weights as their file holds them, and expand them for each call."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Fp8:
+    """Expands fp8 bytes to a dtype."""
+
     dtype: torch.dtype
 
     def expand(self, packed: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
@@ -17,6 +19,8 @@ class Fp8:
 
 
 class Gguf:
+    """Expands GGUF blocks to a dtype."""
+
     def __init__(self, gguf_type: int) -> None:
         from diffusers.quantizers.gguf.utils import GGML_QUANT_SIZES, dequantize_functions
 
@@ -30,7 +34,7 @@ class Gguf:
 
 
 class QuantizedLayer(torch.nn.Module):
-    """A layer whose `weight` holds bytes, one row for each row of values.
+    """Stands for a layer whose `weight` holds bytes, one row for each row of values.
 
     They are typed int8, which both libraries take to mean quantised: `model.dtype` skips such a parameter,
     `module.to(dtype)` leaves it alone, and T5 does not cast its activations to it.
@@ -47,11 +51,15 @@ class QuantizedLayer(torch.nn.Module):
 
 
 class QuantizedLinear(QuantizedLayer, torch.nn.Linear):
+    """Computes a linear layer from quantised weights."""
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return functional.linear(input, self.dequantized(), self.bias)
 
 
 class QuantizedEmbedding(QuantizedLayer, torch.nn.Embedding):
+    """Looks rows up in a quantised table."""
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         scale = None if self.weight_scale is None else self.weight_scale[input]
         return self.encoding.expand(self.weight[input], scale, self.compute_dtype)

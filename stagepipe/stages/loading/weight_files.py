@@ -34,7 +34,7 @@ _GIT_LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor as its file holds it. GGUF's quantised types are bytes, a whole number of blocks to a row."""
+    """Describes a tensor as its file holds it. GGUF's quantised types are bytes, a whole number of blocks to a row."""
 
     shape: tuple[int, ...]
     """Of its values."""

@@ -1,4 +1,7 @@
-"""Adapters (LoRA, DoRA and LoKr) for any model. A family gives a `Layout`, and a stage keeps an `Adapters`."""
+"""This package applies adapters (LoRA, DoRA and LoKr) for any model.
+
+A family gives a `Layout`, and a stage keeps an `Adapters`.
+"""
 
 from stagepipe.stages.lora.adapters import AdapterCache, Adapters
 from stagepipe.stages.lora.keys import TEXT_ENCODER, Layout

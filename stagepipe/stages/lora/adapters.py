@@ -1,4 +1,4 @@
-"""One model's adapters through the life of a stage: fetched, checked, merged, and read for the jobs that ask."""
+"""Takes one model's adapters through a stage's life: it fetches, checks and merges them, and reads them for jobs."""
 
 import hashlib
 from collections import OrderedDict
@@ -35,7 +35,7 @@ class AdapterCache:
 
 
 class Adapters:
-    """The adapters of one component. A stage passes `download`, `identities` and the loaded model on to it."""
+    """Manages the adapters of one component. A stage passes `download`, `identities` and the loaded model on to it."""
 
     def __init__(
         self,

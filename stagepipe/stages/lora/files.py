@@ -20,11 +20,14 @@ _log = logging.getLogger(__name__)
 
 
 class UnusableAdapterError(Exception):
-    """The message goes on from the adapter's name. It names no path, because clients read it."""
+    """An adapter cannot be used.
+
+    The message goes on from the adapter's name. It names no path, because clients read it.
+    """
 
 
 class Training(msgspec.Struct):
-    """The part of PEFT's config that sets an adapter's strength."""
+    """Holds the part of PEFT's config that sets an adapter's strength."""
 
     lora_alpha: float | None = None
     alpha: float | None = None

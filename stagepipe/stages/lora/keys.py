@@ -40,7 +40,7 @@ _BLOCK_NUMBER = re.compile(r"(?<=_)[0-9]+(?=_)")
 
 @dataclass(frozen=True)
 class Layout:
-    """What a family knows about its adapters' keys, beyond the names in the model itself."""
+    """Holds what a family knows about its adapters' keys, beyond the names in the model itself."""
 
     names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
     """From the original model's names to Diffusers', with `#` for a block's number. A fused layer has a tuple."""
@@ -56,7 +56,7 @@ class Layout:
 
 @dataclass
 class LayerTensors:
-    """The tensors that a file holds for one layer, by kind: a key of `_ENDINGS`, or else the key's last word."""
+    """Holds the tensors that a file holds for one layer, by kind: a key of `_ENDINGS`, or else the key's last word."""
 
     prefix: str
     name: str
@@ -72,7 +72,10 @@ class LayerTensors:
 
 @dataclass
 class Resolved:
-    """Every tensor of a file is in one of these lists, unless it belongs to the layout's `other_part`."""
+    """Sorts a file's tensors by what became of them.
+
+    Every tensor of a file is in one of these lists, unless it belongs to the layout's `other_part`.
+    """
 
     matched: list[LayerTensors] = field(default_factory=list)
     unmatched: list[LayerTensors] = field(default_factory=list)

@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class _WrongShapeError(Exception):
-    pass
+    """A tensor does not fit its layer."""
 
 
 def read_adapter(path: Path, model: Any, layout: Layout, device: torch.device, dtype: torch.dtype) -> Adapter:
@@ -75,6 +75,8 @@ def _report(path: Path, reason: str, entries: Sequence[LayerTensors]) -> str:
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads one file's tensors for one model."""
+
     model: Any
     layout: Layout
     training: Training

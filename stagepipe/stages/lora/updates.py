@@ -1,4 +1,4 @@
-"""What an adapter does to a model: for the length of one pass, or once and for good.
+"""Defines what an adapter does to a model: for the length of one pass, or once and for good.
 
 A job's adapter is hooked on and is never part of the model. So nothing that was loaded, failed or was abandoned earlier
 can change a result. The arithmetic is PEFT's, in PEFT's order, and gives the same bits.
@@ -20,7 +20,10 @@ from stagepipe.stages.lora.files import UnusableAdapterError
 
 @dataclass(frozen=True)
 class LowRank:
-    """LoRA, which adds `(up @ down @ x + bias) * alpha / divisor`. With a `magnitude` for each row it is DoRA."""
+    """Applies LoRA, which adds `(up @ down @ x + bias) * alpha / divisor`.
+
+    With a `magnitude` for each row it is DoRA.
+    """
 
     down: Tensor
     up: Tensor
@@ -53,7 +56,7 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Kronecker:
-    """LoKr, which adds these `rows` of the Kronecker product of two small matrices."""
+    """Applies LoKr, which adds these `rows` of the Kronecker product of two small matrices."""
 
     left: Tensor
     right: Tensor
@@ -69,7 +72,7 @@ class Kronecker:
 
 @dataclass(frozen=True)
 class Difference:
-    """A whole difference for a linear layer's weight, for its bias, or for both."""
+    """Applies a whole difference for a linear layer's weight, for its bias, or for both."""
 
     weight: Tensor | None
     bias: Tensor | None
@@ -85,7 +88,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Offset:
-    """A difference for any other parameter, such as a norm's. These are small, so a pass is given the sum.
+    """Applies a difference for any other parameter, such as a norm's. These are small, so a pass is given the sum.
 
     `base` is a copy of the parameter on the device, where an offloaded model does not keep it between passes.
     """
@@ -101,6 +104,8 @@ _KINDS = {kind.__name__: kind for kind in (LowRank, Kronecker, Difference, Offse
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """Holds all the updates of one file."""
+
     updates: list[tuple[str, Update]]
     """Each with the name of its linear layer or, for an Offset, of its parameter."""
     ignored: tuple[str, ...] = ()

@@ -1,1 +1,1 @@
-"""LTX-2: text to video with sound."""
+"""This package serves LTX-2, which makes video with sound from text."""

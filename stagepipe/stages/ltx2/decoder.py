@@ -1,4 +1,4 @@
-"""Latents to frames, and through a spectrogram and the vocoder to the sound that goes with them."""
+"""Decodes latents to frames, and through a spectrogram and the vocoder to the sound that goes with them."""
 
 import torch
 from msgspec.structs import replace
@@ -15,6 +15,8 @@ from stagepipe.stages.ltx2.family import Ltx2Component, Ltx2Latents, read_family
 
 
 class Ltx2Decoder(PictureDecoder):
+    """Decodes a clip and its sound."""
+
     Input = Ltx2Latents
 
     def __init__(self, context: StageContext) -> None:

@@ -1,4 +1,4 @@
-"""Embeddings to the latents of a video and of its sound, which one transformer denoises together."""
+"""Turns embeddings to the latents of a video and of its sound, which one transformer denoises together."""
 
 from typing import Any
 
@@ -22,6 +22,8 @@ _PERTURBED_BLOCK = 28
 
 
 class Ltx2Denoiser(Denoiser):
+    """Denoises video and sound together."""
+
     def __init__(self, context: StageContext) -> None:
         self._family = read_family(context.model)
         super().__init__(context)

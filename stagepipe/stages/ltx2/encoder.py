@@ -1,4 +1,4 @@
-"""Prompts through Gemma, and all of its layers through the connectors, whose output is about 25 times smaller."""
+"""Passes prompts through Gemma, and all of its layers through the connectors, whose output is far smaller."""
 
 import torch
 from torch.nn.functional import pad

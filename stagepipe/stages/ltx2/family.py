@@ -1,4 +1,4 @@
-"""What an LTX-2 checkpoint's config files say about it, and what its stages hand on."""
+"""Reads what an LTX-2 checkpoint's config files say about it, and what its stages hand on."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,12 +19,16 @@ _AUDIO_COMPRESSION = 4
 
 
 class Ltx2Latents(OmniPayload, kw_only=True):
+    """Carries the sound's latents beside the video's."""
+
     audio_latent: torch.Tensor | None = None
     """(1, length, channels * bands), beside the video's `latent`."""
 
 
 @dataclass(frozen=True)
 class Ltx2Family:
+    """Holds one checkpoint's shapes and rules."""
+
     channels: int
     spatial_ratio: int
     temporal_ratio: int
@@ -68,7 +72,7 @@ def read_family(model: ModelFiles) -> Ltx2Family:
 
 
 class Ltx2Component(Component):
-    """The connectors and the vocoder, which model_index.json may place in Diffusers' package for this family."""
+    """Loads the connectors and the vocoder, which model_index.json may place in Diffusers' package for this family."""
 
     @cached_property
     def _class(self) -> Any:

@@ -20,6 +20,8 @@ SCALES = {
 
 @dataclass(frozen=True)
 class Guidance:
+    """Holds the weights of one stream's guidance."""
+
     weights: dict[str, float]
     """By weaker pass: on the `negative` prompt, with one block `perturbed`, or with video and sound `isolated`."""
     rescale: float

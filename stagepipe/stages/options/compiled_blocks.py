@@ -1,4 +1,4 @@
-"""torch.compile for a transformer's repeated blocks, used only in the passes that ask for it.
+"""Applies torch.compile for a transformer's repeated blocks, used only in the passes that ask for it.
 
 Left to itself, torch.compile stalls a job to compile each new shape, and picks its kernels by the shapes that it has
 seen before. It also ignores hooks that are added later, as LoRA's are.
@@ -17,6 +17,8 @@ VaryingSizes = Callable[..., Iterable[tuple[torch.Tensor, int]]]
 
 
 class CompiledBlocks:
+    """Switches a model's blocks between their compiled and their plain form."""
+
     def __init__(self, blocks: Iterable[Any], varying_sizes: VaryingSizes) -> None:
         from torch import _dynamo, _inductor  # Slow to import.
 

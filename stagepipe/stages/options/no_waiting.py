@@ -13,7 +13,10 @@ def no_waiting(device: torch.device) -> AbstractContextManager[object]:
 
 
 class _NoWaiting(TorchFunctionMode):
-    """Diffusers' schedulers upload a few scalars and solve a tiny system at every step. Each drains the GPU's queue."""
+    """Keeps a scheduler's small calls off the GPU's queue.
+
+    Diffusers' schedulers upload a few scalars and solve a tiny system at every step. Each drains the GPU's queue.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

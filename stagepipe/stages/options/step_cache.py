@@ -1,4 +1,4 @@
-"""Step caches: they skip transformer passes whose result can be guessed from earlier steps."""
+"""Implements step caches, which skip transformer passes whose result can be guessed from earlier steps."""
 
 from typing import Annotated, Literal
 
@@ -10,6 +10,8 @@ _FIRST_GUESSED_STEP = 3
 
 
 class StepCache(Struct, frozen=True):
+    """Holds the settings of the `step_cache` option."""
+
     method: Literal["first_block", "taylor"]
     threshold: Annotated[float, Meta(gt=0)] | None = None
     interval: Annotated[int, Meta(ge=2, le=1000)] | None = None
@@ -25,7 +27,7 @@ Residuals = tuple[torch.Tensor, torch.Tensor]
 
 
 class StepCacheMemory(Struct, frozen=True, kw_only=True):
-    """One job's. It is part of the job's state, so a new field needs a default."""
+    """Holds what a step cache remembers of one job. It is part of the job's state, so a new field needs a default."""
 
     skipped_passes: int = 0
     residuals: tuple[Residuals, ...] = ()
@@ -40,7 +42,7 @@ class StepCacheMemory(Struct, frozen=True, kw_only=True):
 
 
 class Taylor:
-    """First-order TaylorSeer on the model's output, with the schedule of Diffusers' lite mode.
+    """Applies first-order TaylorSeer on the model's output, with the schedule of Diffusers' lite mode.
 
     Diffusers' hooks would still call every block, and could not leave one job out of a shared pass.
     """

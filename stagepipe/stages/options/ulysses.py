@@ -1,4 +1,4 @@
-"""Diffusers' Ulysses context parallelism: ranks split a pass by token, and its self-attention by head.
+"""Applies Diffusers' Ulysses context parallelism: ranks split a pass by token, and its self-attention by head.
 
 `enable_parallelism` cannot be undone for a pass that is too small to split, and does not work on a CPU. So this uses
 its private parts, under the same version range as the other uses of those.
@@ -27,6 +27,8 @@ def supports(backend: str) -> bool:
 
 
 class Ulysses:
+    """Splits one model's passes among the ranks."""
+
     def __init__(self, model: Any, ranks: Ranks, unsplit: Sequence[torch.nn.Module] = ()) -> None:
         """Every rank runs the `unsplit` modules on all the tokens."""
         diffusers = library("diffusers")

@@ -1,1 +1,1 @@
-"""Qwen-Image."""
+"""This package serves Qwen-Image."""

@@ -1,4 +1,4 @@
-"""Qwen-Image's latents to a picture. Its VAE is a video one, given a single frame."""
+"""Decodes Qwen-Image's latents to a picture. Its VAE is a video one, given a single frame."""
 
 import torch
 
@@ -9,6 +9,8 @@ from stagepipe.stages.qwen_image.family import read_family
 
 
 class QwenImageDecoder(ImageDecoder):
+    """Decodes with Qwen-Image's VAE."""
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, read_family(context.model))
 

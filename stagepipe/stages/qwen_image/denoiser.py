@@ -1,4 +1,4 @@
-"""One step of Qwen-Image's transformer."""
+"""Takes one step of Qwen-Image's transformer."""
 
 from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion.denoiser import Denoising, Streams
@@ -9,6 +9,8 @@ from stagepipe.stages.qwen_image.family import read_family
 
 
 class QwenImageDenoiser(ImageDenoiser):
+    """Predicts with Qwen-Image's transformer."""
+
     lora_layout = Layout()  # The original model has Diffusers' names.
 
     def __init__(self, context: StageContext) -> None:

@@ -1,4 +1,4 @@
-"""A prompt to Qwen2.5-VL's last hidden states."""
+"""Turns a prompt to Qwen2.5-VL's last hidden states."""
 
 import torch
 
@@ -16,6 +16,8 @@ _MOST_READ = _OPENING_TOKENS + 1024
 
 
 class QwenImageEncoder(TextModelEncoder):
+    """Encodes prompts with Qwen2.5-VL."""
+
     unused = "model.visual", "lm_head"
 
     def __init__(self, context: StageContext) -> None:

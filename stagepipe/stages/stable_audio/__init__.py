@@ -1,1 +1,1 @@
-"""Stable Audio 3: text to sound."""
+"""This package serves Stable Audio 3, which makes sound from text."""

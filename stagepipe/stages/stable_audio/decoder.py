@@ -1,4 +1,4 @@
-"""Latents to samples.
+"""Decodes latents to samples.
 
 The VAE attends only to nearby latents, but through a mask over all pairs, which for minutes of sound takes tens of
 gigabytes. Windows with a margin as wide as its reach give the same mathematics in constant memory.
@@ -20,6 +20,8 @@ _IN_WINDOWS = "the VAE ran out of memory, so the sound was decoded in windows, w
 
 
 class StableAudioDecoder(Stage):
+    """Decodes with Stable Audio's autoencoder."""
+
     role = "decoder"
     streams = True
     time_share = 0.1

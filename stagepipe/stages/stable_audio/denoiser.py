@@ -1,4 +1,4 @@
-"""Embeddings and a duration to the latents of a sound."""
+"""Turns embeddings and a duration to the latents of a sound."""
 
 from typing import Any
 
@@ -20,6 +20,8 @@ _DISTILLED_STEPS, _BASE_STEPS = 8, 100
 
 
 class StableAudioDenoiser(Denoiser):
+    """Denoises a sound's latents."""
+
     def __init__(self, context: StageContext) -> None:
         self._family = read_family(context.model)
         super().__init__(context)

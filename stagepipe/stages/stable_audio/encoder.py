@@ -1,4 +1,4 @@
-"""A prompt to T5Gemma's embedding and its mask."""
+"""Turns a prompt to T5Gemma's embedding and its mask."""
 
 import torch
 
@@ -10,6 +10,8 @@ _TEXT_TOKENS = 256
 
 
 class StableAudioEncoder(TextModelEncoder):
+    """Encodes prompts with T5Gemma."""
+
     parts = 2
 
     def __init__(self, context: StageContext) -> None:

@@ -1,4 +1,4 @@
-"""What a Stable Audio 3 checkpoint's config files say about it."""
+"""Reads what a Stable Audio 3 checkpoint's config files say about it."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from stagepipe.stages.model_files import ModelFiles
 
 @dataclass(frozen=True)
 class StableAudioFamily:
+    """Holds one checkpoint's shapes and rules."""
+
     text_width: int
     latent_channels: int
     audio_channels: int

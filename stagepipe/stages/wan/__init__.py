@@ -1,1 +1,1 @@
-"""The Wan family, on Diffusers' modules."""
+"""This package serves the Wan family, on Diffusers' modules."""

@@ -1,4 +1,4 @@
-"""How the reference image's latent and the timestep are laid out for each kind of Wan transformer."""
+"""Lays out the reference image's latent and the timestep for each kind of Wan transformer."""
 
 import torch
 

@@ -1,4 +1,7 @@
-"""Latents to uint8 frames. Each step decodes one latent frame, so memory does not grow with the clip's length."""
+"""Decodes latents to uint8 frames.
+
+Each step decodes one latent frame, so memory does not grow with the clip's length.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,11 +25,15 @@ _CHUNKS_TO_PEAK = 3
 
 @dataclass
 class Decoding:
+    """Holds a job's latents and the VAE's cache between two steps."""
+
     latents: torch.Tensor
     chunks: Iterator[torch.Tensor]
 
 
 class WanDecoder(PictureDecoder):
+    """Streams a clip's frames as it decodes them."""
+
     streams = True
 
     def __init__(self, context: StageContext) -> None:

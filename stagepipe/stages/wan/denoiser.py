@@ -1,4 +1,4 @@
-"""Embeddings to latents, one sampler step at a time."""
+"""Turns embeddings to latents, one sampler step at a time."""
 
 from collections.abc import Sequence
 
@@ -26,6 +26,8 @@ _GENERATOR_BYTES = 8192
 
 
 class WanDenoiser(Stage):
+    """Runs Wan's denoising loop, with one expert or two."""
+
     role = "denoiser"
     Options = WanDenoiserOptions
     State = DenoiserState

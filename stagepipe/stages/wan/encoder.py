@@ -1,4 +1,4 @@
-"""A prompt and a reference image to what the denoiser is conditioned on."""
+"""Turns a prompt and a reference image to what the denoiser is conditioned on."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ _WORD_TABLE = ("shared", "encoder.embed_tokens")
 
 
 class WanEncoder(TextModelEncoder):
-    """Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back."""
+    """Encodes prompts with UMT5.
+
+    Hands on only the rows of real tokens. The padding rows are zero, and the denoiser puts them back.
+    """
 
     Options = WanEncoderOptions
 

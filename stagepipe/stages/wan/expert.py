@@ -1,4 +1,4 @@
-"""One Wan transformer, set up as the stage's options ask."""
+"""Sets up one Wan transformer as the stage's options ask."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -25,7 +25,7 @@ _UNUSABLE = (RuntimeError, ValueError, TypeError, AssertionError, ImportError, O
 
 
 class Expert:
-    """A model with a single transformer has only the high-noise one."""
+    """Loads and calls one transformer. A model with a single transformer has only the high-noise one."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a Wan checkpoint's config files say about it."""
+"""Reads what a Wan checkpoint's config files say about it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,6 +30,8 @@ _FLOAT_BYTES = 4
 
 @dataclass(frozen=True)
 class WanFamily:
+    """Holds one checkpoint's shapes and rules."""
+
     channels: int
     spatial_ratio: int
     temporal_ratio: int

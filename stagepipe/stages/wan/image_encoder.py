@@ -1,4 +1,4 @@
-"""A reference image to its VAE latent and, for Wan 2.1, its CLIP embedding."""
+"""Turns a reference image to its VAE latent and, for Wan 2.1, its CLIP embedding."""
 
 import torch
 from PIL import Image
@@ -13,6 +13,8 @@ from stagepipe.stages.wan.family import WanFamily
 
 
 class ImageEncoder:
+    """Encodes a job's reference image."""
+
     def __init__(self, context: StageContext, family: WanFamily) -> None:
         self._context = context
         self._family = family

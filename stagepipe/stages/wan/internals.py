@@ -1,4 +1,4 @@
-"""Every use of a part of Diffusers that is not its public API. pyproject.toml pins the versions that this fits."""
+"""Holds every use of Diffusers' private API for Wan. pyproject.toml pins the versions that this fits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,7 +73,7 @@ def _suits_onednn(weight: torch.Tensor) -> bool:
 
 
 def _convolve_with_onednn(layer: Any, features: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """For a small input torch would choose its own convolution, which takes up to 2.5 times as long."""
+    """For a small input torch would choose its own convolution, which is much slower."""
     return torch.mkldnn_convolution(features, weight, bias, layer.padding, layer.stride, layer.dilation, layer.groups)
 
 

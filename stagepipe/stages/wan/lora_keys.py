@@ -1,4 +1,4 @@
-"""The names that Wan's own code, and so most trainers, use for Diffusers' layers."""
+"""Maps the names that Wan's own code, and so most trainers, use for Diffusers' layers."""
 
 from stagepipe.stages.lora import Layout
 

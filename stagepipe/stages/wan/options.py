@@ -1,4 +1,4 @@
-"""The Wan stages' options. Users' configs hold these keys, so none can be renamed or removed."""
+"""Defines the Wan stages' options. Users' configs hold these keys, so none can be renamed or removed."""
 
 from typing import Annotated
 
@@ -18,11 +18,15 @@ Shapes = Annotated[list[Shape], Meta(max_length=64, extra={"expected": f"a list 
 
 
 class WanEncoderOptions(Struct, frozen=True):
+    """Holds the encoder's options."""
+
     offload: bool = False
     vae_dtype: VaeDtype | None = None
 
 
 class WanDenoiserOptions(Struct, frozen=True):
+    """Holds the denoiser's options."""
+
     expert: ExpertName | None = None
     """Hold only this one of a model's two experts, and take only its steps."""
     max_loaded_loras: Annotated[int, Meta(ge=0, le=1000)] = 4

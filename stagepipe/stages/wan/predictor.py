@@ -1,4 +1,4 @@
-"""A step's transformer passes: for one job, or for several at once."""
+"""Runs a step's transformer passes, for one job or for several at once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,13 +14,18 @@ from stagepipe.stages.wan.text_attention import ImageContext, TextContext
 
 
 class StepInput(NamedTuple):
+    """Holds what one job gives the transformer at one step."""
+
     latents: torch.Tensor
     timestep: torch.Tensor
     guidance: float | None
 
 
 class Predictor:
-    """An expert with one job's prompts and adapters. It keeps the keys and values of the passes that it last took."""
+    """Pairs an expert with one job's prompts and adapters.
+
+    It keeps the keys and values of the passes that it last took.
+    """
 
     def __init__(self, expert: Expert, embed: Embed, adapters: Sequence[lora.ScaledAdapter]) -> None:
         self.expert = expert

@@ -1,4 +1,4 @@
-"""Latents to a small picture, in a worker that has no room for a real VAE."""
+"""Turns latents to a small picture, in a worker that has no room for a real VAE."""
 
 from functools import cached_property
 from typing import Any

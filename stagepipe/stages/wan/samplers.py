@@ -1,4 +1,7 @@
-"""The samplers that a request can name. Each serves one job, and can be rebuilt from the job's state at any step."""
+"""Defines the samplers that a request can name.
+
+Each serves one job, and can be rebuilt from the job's state at any step.
+"""
 
 import math
 from typing import Any
@@ -19,6 +22,8 @@ _DMD_SHIFT = 8.0
 
 
 class Sampler:
+    """Steps one job from each noise level to the next."""
+
     timesteps: torch.Tensor
     sigmas: torch.Tensor
     """The noise level before each step, and after the last."""
@@ -44,7 +49,7 @@ class Sampler:
 
 
 class _DiffusersSampler(Sampler):
-    """One of Diffusers' schedulers."""
+    """Wraps one of Diffusers' schedulers."""
 
     def __init__(self, scheduler: Any, steps: int, device: torch.device, **schedule: object) -> None:
         self._solver = Solver(scheduler, steps, device, **schedule)
@@ -57,7 +62,7 @@ class _DiffusersSampler(Sampler):
 
 
 class _Dmd(Sampler):
-    """FastWan's: predict the result, then add fresh noise of the next level."""
+    """Samples as FastWan does: it predicts the result, and then adds fresh noise of the next level."""
 
     def __init__(self, given: tuple[float, ...] | None, device: torch.device) -> None:
         if given:

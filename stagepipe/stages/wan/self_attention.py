@@ -1,4 +1,4 @@
-"""The fast path's self-attention: the rotary embedding is one complex product, not eight strided operations."""
+"""Implements the fast path's self-attention, in which the rotary embedding is one complex product."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from stagepipe.stages.options import ulysses
 
 
 class RotaryAttention:
-    """A Diffusers attention processor."""
+    """Serves as a Diffusers attention processor."""
 
     _attention_backend = None  # Diffusers' set_attention_backend writes this.
     _parallel_config = None  # Set while ranks split a pass.

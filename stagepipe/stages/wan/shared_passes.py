@@ -1,4 +1,4 @@
-"""An expert's passes on a replica of several ranks."""
+"""Runs an expert's passes on a replica of several ranks."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -17,7 +17,10 @@ Forward = Callable[[torch.Tensor, torch.Tensor, TextContext, Sequence[lora.Scale
 
 
 class SharedPasses:
-    """Prompts and adapters reach the followers once, from rank 0's memory: a file may change while a job runs."""
+    """Calls the ranks for each pass.
+
+    Prompts and adapters reach the followers once, from rank 0's memory: a file may change while a job runs.
+    """
 
     def __init__(self, context: StageContext, name: str, model: Any, forward: Forward) -> None:
         self._ranks = ranks = context.ranks

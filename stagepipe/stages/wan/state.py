@@ -1,4 +1,4 @@
-"""All that a job is between two denoising steps, and how it passes from one expert's pool to the other's."""
+"""Defines all that a job is between two denoising steps, and how it passes from one expert's pool to the other's."""
 
 import torch
 from msgspec import Struct, field
@@ -13,6 +13,8 @@ _CACHE_PREFIX = "wan_state."
 
 
 class DenoiserState(Struct, kw_only=True):
+    """Holds a job's latents, prompts and sampler memory."""
+
     latents: torch.Tensor
     embed: Embed
     image_latent: torch.Tensor | None = None

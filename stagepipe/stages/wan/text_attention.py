@@ -1,4 +1,4 @@
-"""The fast path's cross-attention: a prompt's and an image's keys and values are computed once, not at every step."""
+"""Implements the fast path's cross-attention, whose keys and values are computed once and not at every step."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,10 @@ _current: ContextVar["TextContext"] = ContextVar("text_context")
 
 
 class Attended(NamedTuple):
-    """What one block attends to. It is handed to the block in place of the text, so that the block can be compiled."""
+    """Holds what one block attends to.
+
+    It is handed to the block in place of the text, so that the block can be compiled.
+    """
 
     text: KeysAndValues
     bias: torch.Tensor | None
@@ -27,7 +30,7 @@ class Attended(NamedTuple):
 
 
 class ImageContext:
-    """The images' CLIP embeddings. A job's guidance branches share one."""
+    """Holds the images' CLIP embeddings. A job's guidance branches share one."""
 
     def __init__(self, rows: torch.Tensor) -> None:
         self.rows = rows
@@ -35,7 +38,7 @@ class ImageContext:
 
 
 class TextContext:
-    """The prompts of one pass, as the transformer attends to them.
+    """Holds the prompts of one pass, as the transformer attends to them.
 
     Wan attends to all 512 rows with no mask, and the padding rows are identical. n identical keys weigh as much in a
     softmax as k whose logits are raised by log(n / k). So with `fold` the prompts are padded only to one row more than
@@ -72,7 +75,7 @@ class TextContext:
 
 
 class CachedTextAttention:
-    """A Diffusers attention processor, for a block that `supply_keys` has wrapped."""
+    """Serves as a Diffusers attention processor, for a block that `supply_keys` has wrapped."""
 
     _attention_backend = None  # Diffusers' set_attention_backend writes this.
 

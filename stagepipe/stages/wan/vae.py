@@ -1,4 +1,4 @@
-"""Decoding one latent frame at a time, for the decoder and for previews."""
+"""Decodes one latent frame at a time, for the decoder and for previews."""
 
 from collections.abc import Iterator
 from typing import Any

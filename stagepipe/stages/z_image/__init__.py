@@ -1,1 +1,1 @@
-"""Z-Image and Z-Image-Turbo."""
+"""This package serves Z-Image and Z-Image-Turbo."""

@@ -1,4 +1,4 @@
-"""Z-Image's latents to a picture."""
+"""Decodes Z-Image's latents to a picture."""
 
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.diffusion.images import ImageDecoder
@@ -6,5 +6,7 @@ from stagepipe.stages.z_image.family import read_family
 
 
 class ZImageDecoder(ImageDecoder):
+    """Decodes with Z-Image's VAE."""
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, read_family(context.model))

@@ -1,4 +1,4 @@
-"""One step of Z-Image's transformer."""
+"""Takes one step of Z-Image's transformer."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ from stagepipe.stages.z_image.lora_keys import LAYOUT
 
 
 class ZImageDenoiser(ImageDenoiser):
+    """Predicts with Z-Image's transformer."""
+
     lora_layout = LAYOUT
 
     def __init__(self, context: StageContext) -> None:

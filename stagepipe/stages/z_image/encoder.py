@@ -1,4 +1,4 @@
-"""A prompt to what Qwen3's last layer but one makes of it."""
+"""Turns a prompt to what Qwen3's last layer but one makes of it."""
 
 import torch
 
@@ -8,6 +8,8 @@ from stagepipe.stages.z_image.family import read_family
 
 
 class ZImageEncoder(TextModelEncoder):
+    """Encodes prompts with Qwen3."""
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context, torch.bfloat16)
         self._family = read_family(context.model)

@@ -1,4 +1,4 @@
-"""What a Z-Image checkpoint's config files say about it."""
+"""Reads what a Z-Image checkpoint's config files say about it."""
 
 from stagepipe.protocol.request import Settings
 from stagepipe.stages.diffusion.checkpoint import read_index

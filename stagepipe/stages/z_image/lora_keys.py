@@ -1,4 +1,4 @@
-"""The names that ComfyUI and Kohya use for Diffusers' layers of Z-Image."""
+"""Maps the names that ComfyUI and Kohya use for Diffusers' layers of Z-Image."""
 
 from stagepipe.stages.lora import Layout
 

@@ -1,4 +1,4 @@
-"""The connector interface, and the bookkeeping that every connector shares.
+"""Defines the connector interface, and the bookkeeping that every connector shares.
 
 A producer's output space is a row of equal slots. The scheduler says which slot to write and when it is free again;
 a connector only moves the bytes.
@@ -38,7 +38,10 @@ class ConnectorContext:
 
 
 class Connector(ABC):
-    """One thread sends. Only one at a time receives anything that is not mapped yet."""
+    """Writes payloads to its own slots, and reads them from other workers'.
+
+    One thread sends. Only one at a time receives anything that is not mapped yet.
+    """
 
     name: ClassVar[ConnectorName]
 
@@ -102,7 +105,7 @@ class Connector(ABC):
 
     @abstractmethod
     def _read(self, ref: PayloadRef) -> torch.Tensor:
-        """The parcel's bytes."""
+        """Returns the payload's bytes."""
 
 
 def _trial_pattern(producer: str) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Every CUDA call that the cuda_ipc connector makes.
+"""Wraps every CUDA call that the cuda_ipc connector makes.
 
 Memory comes straight from the driver, not from torch's allocator: such a block can always be exported, also under
 expandable segments, and its handle is 64 plain bytes that name no device index.
@@ -17,10 +17,14 @@ launch, leaked tensor memory, an end by the MPS server, and a fault in an extern
 
 
 class _MemoryHandle(ctypes.Structure):
+    """Mirrors the driver's CUipcMemHandle."""
+
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
 class Allocation(NamedTuple):
+    """Describes one exported block of GPU memory."""
+
     address: int
     nbytes: int
     handle: bytes
@@ -28,6 +32,8 @@ class Allocation(NamedTuple):
 
 
 class CudaDriver:
+    """Allocates, exports, opens and copies blocks on one card."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         torch.cuda.init()

@@ -1,4 +1,4 @@
-"""Hand-off from GPU to GPU. Each slot is a device block that is allocated and exported once.
+"""Hands payloads from GPU to GPU. Each slot is a device block that is allocated and exported once.
 
 A worker that joins the pipeline again reuses its blocks, which a slow consumer may still be reading. So a block ends in
 a stamp that names its present use, and a consumer checks that after it has copied.
@@ -26,6 +26,8 @@ _driver_for = cache(CudaDriver)
 
 
 class _Handle(msgspec.Struct, array_like=True):
+    """Tells a consumer how to open a block."""
+
     card: str
     capacity: int
     """The stamp lies behind it."""
@@ -35,17 +37,23 @@ class _Handle(msgspec.Struct, array_like=True):
 
 @dataclass
 class _OwnBlock:
+    """Holds one of this worker's slots."""
+
     allocation: Allocation
     handle: bytes
 
 
 @dataclass
 class _OpenBlock:
+    """Holds another worker's slot that this one has opened."""
+
     address: int
     handle: _Handle
 
 
 class CudaIpcConnector(Connector):
+    """Copies a payload into an exported block, and out of it in the consumer."""
+
     name = "cuda_ipc"
 
     def __init__(self, owner: str, slot_bytes: int, driver: CudaDriver) -> None:

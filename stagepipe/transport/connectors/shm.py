@@ -1,4 +1,4 @@
-"""Hand-off through a long-lived shared arena: one copy in, a view out."""
+"""Hands payloads over through a long-lived shared arena, with one copy in and a view out."""
 
 import mmap
 import os
@@ -15,7 +15,10 @@ from stagepipe.transport.connectors.base import Connector, ConnectorContext
 
 
 class ShmConnector(Connector):
-    """The arena is sparse, so a slot costs only as much memory as the largest payload that it has held."""
+    """Keeps its slots in one memfd arena.
+
+    The arena is sparse, so a slot costs only as much memory as the largest payload that it has held.
+    """
 
     name = "shm"
 

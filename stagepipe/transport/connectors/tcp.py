@@ -1,4 +1,7 @@
-"""Hand-off over the network. A payload stays in its producer's slot, and the consumer fetches it piece by piece."""
+"""Hands payloads over the network.
+
+A payload stays in its producer's slot, and the consumer fetches it piece by piece.
+"""
 
 import mmap
 import threading
@@ -26,7 +29,10 @@ _SMALL_FRAME_BYTES = 1024
 
 
 class _Wanted(msgspec.Struct, array_like=True):
-    """The answer is those bytes, or an empty frame. A later worker may have been given the producer's port."""
+    """Asks a producer for one piece of a slot.
+
+    The answer is those bytes, or an empty frame. A later worker may have been given the producer's port.
+    """
 
     producer: str
     slot: Natural
@@ -35,6 +41,8 @@ class _Wanted(msgspec.Struct, array_like=True):
 
 
 class TcpConnector(Connector):
+    """Serves its own slots on a port, and fetches from other workers' ports."""
+
     name = "tcp"
 
     def __init__(self, owner: str, slot_bytes: int, network: Network, max_input_bytes: int) -> None:
@@ -54,7 +62,7 @@ class TcpConnector(Connector):
         return cls(context.owner, context.slot_bytes, context.network, context.max_input_bytes)
 
     def offer(self, slot: int, data: torch.Tensor) -> tuple[str, int]:
-        """Let consumers fetch these bytes, which may be another connector's slot. Returns the parcel's address."""
+        """Let consumers fetch these bytes, which may be another connector's slot. Returns where they can do so."""
         self._offered[slot] = data.numpy().data
         self.address = self.address or self._listen()
         return self.address
@@ -116,7 +124,7 @@ class TcpConnector(Connector):
         return buffer
 
     def _buffer_for(self, nbytes: int) -> torch.Tensor:
-        """Its memory is used again once no view of it is left, since new pages cost a fifth of the transfer."""
+        """Its memory is used again once no view of it is left, since faulting in new pages is slow."""
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < nbytes:
             memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)

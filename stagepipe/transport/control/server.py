@@ -1,4 +1,7 @@
-"""The control plane: msgspec messages over ZeroMQ. Workers on this host use a Unix socket in a private folder."""
+"""Implements the front process's end of the control plane.
+
+Workers on this host use a Unix socket in a private folder.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The workers' side of the keyed connector. The scheduler says what may be saved, and deletes what it evicts."""
+"""Reads and writes cache entries. The scheduler says what may be saved, and deletes what it evicts."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -23,7 +23,10 @@ Entry = tuple[Flat, tuple[str, ...], int]
 
 
 class CacheStore:
-    """An entry is a file that is never synced: it is read from memory, outlives its writer, and is safe to evict."""
+    """Loads and saves entries by key.
+
+    An entry is a file that is never synced: it is read from memory, outlives its writer, and is safe to evict.
+    """
 
     def __init__(self, folders: SharedFolders) -> None:
         self._folders = folders
@@ -56,6 +59,8 @@ class CacheStore:
 
 
 class JobCache:
+    """Answers `Job.cached` for one task."""
+
     def __init__(self, connector: CacheStore, uses: Sequence[CacheUse], device: torch.device) -> None:
         self.sizes: dict[str, int] = {}
         """By key: the entries that were found or saved."""

@@ -1,4 +1,6 @@
-"""The checkpoint format: a fixed prefix, a msgpack header, then the tensors' bytes as the manifest lays them out."""
+"""Implements the checkpoint format: a fixed prefix, a msgpack header, then the tensors' bytes as the manifest lays them
+out.
+"""
 
 import os
 import struct
@@ -18,10 +20,12 @@ _PREFIX = struct.Struct("<14sHQI")
 
 
 class BadCheckpointError(StagepipeError):
-    pass
+    """The file is damaged, or is not for this job."""
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """Says which job and step a checkpoint is of, and how its tensors lie."""
+
     fingerprint: str
     job: str
     stage_index: int = msgspec.field(name="link")

@@ -24,6 +24,8 @@ _COST_SHARE = 0.015
 
 
 class Checkpointer:
+    """Saves and loads the checkpoints of one worker."""
+
     def __init__(
         self,
         worker: str,

@@ -25,7 +25,10 @@ _READ_ERRORS = (OSError, PayloadError, msgspec.DecodeError)
 
 
 class InputPrefetcher:
-    """Whatever may have to copy or wait runs on `thread`."""
+    """Gets each task's starting point, from a checkpoint, a connector or the cache.
+
+    Whatever may have to copy or wait runs on `thread`.
+    """
 
     def __init__(
         self, pool: PoolSettings, connectors: ConnectorSet, cache: CacheStore, checkpoints: Checkpointer

@@ -28,7 +28,7 @@ _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.E
 
 
 class OutputFile:
-    """`thread` must run its calls one at a time, in order."""
+    """Writes one attempt's result. `thread` must run its calls one at a time, in order."""
 
     def __init__(
         self,

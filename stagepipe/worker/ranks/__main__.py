@@ -1,4 +1,4 @@
-"""A follower's process. It ends when its socket to rank 0 closes, whatever it is doing then."""
+"""Starts a follower's process. It ends when its socket to rank 0 closes, whatever it is doing then."""
 
 import gc
 import logging

@@ -1,4 +1,4 @@
-"""A rank above 0. It loads the stages that use ranks, and then does as rank 0 says."""
+"""Runs a rank above 0. It loads the stages that use ranks, and then does as rank 0 says."""
 
 import gc
 import os
@@ -30,6 +30,8 @@ from stagepipe.worker.stage_runner import StageRunner, build_stages
 
 
 class Follower:
+    """Carries out rank 0's messages in order."""
+
     def __init__(self, receive: Callable[[], bytes], send: Callable[[bytes], None], store: int) -> None:
         self._receive, self._send = receive, send
         pool = msgpack.decode(receive(), type=LoadRank).pool

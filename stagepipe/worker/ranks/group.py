@@ -1,4 +1,4 @@
-"""The process group of one replica."""
+"""Sets up the process group of one replica."""
 
 import os
 from datetime import timedelta

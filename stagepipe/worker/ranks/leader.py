@@ -1,4 +1,4 @@
-"""Rank 0: starts the followers, takes them through each call together, and ends the replica if one is lost."""
+"""Runs rank 0, which starts the followers, takes them through each call, and ends the replica if one is lost."""
 
 import logging
 import os
@@ -46,6 +46,8 @@ _CATCH_UP_S = 10.0
 
 
 class _FollowerProcess:
+    """Holds one follower's process and socket."""
+
     def __init__(self, rank: int, store: int) -> None:
         self.rank = rank
         self.reports: SimpleQueue[RankReport] = SimpleQueue()
@@ -58,6 +60,8 @@ class _FollowerProcess:
 
 
 class Leader(Ranks):
+    """Gives a stage on rank 0 the means to call the other ranks."""
+
     def __init__(self, pool: PoolSettings) -> None:
         super().__init__(pool.parallel, 0, pool.device)
         self._pool = pool

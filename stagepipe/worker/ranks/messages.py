@@ -1,4 +1,4 @@
-"""What rank 0 and a follower say over their private socket. Tensors go through torch.distributed instead.
+"""Defines what rank 0 and a follower say over their private socket. Tensors go through torch.distributed instead.
 
 An idle follower therefore waits on a socket, and not in a collective, which would spin a GPU and time out.
 """
@@ -10,10 +10,12 @@ from stagepipe.protocol.to_worker import PoolSettings
 
 
 class RankMessage(Struct, frozen=True, tag=True):
-    pass
+    """Tags each message with its class's name."""
 
 
 class LoadRank(RankMessage, frozen=True):
+    """Build and load the stages with these settings."""
+
     pool: PoolSettings
 
 
@@ -37,6 +39,8 @@ class EndCall(RankMessage, frozen=True):
 
 
 class DropShared(RankMessage, frozen=True):
+    """Let go of the object that was shared under this key."""
+
     key: int
 
 
@@ -48,7 +52,7 @@ Order = LoadRank | Reserve | Call | EndCall | DropShared | ReleaseRankMemory
 
 
 class RankReport(Struct, frozen=True, kw_only=True):
-    """The answer to Load, Reserve and Call."""
+    """Answers LoadRank, Reserve and Call."""
 
     failure: str | None = None
     is_out_of_memory: bool = False

@@ -98,6 +98,8 @@ class RemoteFolders(SharedFolders):
 
 
 class _RemoteTrajectory(Trajectory):
+    """Uploads each recorded step, and fetches the steps that other workers recorded."""
+
     def __init__(self, folder: Path, folders: RemoteFolders) -> None:
         super().__init__(folder)
         self._folders = folders

@@ -1,4 +1,4 @@
-"""An outside worker's own health routes, for whoever supervises it."""
+"""Serves an outside worker's own health routes, for whoever supervises it."""
 
 import socket
 import threading
@@ -16,6 +16,8 @@ def serve_probe(address: Address, is_ready: Callable[[], bool]) -> None:
     """`/liveness` does not depend on the front process, whose restart must not have the weights loaded again."""
 
     class Handler(BaseHTTPRequestHandler):
+        """Answers the two probes."""
+
         timeout = _SLOWEST_CLIENT_S
 
         def do_GET(self) -> None:
@@ -28,6 +30,8 @@ def serve_probe(address: Address, is_ready: Callable[[], bool]) -> None:
             pass
 
     class Server(ThreadingHTTPServer):
+        """Listens on the address's own family."""
+
         address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
 
     try:

@@ -1,4 +1,7 @@
-"""A worker that reaches the front process over the network. It joins again, weights loaded, whenever it is cut off."""
+"""Runs a worker that reaches the front process over the network.
+
+It joins again, weights loaded, whenever it is cut off.
+"""
 
 import contextlib
 import logging
@@ -33,6 +36,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteWorkerArgs:
+    """Holds the flags of `stagepipe worker`."""
+
     front: Address
     key: bytes | None
     stage: str
@@ -45,6 +50,8 @@ class RemoteWorkerArgs:
 
 
 class RemoteWorker:
+    """Runs one session after another, until it is dismissed or told to leave."""
+
     def __init__(self, args: RemoteWorkerArgs) -> None:
         self.is_ready = False
         self._args = args
