@@ -1,6 +1,6 @@
 """Runs stagepipe and its peers in turns, and reports each ratio with its spread and its target.
 
-With no name, it runs the first six. `full_size` is the comparison in scripts/rehearsal.py.
+With no name, it runs the first seven. `full_size` is the comparison in scripts/rehearsal.py.
 """
 
 import importlib
@@ -13,7 +13,7 @@ from scripts.bench import isolation
 from scripts.bench.running import run_all, session_options
 from scripts.bench.session import Session
 
-COMPARISONS = ("handoff", "tcp", "overhead", "busy", "demo", "decoder_memory")
+COMPARISONS = ("handoff", "tcp", "overhead", "busy", "demo", "startup", "decoder_memory")
 OTHERS = ("full_size", "scaling", "scheduler", "store", "planner")
 WITH_RAY = {"handoff", "overhead"}
 
