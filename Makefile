@@ -29,8 +29,9 @@ $(CLUSTER): $(READY)
 demo: $(READY)
 	$(BIN)/stagepipe generate demo "a red circle moving left" --seed 1 -o demo.mp4
 
+# Tests wait on servers for a third of their time, so three of them keep two cores busy.
 test: $(READY)
-	$(BIN)/pytest -m 'not gpu and not install and not slow and not cluster' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'not gpu and not install and not slow and not cluster' --numprocesses 3 --dist loadfile
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
