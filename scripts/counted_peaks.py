@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import load_plan
 from stagepipe.stages.base import Job
-from stagepipe.worker.counting import traced_peak
 from stagepipe.worker.memory import return_free_pages
+from stagepipe.worker.memory_count import traced_peak
 from stagepipe.worker.stage_runner import build_stages, describe
 
 SHAPES = ("256x144x9", "320x192x9", "384x224x9")

@@ -75,7 +75,7 @@ class AsyncPipeline:
 
     async def stream(self, prompt: str | GenerationRequest, **settings: object) -> AsyncGenerator[Event, None]:
         """Run one job and yield its events, the result last. Closing the iterator cancels the job."""
-        async with self._running().jobs.blocking(Submission(_request(prompt, settings), live=True)) as job:
+        async with self._running().jobs.blocking(Submission(_request(prompt, settings), wants_chunks=True)) as job:
             with JobSubscription(job) as follower:
                 yield QueuedEvent(job.record.id)
                 async for event in follower:

@@ -15,8 +15,8 @@ from stagepipe.config.secrets import configured_keys
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.memory import shape_of
 from stagepipe.scheduler.state import Policy
-from stagepipe.worker.counting import count_pools
 from stagepipe.worker.inline import stages_of
+from stagepipe.worker.memory_count import count_pools
 from stagepipe.worker.stage_runner import BoundStage, describe
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from stagepipe import logs
 from stagepipe.config import devices, secrets
+from stagepipe.config.environment import KEY_VARIABLES
 from stagepipe.config.presets import expand
 from stagepipe.errors import ConfigError
 from stagepipe.protocol.addresses import Address
@@ -29,7 +30,7 @@ def run(
     front, key = _address("--connect", connect), secrets.cluster_key(key_file)
     data = _address("--data-address", data_address, default_port=0) if data_address else None
     if key is None and not (front.is_loopback and (data is None or data.is_loopback)):
-        raise ConfigError(f"beyond loopback a worker needs the cluster's key: set {secrets.KEY_VARIABLES['cluster']}")
+        raise ConfigError(f"beyond loopback a worker needs the cluster's key: set {KEY_VARIABLES['cluster']}")
     if data and data.is_wildcard:
         raise ConfigError(f"--data-address: other workers cannot reach {data.host}; give this host's own address")
     if model and model != "demo" and (folder := expand(model)).is_dir():
@@ -38,7 +39,7 @@ def run(
     worker = RemoteWorker(
         RemoteWorkerArgs(front=front, key=key, device=_device(device), model=model, data=data, **orders)
     )
-    for variable in secrets.KEY_VARIABLES.values():
+    for variable in KEY_VARIABLES.values():
         os.environ.pop(variable, None)  # A stage, and whatever it starts, has no use for them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if probe_address:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from stagepipe.config.document import read_text
+from stagepipe.config.environment import KEY_VARIABLES
 from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError
 
-KEY_VARIABLES = {"api": "STAGEPIPE_API_KEY", "admin": "STAGEPIPE_ADMIN_KEY", "cluster": "STAGEPIPE_CLUSTER_KEY"}
 _CLUSTER_KEY_BYTES = 32
 
 

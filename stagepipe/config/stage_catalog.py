@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from stagepipe.config.environment import environment_without_keys
 from stagepipe.config.keys import StageConfig
 from stagepipe.protocol.rules import Role
 
@@ -67,7 +68,9 @@ def _ask_for_roles(names: Sequence[str], import_paths: Iterable[str]) -> dict[st
     command = [sys.executable, "-P", "-m", "stagepipe.stages.registry"]
     question = msgspec.json.encode([names, list(import_paths)])
     try:
-        answer = subprocess.run(command, input=question, capture_output=True, check=True, timeout=_IMPORT_LIMIT_S)
-        return msgspec.json.decode(answer.stdout.splitlines()[-1], type=dict[str, Role | None])
+        answer = subprocess.run(
+            command, input=question, capture_output=True, env=environment_without_keys(), timeout=_IMPORT_LIMIT_S
+        )
+        return msgspec.json.decode(answer.stdout.strip().rpartition(b"\n")[2], type=dict[str, Role | None])
     except (subprocess.SubprocessError, msgspec.DecodeError):
         return {}

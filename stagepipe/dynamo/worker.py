@@ -75,7 +75,7 @@ class DynamoWorker:
             await unregister_model(endpoint)
         logger.info("has left Dynamo's routing")
         await asyncio.sleep(_NOTICE_S)
-        await engine.drain()
+        await engine.begin_shutdown()
         self._runtime.shutdown()
         await asyncio.wait(serving, timeout=_LAST_REPLIES_S)
 

@@ -1,11 +1,11 @@
 """The engine runs one pipeline in the front process. Other packages may use only what is exported here."""
 
 from stagepipe.engine.engine import Engine, running_engine
-from stagepipe.engine.fitting import fitted
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import Span
 from stagepipe.engine.jobs.service import Submission
 from stagepipe.engine.jobs.subscription import JobSubscription
+from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.replicas.launcher import describe_exit, thread_variables
 from stagepipe.engine.telemetry.card import Card
 from stagepipe.engine.telemetry.gauges import metrics_of

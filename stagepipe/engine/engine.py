@@ -11,10 +11,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from stagepipe.config.plan import Plan
-from stagepipe.engine.fitting import fitted
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.service import JobService
 from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
+from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
 from stagepipe.engine.replicas.launcher import Launcher
@@ -116,7 +116,7 @@ class Engine:
         self._supervisor.fail(f"'{self.plan.served_name}' did not start: {error}")
         await self._orchestrator.stop_workers()
 
-    async def drain(self) -> None:
+    async def begin_shutdown(self) -> None:
         """Stops admission, gives jobs their grace period, and then has the rest saved."""
         if self.stopping:
             return
@@ -263,7 +263,7 @@ class Engine:
     async def _run_warm_up_job(self, model: ServedModel) -> None:
         record = JobRecord(id=WARM_UP, model="", weights="", request=model.warm_up, created_at=time.time())
         job = self._tracker.add(record, durable=False)
-        self._tracker.schedule(job, model, live=False)
+        self._tracker.schedule(job, model, emit_fragments=False)
         await self._wait_during_start(lambda: job.record.state.ended)
         if job.record.failure:
             raise StartupError(f"the warm-up job failed: {job.record.failure.message}")

@@ -161,7 +161,7 @@ class Orchestrator:
                 self._on_job_command(command)
 
     def _set_timer(self) -> None:
-        """A timer that is too early does no harm, so it is moved only forward in time, and dropped when idle."""
+        """Sets the timer again only for an earlier deadline, since one that fires too soon does no harm."""
         when = self.scheduler.next_deadline
         if self._timer and (when is None or when < self._timer[0]):
             self._timer[1].cancel()
@@ -185,7 +185,7 @@ class Orchestrator:
             return sum(self._on_message(worker, report) for report in message.items) > 0
         replica = self.manager.replicas.get(worker)
         if isinstance(message, from_worker.Checkpointed):
-            # The file is there whatever has become of the worker since. Its name goes into a path.
+            # It counts even from a dead worker. The job and the pool are checked, because they form a path.
             if not (message.job.isidentifier() and any(pool.name == message.pool for pool in self._plan.pools)):
                 return False
             self._events.append(events.Report(worker, message))
@@ -226,7 +226,7 @@ class Orchestrator:
             case ReplicaState.LOADING:
                 self._memory_broker.on_loading(replica)
             case ReplicaState.READY if facts := replica.facts:
-                self.handle(events.WorkerReady(replica.id, replica.pool.name, facts.streams, facts.can_pause))
+                self.handle(events.WorkerReady(replica.id, replica.pool.name, facts.streams, facts.can_checkpoint))
             case ReplicaState.DRAINING:
                 self.handle(events.Drain(replica.id))
             case ReplicaState.EXITED:
@@ -275,7 +275,7 @@ def _scheduler_for(plan: Plan) -> Scheduler:
         max_crashes=config.recovery.max_crashes,
         order=config.scheduling.order,
         ageing=config.scheduling.ageing,
-        max_paused=config.scheduling.max_paused_jobs,
+        max_preempted=config.scheduling.max_paused_jobs,
         cache_bytes=config.cache.max_bytes,
     )
     return Scheduler(pools, policy)

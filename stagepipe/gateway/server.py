@@ -83,7 +83,7 @@ async def _run(
             await engine.give_up(error)
             return error
         await while_ready(engine, url, stop)
-    await engine.drain()  # With the port still open, so that clients can fetch what finishes.
+    await engine.begin_shutdown()  # With the port still open, so that clients can fetch what finishes.
     return None
 
 

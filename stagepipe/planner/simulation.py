@@ -48,7 +48,7 @@ class Simulation:
         name = f"{pool}-{next(self._worker_numbers[pool])}"
         its_card = VirtualGpu(self.clock) if card is None else self._cards[card]
         self._workers[name] = VirtualWorker(name, self.pools[pool], its_card, self.clock, partial(self._post, name))
-        self._handle(events.WorkerReady(name, pool, streams=False, can_pause=self.pools[pool].can_pause))
+        self._handle(events.WorkerReady(name, pool, streams=False, can_checkpoint=self.pools[pool].can_checkpoint))
         return name
 
     def drain(self, worker: str) -> None:
@@ -125,7 +125,7 @@ def _scheduler_for(profile: Profile, placement: Placement) -> Scheduler:
         max_crashes=1,
         order=config.scheduling.order,
         ageing=config.scheduling.ageing,
-        max_paused=config.scheduling.max_paused_jobs,
+        max_preempted=config.scheduling.max_paused_jobs,
     )
     return Scheduler(specs, policy)
 

@@ -19,7 +19,7 @@ class Step(NamedTuple):
     """Gives the cost of one simulated step."""
 
     seconds: float
-    repeats: bool
+    is_inference_step: bool
     fraction: float
 
 
@@ -34,7 +34,7 @@ class VirtualPool:
     """The steps taken by each paused job."""
 
     @property
-    def can_pause(self) -> bool:
+    def can_checkpoint(self) -> bool:
         return any(point.value for costs in self.stages for point in costs.per_pass.points.values())
 
     def steps_of(self, shape: Shape) -> list[Step]:
@@ -44,9 +44,9 @@ class VirtualPool:
             parts += [(once_s, False)] if once_s or not step_s else []
             parts += [(step_s, True)] * shape.passes if step_s else []
         steps, total_s, done_s = [], sum(seconds for seconds, _ in parts), 0.0
-        for seconds, repeats in parts:
+        for seconds, is_inference_step in parts:
             done_s += seconds
-            steps.append(Step(seconds, repeats, min(done_s / total_s, 1.0) if total_s else 1.0))
+            steps.append(Step(seconds, is_inference_step, min(done_s / total_s, 1.0) if total_s else 1.0))
         return steps
 
 
@@ -126,18 +126,18 @@ class VirtualWorker:
             Progress(
                 attempt=task.attempt,
                 step=run.taken,
-                steps=task.request.num_inference_steps if step.repeats else 1,
+                steps=task.request.num_inference_steps if step.is_inference_step else 1,
                 fraction=step.fraction,
                 steps_run=self._steps_run,
                 seconds=self._clock.now - run.step_began,
-                repeats=step.repeats,
+                is_inference_step=step.is_inference_step,
             )
         )
         if run.taken == len(run.steps):
             self._pool.saved.pop(task.job, None)
             self._report(Finished(attempt=task.attempt, output=self._output(task), seconds=self._clock.now - run.began))
             self._begin_next()
-        elif run.is_leaving and step.repeats:
+        elif run.is_leaving and step.is_inference_step:
             self._pool.saved[task.job] = run.taken
             self._report(Checkpointed(task.job, self._pool.name))
             self._report(Released(task.attempt))

@@ -109,7 +109,7 @@ class Progress(WorkerMessage, frozen=True, kw_only=True):
     """By this worker, in all."""
     seconds: float = 0.0
     """Spent on this step, less any wait for another worker."""
-    repeats: bool = False
+    is_inference_step: bool = False
     """It is one of the request's `num_inference_steps`."""
     resumed: bool = False
     """It is the first after a checkpoint was read."""

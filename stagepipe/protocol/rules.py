@@ -100,7 +100,7 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     output_size: SizeRule
     slot_bytes: int
     streams: bool
-    can_pause: bool
+    can_checkpoint: bool
     cache: CacheRules | None
     only_if: str | None
     """A request field. Jobs in which it is false skip the pool."""

@@ -12,7 +12,7 @@ from stagepipe.protocol.request import Limits, LoraFile, ResolvedRequest
 HEARTBEATS_PER_LIMIT = 5
 
 Numerics = Literal["fast", "reference"]
-StopMode = Literal["abort", "pause", "preempt", "recall"]
+StopMode = Literal["abort", "suspend", "preempt", "recall"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -157,7 +157,7 @@ class Assign(FrontMessage, frozen=True, kw_only=True):
     """The job has skipped the first pool, whose output these entries make up."""
     input_files: dict[str, str] = {}
     """The file name of each of the request's inputs."""
-    live: bool = False
+    emit_fragments: bool = False
     """Someone may listen, so report the clip's fragments."""
     watched: bool = False
     warnings: tuple[str, ...] = ()
@@ -194,7 +194,7 @@ class Stop(FrontMessage, frozen=True):
 
     Work that has not begun is always given back. For work that has:
 
-    `abort` drops it, and `pause` saves what it can first. `preempt` waits for a step at which nothing is lost, which
+    `abort` drops it, and `suspend` saves what it can first. `preempt` waits for a step at which nothing is lost, which
     may be the end. `recall` does nothing.
     """
 

@@ -20,7 +20,7 @@ class Kill(Struct, frozen=True):
     worker: str
     reason: str
     is_silent: bool = False
-    """It may be well, and only out of reach."""
+    """It is killed for missed heartbeats, so a remote worker may join again."""
 
 
 class Drained(Struct, frozen=True):

@@ -45,18 +45,18 @@ class Curve:
 
     def __init__(self) -> None:
         self.points: dict[int, Average] = {}
-        self._announced: dict[int, float] = {}
+        self._value_at_last_revision: dict[int, float] = {}
 
     def add(self, size: int, seconds: float) -> bool:
         """True if predictions made before now are well off."""
         point = self.points.pop(size, None) or Average()
         if len(self.points) >= _MOST_SIZES:
-            del self.points[oldest := next(iter(self.points))], self._announced[oldest]
+            del self.points[oldest := next(iter(self.points))], self._value_at_last_revision[oldest]
         self.points[size] = point
         point.add(seconds)
-        before = self._announced.get(size)
+        before = self._value_at_last_revision.get(size)
         if is_news := before is None or abs(point.value - before) > max(_DRIFT * before, _LEAST_DRIFT_S):
-            self._announced[size] = point.value
+            self._value_at_last_revision[size] = point.value
         return is_news
 
     def at(self, size: int) -> float:

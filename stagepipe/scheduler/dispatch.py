@@ -19,9 +19,9 @@ class Dispatcher:
         assign: Callable[[ScheduledJob, Worker], Task],
     ) -> None:
         self.pool = pool
-        self.workers = WorkerIndex(pool, policy.max_paused)
+        self.workers = WorkerIndex(pool, policy.max_preempted)
         self._router = Router(pool, self.workers)
-        self._max_paused = policy.max_paused
+        self._max_preempted = policy.max_preempted
         self._resources = resources
         self._assign = assign
 
@@ -29,22 +29,24 @@ class Dispatcher:
         workers, queue = self.workers, self.pool.queue
         self._refresh_changed()
         # The first jobs in the queue already have workers being cleared for them.
-        while (job := queue.nth(0 if workers.idle else len(workers.clearing))) and (worker := self._choose(job)):
+        while (job := queue.nth(0 if workers.idle else len(workers.awaiting_release))) and (
+            worker := self._choose(job)
+        ):
             self._preempt_for(worker, job)
             if workers.can_take(worker, job):
                 self._give(job, worker)
-            elif not self.pool.changed:
+            elif not self.pool.dirty_workers:
                 break
             self._refresh_changed()
-        while not queue and workers.backed_up and len(workers.idle) > len(workers.recalling):
-            tasks = next(iter(workers.backed_up)).tasks.values()
+        while not queue and workers.with_movable_prefetch and len(workers.idle) > len(workers.recalling):
+            tasks = next(iter(workers.with_movable_prefetch)).tasks.values()
             self._resources.reclaim(next(task for task in tasks if task.can_move), "recall")
             self._refresh_changed()
         self.pool.needs_dispatch = False
 
     def _refresh_changed(self) -> None:
-        while self.pool.changed:
-            worker = self.pool.changed.popitem()[0]
+        while self.pool.dirty_workers:
+            worker = self.pool.dirty_workers.popitem()[0]
             if len(worker.tasks) > 1 and worker in self.pool.workers:
                 self._preempt_for(worker)
             self.workers.refresh(worker)
@@ -53,11 +55,11 @@ class Dispatcher:
         workers, routed = self.workers, self._router.pick(job)
         if workers.idle:
             return routed
-        may_pause = len(self.pool.paused) < self._max_paused
-        at_once = workers.preemptible_by(job, workers.start_thresholds) if may_pause else None
+        may_preempt = len(self.pool.preempted) < self._max_preempted
+        at_once = workers.preemptible_by(job, workers.preempt_thresholds) if may_preempt else None
         if at_once or job.suspect:
             return at_once
-        return routed or workers.preemptible_by(job, workers.queue_thresholds)
+        return routed or workers.preemptible_by(job, workers.recall_thresholds)
 
     def _give(self, job: ScheduledJob, worker: Worker) -> None:
         is_chosen_over_idle = bool(self.workers.idle) and worker not in self.workers.idle
@@ -66,25 +68,25 @@ class Dispatcher:
         task.is_pinned = is_chosen_over_idle or self._router.preferred_worker(job) is worker
 
     def _preempt_for(self, worker: Worker, newcomer: ScheduledJob | None = None) -> None:
-        """A worker runs its tasks in turn, so each one that a later one beats is taken back."""
+        """Reclaims each task that is outranked by the newcomer or by a task behind it, since tasks run in turn."""
         if not worker.tasks:
             return
-        staying = [task for task in worker.tasks.values() if task.is_staying]
+        kept = [task for task in worker.tasks.values() if task.is_kept]
         best, outranked = newcomer, []
-        for task in reversed(staying):
+        for task in reversed(kept):
             if best and best.priority_key < task.job.preempt_threshold:
                 outranked.append(task)
             elif best is None or task.job.priority_key < best.priority_key:
                 best = task.job
-        room = self.pool.spec.max_batch - (len(staying) - len(outranked) + (newcomer is not None))
+        room = self.pool.spec.max_batch - (len(kept) - len(outranked) + (newcomer is not None))
         if best and room > 0:
             alike = [task for task in outranked if _can_share_steps(task.job, best)]
             outranked = [task for task in outranked if task not in alike[-room:]]  # Those can run beside it.
         for task in outranked:
             if not task.started:
                 self._resources.reclaim(task, "recall")
-            elif worker.can_pause and len(self.pool.paused) < self._max_paused:
-                self.pool.paused.add(task.job)
+            elif worker.can_checkpoint and len(self.pool.preempted) < self._max_preempted:
+                self.pool.preempted.add(task.job)
                 self._resources.reclaim(task, "preempt")
 
 

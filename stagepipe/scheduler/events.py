@@ -25,7 +25,7 @@ class Submit(Struct, frozen=True, kw_only=True):
     may_skip_first: bool = False
     """The first pool's entries are all that it would make."""
     input_files: dict[str, str] = {}
-    live: bool = False
+    emit_fragments: bool = False
     warm_up: bool = False
 
 
@@ -50,7 +50,7 @@ class WorkerReady(Struct, frozen=True):
     pool: str
     streams: bool
     """Its output is a stream of chunks."""
-    can_pause: bool = False
+    can_checkpoint: bool = False
     """It can save a job between two steps."""
 
 

@@ -9,7 +9,7 @@ from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.costs import Shape
 from stagepipe.scheduler.policy import deadlines, retries
 from stagepipe.scheduler.policy.priority import PriorityPolicy
-from stagepipe.scheduler.resources import ResourceManager, set_waiting
+from stagepipe.scheduler.resources import ResourceManager, set_output_unclaimed
 from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Worker
 from stagepipe.scheduler.timers import Timers
 
@@ -49,14 +49,14 @@ class JobLifecycle:
             skipped.cache_hits += 1
             job.usage.stage_durations[skipped.name] = 0.0
         self._priorities.admit(job)
-        self.restart(job)
+        self.enqueue_at_resume_point(job)
 
     def enqueue(self, job: ScheduledJob, pool: PoolState) -> None:
         job.queued_in = pool
-        self._priorities.set_waiting(job, True)
+        self._priorities.set_job_waiting(job, True)
         if source := job.next_input:
             source.reader = None
-            set_waiting(source, True)  # No consumer's credit pays for it, even if one once did.
+            set_output_unclaimed(source, True)  # No consumer's credit pays for it, even if one once did.
         self.reprioritize(job)
 
     def reprioritize(self, job: ScheduledJob) -> None:
@@ -88,7 +88,7 @@ class JobLifecycle:
             worker.progress_at = self.now
         may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
         slot_count = 0 if worker.pool is job.route[-1] else self._policy.stream_window if may_stream else 1
-        self._resources.open(task := Task(next(self._numbers), job, worker, self.now), slot_count)
+        self._resources.open_task(task := Task(next(self._numbers), job, worker, self.now), slot_count)
         self._timers.watch(worker)
         return task
 
@@ -102,12 +102,12 @@ class JobLifecycle:
         job.failure_counts[cause.code] += blame
         if retries.may_retry(job, cause, self._policy):
             job.usage.attempts += 1
-            self.restart(job)
+            self.enqueue_at_resume_point(job)
             self._commands.append(commands.JobRetried(job.id, cause))
         else:
             self.fail(job, cause)
 
-    def restart(self, job: ScheduledJob) -> None:
+    def enqueue_at_resume_point(self, job: ScheduledJob) -> None:
         """Queue the job at the furthest point that survives: a kept input, a checkpoint, or its request."""
         self._withdraw(job)
         start = max(job.checkpoints, default=job.route[0].index)
@@ -117,10 +117,12 @@ class JobLifecycle:
         else:
             self._resources.set_input(job, None)
         for pool in job.route:
-            is_midway = pool.index == start == job.furthest[0] and start in job.checkpoints
-            self._priorities.set_done(job, pool, min(job.furthest[1], 0.99) if is_midway else float(pool.index < start))
+            is_midway = pool.index == start == job.max_progress[0] and start in job.checkpoints
+            self._priorities.set_done(
+                job, pool, min(job.max_progress[1], 0.99) if is_midway else float(pool.index < start)
+            )
             if pool.index != start:
-                pool.paused.discard(job)
+                pool.preempted.discard(job)
         self.enqueue(job, self._pools[start])
 
     def fail(self, job: ScheduledJob, failure: Failure) -> None:
@@ -135,8 +137,8 @@ class JobLifecycle:
         self._resources.set_cached_input(job, ())
         self._priorities.dismiss(job)
         for pool in job.route:
-            if job in pool.paused:
-                pool.paused.remove(job)
+            if job in pool.preempted:
+                pool.preempted.remove(job)
                 pool.needs_dispatch = True
         self._timers.retime(job, self.now)
         job.usage.inference_time_s = job.ran_s

@@ -27,20 +27,20 @@ class ResourceManager:
         self.outbox: list[commands.Command] = []
         self.cache = CacheIndex(cache_bytes, lambda key: self.outbox.append(commands.DropCacheEntry(key)))
 
-    def open(self, task: Task, slot_count: int) -> None:
+    def open_task(self, task: Task, slot_count: int) -> None:
         """Take a credit, hand the job's input over and reserve room for the output."""
         job, worker, source = task.job, task.worker, task.job.next_input
         worker.tasks[task.attempt] = task
-        worker.assigned_last = task.attempt
+        worker.last_attempt = task.attempt
         worker.mark_changed()
         self.open_tasks += 1
         job.tasks.append(task)
-        task.is_resumed = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
+        task.may_resume = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
         task.had_checkpoint = worker.pool.index in job.checkpoints
         if source:
             source.holders.add(task)
             task.input, source.reader = source, task
-            set_waiting(source, False)
+            set_output_unclaimed(source, False)
         if slot_count:
             task.output = _reserve_slots(task, slot_count)
         following = job.pool_after(worker.pool)
@@ -53,19 +53,19 @@ class ResourceManager:
             is_first=worker.pool is job.route[0],
             next=following.name if following else None,
             step_limit_s=job.spec.step_limit_s,
-            cache=tuple(self._use(task, use) for use in job.spec.cache.get(worker.pool.name, ())),
+            cache=tuple(self._plan_cache_use(task, use) for use in job.spec.cache.get(worker.pool.name, ())),
             cached_inputs=job.cached_input if worker.pool is job.route[0] else (),
             input_files=job.spec.input_files,
-            live=job.spec.live,
+            emit_fragments=job.spec.emit_fragments,
             watched=job.watched,
             warnings=source.warnings if source else (),
-            resume=task.is_resumed,
+            resume=task.may_resume,
             low_memory=retries.needs_low_memory(job),
             warm_up=job.spec.warm_up,
         )
         self.outbox.append(commands.Send(worker.id, assignment))
 
-    def close(self, task: Task, keep_file: bool = False) -> None:
+    def close_task(self, task: Task, keep_file: bool = False) -> None:
         """The worker has let go of the task: its credit returns."""
         del task.worker.tasks[task.attempt]
         task.worker.mark_changed()
@@ -98,7 +98,7 @@ class ResourceManager:
         job.cached_input = uses
 
     def reclaim(self, task: Task, mode: StopMode) -> None:
-        task.leaving = mode
+        task.reclaim_mode = mode
         self.stop(task, mode)
 
     def stop(self, task: Task, mode: StopMode) -> None:
@@ -126,11 +126,11 @@ class ResourceManager:
     def release_worker(self, worker: Worker) -> None:
         """The process is gone, so its tasks no longer need their slots."""
         for task in list(worker.tasks.values()):
-            self.close(task)
+            self.close_task(task)
         worker.move_to(WorkerState.EXITED)
         self._forget_if_unused(worker)
 
-    def _use(self, task: Task, use: CacheUse) -> CacheUse:
+    def _plan_cache_use(self, task: Task, use: CacheUse) -> CacheUse:
         if self.cache.query(use.key):
             task.expected_in_cache.append(use.key)
         elif self.cache.allocate(use.key, use.max_bytes):
@@ -157,11 +157,11 @@ def _reserve_slots(task: Task, count: int) -> OutputBuffer:
     slots = tuple(heapq.heappop(worker.free_slots) for _ in range(count))
     output = OutputBuffer(worker, task.job, slots, {task}, writer=task)
     worker.outputs[output] = None
-    set_waiting(output, True)
+    set_output_unclaimed(output, True)
     return output
 
 
-def set_waiting(output: OutputBuffer, is_waiting: bool) -> None:
+def set_output_unclaimed(output: OutputBuffer, is_waiting: bool) -> None:
     worker = output.producer
     if is_waiting:
         worker.waiting_outputs[output] = None
@@ -180,6 +180,6 @@ def _release_slots(output: OutputBuffer, holder: ScheduledJob | Task) -> None:
     if not output.holders:
         del output.producer.outputs[output]
         if output.producer.waiting_outputs:
-            set_waiting(output, False)
+            set_output_unclaimed(output, False)
         for slot in output.slots:
             heapq.heappush(output.producer.free_slots, slot)

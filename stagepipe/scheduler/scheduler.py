@@ -65,8 +65,8 @@ class Scheduler:
                 self._commands.extend(
                     commands.Send(t.worker.id, SetWatched(t.attempt, watched)) for t in self.jobs[job].tasks
                 )
-            case events.WorkerReady(name, pool, streams, can_pause):
-                ready = self.workers[name] = Worker(name, self._by_name[pool], streams, can_pause)
+            case events.WorkerReady(name, pool, streams, can_checkpoint):
+                ready = self.workers[name] = Worker(name, self._by_name[pool], streams, can_checkpoint)
                 ready.pool.workers[ready] = None
                 ready.mark_changed()
                 ready.pool.busy.update(0, len(ready.pool.workers), now)
@@ -110,7 +110,7 @@ class Scheduler:
             if task.current:
                 self._reports.handle(task, message)
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
-                self._resources.close(task)
+                self._resources.close_task(task)
             self._update_busy(worker)
         if len(worker.tasks) != held:  # Otherwise its deadline has only moved later, which its timer will find.
             self._timers.watch(worker)
@@ -172,7 +172,7 @@ class Scheduler:
         self._suspended = True
         for job in self.jobs.values():
             for task in job.tasks:
-                self._resources.stop(task, "pause")
+                self._resources.stop(task, "suspend")
 
     def _on_tick(self) -> None:
         for due in self._timers.take_due(self._jobs.now):

@@ -45,7 +45,7 @@ class Policy:
     max_crashes: int
     order: Order = "shortest_first"
     ageing: float = 0.25
-    max_paused: int = 16
+    max_preempted: int = 16
     cache_bytes: int = 0
     stream_window: int = 2
     """Chunks of one stream that may lie unread."""
@@ -101,10 +101,10 @@ class PoolState:
     queue: KeyedHeap[ScheduledJob, PriorityKey] = field(default_factory=KeyedHeap)
     workers: dict[Worker, None] = field(default_factory=dict)
     """Those that take new work. Here and below, a dict is a set that keeps its order."""
-    changed: dict[Worker, None] = field(default_factory=dict)
+    dirty_workers: dict[Worker, None] = field(default_factory=dict)
     needs_dispatch: bool = False
     """Its queue or a worker has changed since it last gave out work."""
-    paused: set[ScheduledJob] = field(default_factory=set)
+    preempted: set[ScheduledJob] = field(default_factory=set)
     costs: CostModel = field(default_factory=CostModel)
     jobs_ahead: int = 0
     backlog_s: float = 0.0
@@ -130,7 +130,7 @@ class Worker:
     id: str
     pool: PoolState
     streams: bool
-    can_pause: bool
+    can_checkpoint: bool
     state: WorkerState = WorkerState.READY
     tasks: dict[int, Task] = field(default_factory=dict)
     """By attempt, in the order in which the worker runs them. Each holds one credit."""
@@ -140,12 +140,12 @@ class Worker:
     free_slots: list[int] = field(default_factory=list)
     slot_count: int = 0
     peak_handed_off: int = 0
-    """Outputs that consumers have held at once. As many can come back, when those are drained or make way."""
+    """The most of its outputs that consumers have held at once. That many may return on a drain or a preemption."""
     costs: CostModel = field(default_factory=CostModel)
     """Of its own steps alone. It is kept only under routing by cost."""
     is_busy: bool = False
     progress_at: float = 0.0
-    assigned_last: int = 0
+    last_attempt: int = 0
     steps_run: int = 0
 
     @property
@@ -154,7 +154,7 @@ class Worker:
 
     def mark_changed(self) -> None:
         """Call it when anything has changed that decides which jobs the worker can take."""
-        self.pool.changed[self] = None
+        self.pool.dirty_workers[self] = None
         self.pool.needs_dispatch = True
 
     def move_to(self, state: WorkerState) -> None:
@@ -190,7 +190,9 @@ class OutputBuffer:
         job, pool = self.job, self.producer.pool
         is_saved = any(index > pool.index for index in job.checkpoints)
         is_copied = self.reader is not None and self.reader.has_stepped
-        return self in job.streams or not (is_saved or is_copied or (pool.index == 0 and not self.producer.can_pause))
+        return self in job.streams or not (
+            is_saved or is_copied or (pool.index == 0 and not self.producer.can_checkpoint)
+        )
 
     @property
     def lost(self) -> bool:
@@ -210,15 +212,15 @@ class Task:
     output: OutputBuffer | None = None
     started: bool = False
     has_stepped: bool = False
-    leaving: StopMode | None = None
+    reclaim_mode: StopMode | None = None
     """It has been asked for back, to make way or to go to an idle worker."""
     is_pinned: bool = False
     """The routing policy wants it here, even while another worker is idle."""
-    once_s: float = 0.0
-    """Measured so far, in steps that are not the request's own."""
-    is_resumed: bool = False
+    fixed_cost_s: float = 0.0
+    """The seconds spent so far in steps that are not denoising steps."""
+    may_resume: bool = False
     had_checkpoint: bool = False
-    """When it was assigned. One that came later has not been tried."""
+    """A checkpoint existed when it was assigned. Only then does `input_lost` discard that checkpoint."""
     to_cache: list[str] = field(default_factory=list)
     """Keys that have room set aside until the task is over."""
     expected_in_cache: list[str] = field(default_factory=list)
@@ -229,12 +231,12 @@ class Task:
         return self in self.job.tasks
 
     @property
-    def is_staying(self) -> bool:
-        return self.leaving is None and self.current
+    def is_kept(self) -> bool:
+        return self.reclaim_mode is None and self.current
 
     @property
     def can_move(self) -> bool:
-        return self.is_staying and self.is_prefetch and not self.is_pinned
+        return self.is_kept and self.is_prefetch and not self.is_pinned
 
     @property
     def is_prefetch(self) -> bool:
@@ -259,11 +261,11 @@ class ScheduledJob:
     route: list[PoolState]
     checkpoints: set[int]
     shape: Shape
-    work: tuple[float, ...] = ()
-    done: list[float] = field(default_factory=list)
+    predicted_s: tuple[float, ...] = ()
+    fraction_done: list[float] = field(default_factory=list)
     """For each pool: the predicted seconds, and the fraction of them that lies behind the job."""
     remaining_s: float = 0.0
-    arrival_age: float = 0.0
+    ageing_offset: float = 0.0
     is_urgent: bool = False
     """Its deadline is near."""
     priority_key: PriorityKey = ()
@@ -283,7 +285,7 @@ class ScheduledJob:
     watched: bool = False
     suspect: bool = False
     """It was on a worker that died, so it runs alone until it gets past that pool."""
-    furthest: tuple[int, float] = (0, 0.0)
+    max_progress: tuple[int, float] = (0, 0.0)
     ran_s: float = 0.0
     running_since: float | None = None
     usage: Usage = field(default_factory=Usage)
@@ -293,7 +295,7 @@ class ScheduledJob:
         return self.spec.job
 
     def left_s(self, pool: PoolState) -> float:
-        return self.work[pool.index] * (1 - self.done[pool.index])
+        return self.predicted_s[pool.index] * (1 - self.fraction_done[pool.index])
 
     def pool_after(self, pool: PoolState) -> PoolState | None:
         for later in self.route:

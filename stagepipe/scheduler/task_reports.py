@@ -46,17 +46,17 @@ class TaskReportHandler:
             case reports.Released():
                 if task.started:
                     _add_duration(task, message.seconds)
-                self._close(task, was_preempted=job in pool.paused)
+                self._close(task, was_preempted=job in pool.preempted)
                 if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
                     self._jobs.enqueue(job, pool)
                 else:
-                    self._jobs.restart(job)
+                    self._jobs.enqueue_at_resume_point(job)
 
     def _on_progress(self, task: Task, message: reports.Progress) -> None:
         job, pool = task.job, task.worker.pool
         if message.fraction > 0:
-            if (pool.index, message.fraction) > job.furthest:
-                job.furthest = (pool.index, message.fraction)
+            if (pool.index, message.fraction) > job.max_progress:
+                job.max_progress = (pool.index, message.fraction)
                 del job.failure_counts[retries.CRASH]  # A job that gets further each time is not what kills workers.
             self._priorities.set_done(job, pool, message.fraction)
             self._priorities.update_key(job)
@@ -70,11 +70,11 @@ class TaskReportHandler:
         if task.started:
             return
         job, worker = task.job, task.worker
-        task.started, task.leaving = True, None  # A recall has come too late.
-        worker.pool.paused.discard(job)
+        task.started, task.reclaim_mode = True, None  # A recall has come too late.
+        worker.pool.preempted.discard(job)
         worker.mark_changed()
         if not job.queued_in:
-            self._priorities.set_waiting(job, False)
+            self._priorities.set_job_waiting(job, False)
         if job.state is JobState.WAITING:
             job.move_to(JobState.RUNNING)
         self._timers.retime(job, self._jobs.now)
@@ -85,7 +85,7 @@ class TaskReportHandler:
     def _close(self, task: Task, keep_file: bool = False, was_preempted: bool = False) -> None:
         if task.current:
             self._jobs.note_leaving(task, was_preempted)
-        self._resources.close(task, keep_file)
+        self._resources.close_task(task, keep_file)
 
     def _on_finished(self, task: Task, message: reports.Finished) -> None:
         job, pool = task.job, task.worker.pool
@@ -93,7 +93,7 @@ class TaskReportHandler:
         _add_duration(task, message.seconds)
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
-        pool.paused.discard(job)
+        pool.preempted.discard(job)
         self._priorities.set_done(job, pool, 1.0)
         self._priorities.learn_task(task)
         self._resources.settle_cache(task, message.cached)

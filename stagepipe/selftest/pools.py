@@ -78,7 +78,7 @@ async def try_recovery(name: str, engine: Engine, fields: Fields, first: Result)
     """Kills the denoiser under a job. A small model can finish before the signal comes, so its job is lengthened."""
     pool, steps, undisturbed = denoiser_of(engine), first.request.num_inference_steps, first
     model = engine.require_ready()
-    must_resume = engine.plan.config.recovery.checkpoints and model.facts[pool.name].can_pause
+    must_resume = engine.plan.config.recovery.checkpoints and model.facts[pool.name].can_checkpoint
     window_s, may_lengthen = _KILL_WINDOW_S, "num_inference_steps" in fields
     for _ in range(_KILL_TRIES):
         if may_lengthen and (took_s := undisturbed.stage_durations[pool.name]) < window_s:

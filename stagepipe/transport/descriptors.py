@@ -76,15 +76,23 @@ class DescriptorStore:
         connection.close()
 
 
-def exchange(store_path: str, name: str, deposit: int | None = None) -> int:
-    """A new descriptor for `name`, after depositing one if given. The caller closes it."""
+def deposit(store_path: str, name: str, descriptor: int) -> None:
+    os.close(_ask_store(store_path, name, [descriptor]))
+
+
+def fetch(store_path: str, name: str) -> int:
+    """Returns a new descriptor for `name`, which the caller closes."""
+    return _ask_store(store_path, name, [])
+
+
+def _ask_store(store_path: str, name: str, descriptors: list[int]) -> int:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_TIMEOUT_S)
         try:
             connection.connect(store_path)
         except FileNotFoundError:
             raise FileNotFoundError("the front process is on another host") from None
-        socket.send_fds(connection, [name.encode()], [] if deposit is None else [deposit])
+        socket.send_fds(connection, [name.encode()], descriptors)
         _, received, _, _ = socket.recv_fds(connection, 1, 1)
     if not received:
         raise FileNotFoundError(f"the shared memory of {name} is gone")

@@ -24,13 +24,13 @@ class ComputeLoop:
         self._max_batch = context.setup.pool.max_batch
         self._batch: dict[TaskRun, tuple[Iterator[PendingStep], PendingStep]] = {}
         """Tasks that stand before a step that can be shared. Without batching a task never stops there."""
-        self._passes = 0
+        self._queue_jumps = 0
         """Tasks that have joined ahead of the first in line."""
 
     def run(self) -> None:
         """Runs until the task queue is closed."""
         while first := self._next_task():
-            self._passes = 0
+            self._queue_jumps = 0
             self._context.memory.reset()
             self._begin(first)
             while self._batch:
@@ -45,13 +45,13 @@ class ComputeLoop:
         return self._tasks.next_task()
 
     def _next_to_join(self, first: AssignedTask) -> AssignedTask | None:
-        """One that does not fit may be passed by a batch's worth of tasks. Then the batch runs out, and it is next."""
+        """Finds a task that can join the batch. At most `max_batch` may overtake one that cannot."""
         for place, task in enumerate(self._tasks.waiting()):
-            if place and self._passes >= self._max_batch:
+            if place and self._queue_jumps >= self._max_batch:
                 break
             is_ready = task.assign.request.batch_key == first.assign.request.batch_key and task.inputs[0].done()
             if is_ready and self._tasks.take(task):
-                self._passes += place > 0
+                self._queue_jumps += place > 0
                 return task
         return None
 
@@ -62,17 +62,17 @@ class ComputeLoop:
     def _take_steps(self) -> None:
         batch, self._batch = self._batch, {}
         stopwatch = Stopwatch(self._context.device)
-        self._share([pending for run, (_, pending) in batch.items() if run.task.stop != "abort"])
+        self._run_batched_step([pending for run, (_, pending) in batch.items() if run.task.stop != "abort"])
         share_s = stopwatch.lap_s() / len(batch)
         # Only one checkpoint is written at a time, so the task that has gone longest without one asks first.
         for run in sorted(batch, key=lambda run: run.saved_at):
-            run.join_round(share_s, len(batch))
+            run.charge_batch_time(share_s, len(batch))
             self._advance(run, batch[run][0])
         self._batch = {
             run: self._batch[run] for run in batch if run in self._batch
         }  # A steady order saves the stage work.
 
-    def _share(self, pending: list[PendingStep]) -> None:
+    def _run_batched_step(self, pending: list[PendingStep]) -> None:
         """If that fails, each takes its step alone, so that only a job that is to blame fails."""
         try:
             self._context.runner.batch(pending)

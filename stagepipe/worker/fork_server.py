@@ -1,7 +1,7 @@
 """Imports torch and the model's libraries once, and then forks a local worker for each request.
 
 A request is one descriptor on stdin: the new worker's lifeline, which `engine/replicas/local_launcher.py` describes.
-This process has one thread and never touches a GPU. Where that cannot be kept, it spawns workers instead.
+When it forks, this process has one thread and has not started CUDA. Otherwise it spawns workers instead.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 import msgspec
@@ -34,7 +35,8 @@ def main() -> None:
     args = msgspec.json.decode(sys.argv[1], type=ForkServerArgs)
     logs.configure(args.log_level, args.log_format)
     if args.may_fork:
-        _preload(args)
+        with _following_front_process(args.run_folder):
+            _preload(args)
         if reason := _why_forking_is_unsafe():
             logger.info("workers are spawned and not forked, because %s", reason)
             again = msgspec.json.encode(msgspec.structs.replace(args, may_fork=False)).decode()
@@ -44,6 +46,25 @@ def main() -> None:
         _exec("stagepipe.worker.local")
     _reseed()
     local.main()
+
+
+@contextlib.contextmanager
+def _following_front_process(run_folder: str) -> Iterator[None]:
+    """Watches for the front process's death during the imports, on a thread that is gone before any fork."""
+    done, finish = os.pipe()
+
+    def watch() -> None:
+        poller = select.poll()
+        poller.register(0, select.POLLHUP)
+        poller.register(done, select.POLLHUP)
+        if 0 in dict(poller.poll()):
+            _exit_with_front_process((), run_folder)
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    yield
+    os.close(finish)
+    watcher.join()
+    os.close(done)
 
 
 def _preload(args: ForkServerArgs) -> None:
@@ -59,8 +80,8 @@ def _preload(args: ForkServerArgs) -> None:
             from stagepipe.stages.loading.components import import_model_classes
 
             import_model_classes(args.model, args.revision)
-    if own_choice is None:
-        del os.environ[_NVML_CHECK]
+    del os.environ[_NVML_CHECK]
+    os.environ.update({} if own_choice is None else {_NVML_CHECK: own_choice})
     gc.freeze()  # A collection in a worker would write to these objects, and so copy the pages that they share.
 
 
@@ -85,11 +106,18 @@ def _serve(run_folder: str) -> None:
             woken.recv(4096)
             _report_exits(lifelines)
             continue
-        _, received, _, _ = socket.recv_fds(requests, 1, 1)
-        if not received:
-            _follow_front_process(lifelines, run_folder)
-        if (pid := os.fork()) == 0:
-            break
+        request, received, _, _ = socket.recv_fds(requests, 1, 1)
+        if not request:
+            _exit_with_front_process(lifelines, run_folder)
+        if not received:  # This process is out of descriptors. The launcher sees that lifeline close.
+            continue
+        try:
+            if (pid := os.fork()) == 0:
+                break
+        except OSError as error:
+            _write_line(received[0], -(error.errno or 1))
+            os.close(received[0])
+            continue
         with contextlib.suppress(OSError):  # Both sides set the group, so that it exists before anyone hears the pid.
             os.setpgid(pid, pid)
         lifelines[pid] = received[0]
@@ -115,10 +143,10 @@ def _write_line(lifeline: int, number: int) -> None:
         os.write(lifeline, b"%d\n" % number)
 
 
-def _follow_front_process(lifelines: dict[int, int], run_folder: str) -> NoReturn:
+def _exit_with_front_process(workers: Iterable[int], run_folder: str) -> NoReturn:
     """The front process has died. A worker that is frozen would not notice that by itself."""
     shutil.rmtree(run_folder, ignore_errors=True)
-    for pid in lifelines:
+    for pid in workers:
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
     os._exit(0)

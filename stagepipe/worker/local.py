@@ -16,7 +16,7 @@ from stagepipe.protocol.forking import LocalWorkerArgs
 
 def main() -> None:
     args = msgspec.json.decode(sys.stdin.buffer.readline(), type=LocalWorkerArgs)
-    threading.Thread(target=_die_with_front_process, name="lifeline", daemon=True).start()
+    threading.Thread(target=_die_with_front_process, args=[_take_lifeline()], name="lifeline", daemon=True).start()
     logs.configure(args.log_level, args.log_format, stage=args.stage, worker=args.id)
     with contextlib.suppress(OSError):  # Forked workers share a command line, so `top` tells them apart by name.
         Path("/proc/self/comm").write_text(args.id)
@@ -26,9 +26,17 @@ def main() -> None:
     session.run_locally(args)
 
 
-def _die_with_front_process() -> None:
+def _take_lifeline() -> int:
+    """Keeps it from a stage's own child processes, which would otherwise hide this worker's death."""
+    lifeline, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.register_at_fork(after_in_child=lambda: os.dup2(nothing, lifeline, inheritable=False))
+    return lifeline
+
+
+def _die_with_front_process(lifeline: int) -> None:
     with contextlib.suppress(OSError):
-        while os.read(0, 1):
+        while os.read(lifeline, 1):
             pass
     os.killpg(os.getpid(), signal.SIGKILL)  # The group is ours, and holds whatever a stage started.
 

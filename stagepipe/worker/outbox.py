@@ -28,7 +28,7 @@ class Outbox:
     def send(self, report: WorkReport) -> None:
         with self._lock:
             if isinstance(report, Progress) and report.step:
-                self._has_short_steps = report.repeats and report.seconds < _SHORT_STEP_S
+                self._has_short_steps = report.is_inference_step and report.seconds < _SHORT_STEP_S
             if isinstance(report, Progress) and self._may_hold and (self._was_quick or report.step):
                 if not self._held:
                     self._held_since = time.monotonic()
@@ -41,8 +41,8 @@ class Outbox:
             self._held.append(report)
             self._flush()
 
-    def check(self) -> float | None:
-        """For the listener to call before it waits. Returns how soon it must call again while there are tasks."""
+    def flush_if_due(self) -> float | None:
+        """The listener calls this before it waits. Returns how soon it must call again while there are tasks."""
         with self._lock:
             if self._held and time.monotonic() - self._held_since >= _LONGEST_HOLD_S:
                 self._was_quick = False

@@ -125,7 +125,7 @@ class _Listener:
             if attempts and now >= beat_at:
                 self._outbox.send(Heartbeat(attempts))
                 beat_at = now + heartbeat_s
-            wait_s = min(beat_at - now, self._outbox.check() or heartbeat_s)
+            wait_s = min(beat_at - now, self._outbox.flush_if_due() or heartbeat_s)
             if message := self._control.receive(wait_s if attempts else None):
                 self._handle(message)
 
@@ -144,9 +144,9 @@ class _Listener:
             case to_worker.SetWatched() if task := self._tasks.get(message.attempt):
                 task.watched = message.watched
             case to_worker.Published():
-                self._runner.learn(message.values)
+                self._runner.set_published(message.values)
             case to_worker.Trial():
-                self._after_prefetches(lambda: self._control.send(self._inputs.judge(message)))
+                self._after_prefetches(lambda: self._control.send(self._inputs.check_trials(message)))
             case to_worker.ForgetProducer():
                 self._after_prefetches(lambda: self._connectors.forget(message.producer))
             case to_worker.UseConnector():

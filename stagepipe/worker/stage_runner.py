@@ -109,7 +109,7 @@ def describe(bound_stages: Sequence[BoundStage]) -> PoolFacts:
         output_size=output_size,
         slot_bytes=pool.max_output_bytes or output_size.largest(pool.limits),
         streams=any(stage.streams for stage in stages),
-        can_pause=any(map(StageRunner(bound_stages).can_save, range(len(stages)))),
+        can_checkpoint=any(map(StageRunner(bound_stages).can_save, range(len(stages)))),
         cache=_cache_rules(stages),
         only_if=stages[0].only_if if len({stage.only_if for stage in stages}) == 1 else None,
         offers={field: values for stage in stages for field, values in stage.offers().items()},
@@ -133,7 +133,7 @@ class StageRunner:
     def load(self) -> None:
         torch.backends.cudnn.benchmark = False  # It picks kernels by timing, so results would vary from run to run.
         for bound in self.stages:
-            _enter(bound)
+            _apply_threads_and_device(bound)
             bound.stage.context.ranks.start()
             bound.stage.load()
 
@@ -141,14 +141,14 @@ class StageRunner:
         """Returns what the stages publish."""
         published: dict[str, Any] = {}
         for bound in self.stages:
-            _enter(bound)
+            _apply_threads_and_device(bound)
             with torch.inference_mode():
                 bound.stage.warm_up(Job("warm-up", request, warm_up=True))
                 published |= bound.stage.publish()
-        self.learn(published)
+        self.set_published(published)
         return published
 
-    def learn(self, published: dict[str, Any]) -> None:
+    def set_published(self, published: dict[str, Any]) -> None:
         for bound in self.stages:
             bound.stage.context.published.update(published)
 
@@ -174,26 +174,26 @@ class StageRunner:
 
     def run(self, jobs: Sequence[Job], start: ResumePoint) -> Iterator[StepResult]:
         """Take one input through the stages from `start` on, pausing after every step."""
-        return (result for result in self.run_in_batch(jobs, start) if isinstance(result, StepResult))
+        return (result for result in self.iter_steps(jobs, start) if isinstance(result, StepResult))
 
     def batch(self, pending: Sequence[PendingStep]) -> None:
         for at in dict.fromkeys(step.stage_index for step in pending):
-            _enter(self.stages[at])
+            _apply_threads_and_device(self.stages[at])
             with torch.inference_mode():
                 self.stages[at].stage.batch(
                     [(step.job, step.state, step.index) for step in pending if step.stage_index == at]
                 )
 
-    def run_in_batch(self, jobs: Sequence[Job], start: ResumePoint) -> Iterator[StepResult | PendingStep]:
+    def iter_steps(self, jobs: Sequence[Job], start: ResumePoint) -> Iterator[StepResult | PendingStep]:
         """As `run`, but also pausing before every step that can be shared with other jobs."""
         at, job = start.stage_index, jobs[start.stage_index]
         bound = self.stages[at]
         stage = bound.stage
         is_done = job.request.modality == "text" and _REVISED in start.values
         if is_done or (stage.only_if and not job.request.value_of(stage.only_if)):
-            yield from self._pass_by(jobs, start)
+            yield from self._skip_stage(jobs, start)
             return
-        _enter(bound)
+        _apply_threads_and_device(bound)
         with torch.inference_mode():
             state, is_last_input = self._begin(at, job, start)
         steps = stage.count_steps(job)
@@ -201,7 +201,7 @@ class StageRunner:
         for index in range(start.step, steps):
             if is_batched:
                 yield PendingStep(at, job, state, index)
-            _enter(bound)
+            _apply_threads_and_device(bound)
             with torch.inference_mode():
                 payload = stage.step(job, state, index)
                 if stage.ends_early and payload is not None:
@@ -212,13 +212,13 @@ class StageRunner:
                 job.scratch.clear()
             yield StepResult(at, index + 1, steps, state, output, last)
             if output is not None and at + 1 < len(self.stages):
-                yield from self.run_in_batch(jobs, ResumePoint(at + 1, 0, output))
+                yield from self.iter_steps(jobs, ResumePoint(at + 1, 0, output))
             if index == steps - 1:
                 return
 
-    def _pass_by(self, jobs: Sequence[Job], start: ResumePoint) -> Iterator[StepResult | PendingStep]:
+    def _skip_stage(self, jobs: Sequence[Job], start: ResumePoint) -> Iterator[StepResult | PendingStep]:
         if start.stage_index + 1 < len(self.stages):
-            yield from self.run_in_batch(jobs, replace(start, stage_index=start.stage_index + 1))
+            yield from self.iter_steps(jobs, replace(start, stage_index=start.stage_index + 1))
         else:
             yield StepResult(start.stage_index, 1, 1, None, start.values, start.values["meta.last_chunk"])
 
@@ -299,8 +299,8 @@ def _cache_rules(stages: Sequence[Stage]) -> CacheRules | None:
     return CacheRules(entries={name: entry for its_rules in rules for name, entry in its_rules.entries.items()})
 
 
-def _enter(bound: BoundStage) -> None:
-    """Stages differ in these only when several pools run inline."""
+def _apply_threads_and_device(bound: BoundStage) -> None:
+    """Sets the stage's thread count and CUDA device, which differ only when several pools run inline."""
     if torch.get_num_threads() != bound.pool.threads:
         torch.set_num_threads(bound.pool.threads)
     select(bound.stage.context.device)

@@ -27,7 +27,7 @@ class AssignedTask:
     receive_s: float = 0.0
     consumed: int = 0
     """Chunks of its output that the consumer has let go of."""
-    stop: Literal["abort", "pause"] | None = None
+    stop: Literal["abort", "suspend"] | None = None
     preempt: bool = False
 
 

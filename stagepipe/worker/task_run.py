@@ -87,9 +87,9 @@ class TaskRun:
             outcome = self._failed(error)
             self.ran_out_of_memory = outcome.kind == "out_of_memory"
         if self.ran_out_of_memory and self._context.device.type == "cuda" and not self.task.stop:
-            # The job is tried again as soon as it is reported, and the try after that may change its result.
+            # Neighbours free memory first, since another failure brings `low_memory`, which can change the result.
             self._context.card.ask_neighbours(self.task.assign.step_limit_s)
-        if self.task.stop == "pause":
+        if self.task.stop == "suspend":
             self._context.checkpoints.flush()
         if self.task.inputs:
             wait(self.task.inputs)  # A prefetch must not read a slot after it has been given back.
@@ -101,7 +101,7 @@ class TaskRun:
         else:
             self._report_outcome(outcome, peak_mb)
 
-    def join_round(self, share_s: float, batch_size: int) -> None:
+    def charge_batch_time(self, share_s: float, batch_size: int) -> None:
         """A step costs its share of the batch's time, and nothing of the time spent on other tasks."""
         self._stopwatch.restart()
         self._unreported_s, self._batch_size = share_s, batch_size
@@ -131,7 +131,9 @@ class TaskRun:
             self._send(from_worker.Fragment(self._attempt, end))
 
         layout, thread = self._context.folders.layout, self._context.file_thread
-        return OutputFile(layout, self._attempt, self._job, thread, on_fragment if self.task.assign.live else None)
+        return OutputFile(
+            layout, self._attempt, self._job, thread, on_fragment if self.task.assign.emit_fragments else None
+        )
 
     def _compute(self) -> Iterator[PendingStep]:
         task, jobs = self.task, self._runner.jobs_per_stage(self._job)
@@ -140,7 +142,7 @@ class TaskRun:
             if start.step or start.stage_index:
                 logger.info("resuming after step %d", start.step, extra={"job": self._job.id})
                 self._has_checkpoint = self._has_just_resumed = True
-            for result in self._runner.run_in_batch(jobs, start):
+            for result in self._runner.iter_steps(jobs, start):
                 if isinstance(result, PendingStep):
                     if not self._is_streaming:
                         yield result
@@ -152,11 +154,11 @@ class TaskRun:
                 if result.output is not None and result.stage_index == len(jobs) - 1:
                     self._emit(result.output)
                 stop = task.stop  # Read once: a pause that came after the decision to save would lose steps.
-                is_leaving = stop == "pause" or task.preempt
+                is_leaving = stop == "suspend" or task.preempt
                 is_saved = stop != "abort" and self._save_if_due(jobs, result, is_leaving)
                 if result.last and result.stage_index == len(jobs) - 1:
                     continue
-                # With the disk full, the job is better finished here.
+                # If the checkpoint could not be written, the job keeps running here.
                 if stop or (is_leaving and is_saved and self._context.checkpoints.flush()):
                     raise StoppedError
 
@@ -194,7 +196,7 @@ class TaskRun:
             fraction=self._fraction,
             steps_run=self._context.steps_run,
             seconds=self._unreported_s + self._stopwatch.lap_s(),
-            repeats=self._runner.counts_as_inference_step(result),
+            is_inference_step=self._runner.counts_as_inference_step(result),
             resumed=self._has_just_resumed,
         )
         self._send(progress)
@@ -210,8 +212,8 @@ class TaskRun:
         index, last = output["meta.chunk_index"], output["meta.last_chunk"]
         if index >= len(slots):
             self._wait(lambda: index - task.consumed < len(slots))
-        began, had_trials = time.monotonic(), task.assign.next == self._context.setup.pool.next
-        ref = connectors.send(slots[index % len(slots)], output, index, last, had_trials)
+        began, to_adjacent_pool = time.monotonic(), task.assign.next == self._context.setup.pool.next
+        ref = connectors.send(slots[index % len(slots)], output, index, last, to_adjacent_pool)
         self._send_s += time.monotonic() - began
         if last:
             self._last_ref = ref
@@ -263,9 +265,9 @@ class TaskRun:
         self._tasks.remove(self.task)
 
     def _finish_file(self, file: OutputFile) -> FileInfo:
-        facts = file.finish()
+        file_info = file.finish()
         self._context.folders.deliver_outputs(self._attempt)
-        return facts
+        return file_info
 
     def _failed(self, error: Exception) -> Failed:
         kind, message = failures.kind_of(error), failures.explain(error)

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from stagepipe.cli import main
+from stagepipe.config.environment import KEY_VARIABLES
 from stagepipe.config.plan import load_plan
-from stagepipe.config.secrets import KEY_VARIABLES
 from tests.support.server import ROOT
 
 DEPLOY = ROOT / "examples/deploy"

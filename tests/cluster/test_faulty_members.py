@@ -115,7 +115,9 @@ def mutated(value, chance):
 def reports_about(assign, member):
     attempt, ref = assign.attempt, member.ref(assign.slots[0] if assign.slots else 1)
     return [
-        from_worker.Progress(attempt=attempt, step=1, steps=4, fraction=0.25, steps_run=1, seconds=0.1, repeats=True),
+        from_worker.Progress(
+            attempt=attempt, step=1, steps=4, fraction=0.25, steps_run=1, seconds=0.1, is_inference_step=True
+        ),
         from_worker.OutputChunk(attempt, msgspec.structs.replace(ref, last=False)),
         from_worker.Consumed(attempt, 1),
         from_worker.Preview(attempt, b"", 1, 1),

@@ -12,7 +12,7 @@ from stagepipe.config.devices import planned_cards
 from stagepipe.config.fitting import fit_together
 from stagepipe.config.plan import load_plan
 from stagepipe.config.sharing import placed_together
-from stagepipe.engine.fitting import fitted
+from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.planner.sources import load_profile
 from stagepipe.protocol.request import GenerationRequest

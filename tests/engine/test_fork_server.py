@@ -1,12 +1,20 @@
 """Local workers are forked from one process that has done the imports, or spawned where that is unsafe."""
 
-import signal
+import asyncio
+import contextlib
 
+import psutil
 import pytest
 
+from stagepipe.config.plan import load_plan
+from stagepipe.engine.replicas import local_launcher
+from stagepipe.engine.replicas.launcher import ControlTarget
+from stagepipe.engine.replicas.local_launcher import LocalLauncher
+from stagepipe.logs import LogSettings
 from tests.support.server import ROOT, Server, is_gone, wait_for
 
 MONOLITH = "stages=[{name: all, uses: [synthetic.encoder, synthetic.denoiser, synthetic.decoder]}]"
+WITH_A_CHILD = MONOLITH.replace("synthetic.decoder", "'tests.support.stages:DecoderWithAChild'")
 THREAD_AT_IMPORT = """
 import sys, threading
 
@@ -23,7 +31,7 @@ def has_torch(process):
 
 
 def test_workers_outlive_their_fork_server_and_the_next_launch_starts_another(tmp_path):
-    with Server(tmp_path, "synthetic", MONOLITH) as server:
+    with Server(tmp_path, "synthetic", WITH_A_CHILD) as server:
         expected, worker = server.generate(), server.worker("all")
         first = worker.parent()
         assert first.parent() == server.process and has_torch(first) and worker.name() == "all-0"
@@ -39,14 +47,42 @@ def test_workers_outlive_their_fork_server_and_the_next_launch_starts_another(tm
         assert server.generate() == expected and server.worker("all").parent() != first
 
 
-def test_a_frozen_fork_server_is_replaced(tmp_path):
-    with Server(tmp_path, "synthetic", MONOLITH) as server:
-        frozen = server.worker("all").parent()
-        frozen.send_signal(signal.SIGSTOP)
-        for replicas in (2, 1, 2):
-            assert server.post("/admin/stages/all/scale", json={"replicas": replicas}).ok
-        wait_for(lambda: [worker["state"] for worker in server.workers("all")] == ["ready", "ready"])
-        assert is_gone(frozen)
+async def test_a_launch_that_is_given_up_ends_only_a_fork_server_that_is_stuck(tmp_path, monkeypatch):
+    async def forked():
+        process = launcher.launch("a-0", plan.pools[0], "cpu", exits.put_nowait)
+        while not process.pid:
+            await asyncio.sleep(0.01)
+        parent = psutil.Process(process.pid).parent()
+        process.kill()
+        assert await exits.get() == "was killed by SIGKILL"
+        return parent
+
+    async def give_one_up():
+        launcher.launch("a-1", plan.pools[0], "cpu", exits.put_nowait).kill()
+        assert await exits.get() == "was stopped"
+
+    monkeypatch.setenv("STAGEPIPE_START_METHOD", "spawn")
+    plan, exits = load_plan("synthetic"), asyncio.Queue()
+    with contextlib.closing(LocalLauncher(plan, LogSettings())) as launcher:
+        launcher.target = ControlTarget(tmp_path, f"ipc://{tmp_path}/control")
+        first = await forked()
+        await give_one_up()
+        assert await forked() == first
+        first.suspend()
+        monkeypatch.setattr(local_launcher, "_STUCK_AFTER_S", 0)
+        await give_one_up()
+        assert is_gone(first) and await forked() != first
+
+
+def test_a_fork_server_that_hangs_in_an_import_follows_the_front_process(tmp_path):
+    (tmp_path / "torch.py").write_text(f"import time\nopen({str(tmp_path / 'hung')!r}, 'w')\ntime.sleep(1000)")
+    server = Server(tmp_path, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}).start()
+    try:
+        wait_for((tmp_path / "hung").exists)
+        (fork_server,) = server.descendants()
+    finally:
+        server.kill_all()
+    assert is_gone(fork_server)
 
 
 @pytest.mark.parametrize("cause", ["asked for", "a thread"])

@@ -130,7 +130,7 @@ class Audit:
             require(not users, "two owners: slot {} of {} is given out while {} may touch it", slot, worker.id, users)
         if assign.slots and self._is_whole[worker.pool] and self._is_whole[worker.pool + 1]:
             consumer = self.world.stages[worker.pool + 1]
-            waiting = worker.stage.max_waiting_outputs + self.world.scenario.policy.max_paused
+            waiting = worker.stage.max_waiting_outputs + self.world.scenario.policy.max_preempted
             room = (waiting + consumer.credits * consumer.replicas) * len(assign.slots)
             require(max(assign.slots) <= room, "{} is beyond the {} slots of {}", assign, room, worker.id)
         if worker.alive:
@@ -169,9 +169,9 @@ class Audit:
         in_use = len(self.world.cache) * ENTRY_BYTES
         require(in_use <= scheduler.cache.nbytes <= scheduler.policy.cache_bytes, "the cache is over its budget")
         for pool in scheduler.pools:
-            require(len(pool.paused) <= scheduler.policy.max_paused, "too many jobs are paused in {}", pool.name)
-            ahead = [job for job in scheduler.jobs.values() if job.done[pool.index] < 1]
-            backlog_s = sum(job.work[pool.index] * (1 - job.done[pool.index]) for job in ahead)
+            require(len(pool.preempted) <= scheduler.policy.max_preempted, "too many jobs are paused in {}", pool.name)
+            ahead = [job for job in scheduler.jobs.values() if job.fraction_done[pool.index] < 1]
+            backlog_s = sum(job.predicted_s[pool.index] * (1 - job.fraction_done[pool.index]) for job in ahead)
             require(pool.jobs_ahead == len(ahead) and abs(pool.backlog_s - backlog_s) < 1e-6, "a backlog has drifted")
             if pool.queue and not (pool.backing_off or self._suspended):
                 idle = [
@@ -190,7 +190,7 @@ class Audit:
             "queued jobs": [pool.name for pool in scheduler.pools if len(pool.queue)],
             "tasks": [name for name in alive if self._credits[name] or world.workers[name].held],
             "outputs": [worker.id for worker in scheduler.workers.values() if worker.outputs],
-            "paused jobs": [job.id for pool in scheduler.pools for job in pool.paused],
+            "paused jobs": [job.id for pool in scheduler.pools for job in pool.preempted],
             "busy pools": [pool.name for pool in scheduler.pools if pool.busy.workers],
             "jobs that never left a worker": self._running,
             "held cache entries": [key for key, entry in scheduler.cache._entries.items() if entry.holders],

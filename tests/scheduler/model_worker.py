@@ -185,7 +185,7 @@ class ModelWorker:
             except EndedError as ended:
                 kind = ended.args[0]
                 outcome = reports.Failed(attempt, kind, "simulated") if kind else reports.Released(attempt)
-            if task.stop == "pause":
+            if task.stop == "suspend":
                 self._flush()
             self._finish_reads(task)
             if self.is_last:
@@ -258,7 +258,7 @@ class ModelWorker:
             fraction=fraction,
             steps_run=self._steps_run,
             seconds=seconds,
-            repeats=self.stage.can_pause,
+            is_inference_step=self.stage.can_checkpoint,
         )
         self._send(progress)
 
@@ -298,7 +298,7 @@ class ModelWorker:
         stage, job = self.stage, task.assign.job
         if not stage.checkpoints or task.stop == "abort":
             return
-        is_due = task.stop == "pause" or task.preempt or self.world.rng.random() < stage.checkpoints
+        is_due = task.stop == "suspend" or task.preempt or self.world.rng.random() < stage.checkpoints
         can_hand_on = stage.streams_from is None and not self.is_last
         if not task.chunks_made:
             if is_due:

@@ -29,11 +29,11 @@ class Stage:
     routing: str = "least_loaded"
 
     @property
-    def can_pause(self):
+    def can_checkpoint(self):
         return self.checkpoints > 0 and self.streams_from is None
 
     def for_order(self, order):
-        return replace(self, steps=order.steps) if order.steps and self.can_pause else self
+        return replace(self, steps=order.steps) if order.steps and self.can_checkpoint else self
 
     @property
     def max_waiting_outputs(self):
@@ -148,7 +148,7 @@ def draw(rng):
         max_run_s=rng.uniform(1, 8) if rng.random() < 0.1 else None,
         max_crashes=rng.randint(1, 3),
         order=rng.choice(("shortest_first", "shortest_first", "fifo")),
-        max_paused=rng.choice((0, 1, 16)),
+        max_preempted=rng.choice((0, 1, 16)),
         cache_bytes=rng.choice((0, ENTRY_BYTES, 2 * ENTRY_BYTES)),
         stream_window=rng.choice((1, 2, 2, 3)),
     )

@@ -157,13 +157,13 @@ def test_an_urgent_job_is_next_at_a_stage_that_cannot_pause():
     assert list(outcomes(world))[:3] == ["job0", "urgent", "job1"]
 
 
-@pytest.mark.parametrize("max_paused", [0, 3])
-def test_paused_jobs_are_bounded(max_paused):
-    world = pipeline(policy={"max_paused": max_paused})
+@pytest.mark.parametrize("max_preempted", [0, 3])
+def test_paused_jobs_are_bounded(max_preempted):
+    world = pipeline(policy={"max_preempted": max_preempted})
     for number in range(8):
         world.submit(Order(f"job{number}", steps=100, priority=-number))
         world.run_for(1)
-    assert world.counts["preempted"] == len(world.checkpoints) == max_paused
+    assert world.counts["preempted"] == len(world.checkpoints) == max_preempted
     assert all_complete(world) and no_step_was_repeated(world)
 
 

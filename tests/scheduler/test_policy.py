@@ -73,7 +73,7 @@ def test_one_encoder_keeps_four_denoisers_busy_on_default_credits():
 
 
 def test_an_input_that_comes_back_counts_against_its_producer_again():
-    world = start(ENCODER, replace(DECODER, step_s=4.0), max_crashes=100, max_paused=0)
+    world = start(ENCODER, replace(DECODER, step_s=4.0), max_crashes=100, max_preempted=0)
     for round_ in range(10):
         for number in range(4):
             world.submit(Order(f"job{round_}-{number}", priority=-round_))
@@ -304,7 +304,7 @@ def test_suspend_saves_the_work_and_the_next_start_carries_on():
 
 
 def test_stuck_is_reported_only_when_no_event_can_help():
-    scheduler = Scheduler([PoolSpec("denoiser", credits=1, max_waiting_outputs=0)], replace(POLICY, max_paused=0))
+    scheduler = Scheduler([PoolSpec("denoiser", credits=1, max_waiting_outputs=0)], replace(POLICY, max_preempted=0))
     assert scheduler.handle(submit_event(Order("job")), 0) == []  # A worker may yet come.
     assert [type(command) for command in scheduler.handle(events.WorkerReady("w", "denoiser", False), 0)] == [
         commands.Stuck

@@ -21,7 +21,7 @@ def sweep(scheduler_class=Scheduler):
 def test_seeds_pass_and_meet_every_kind_of_fault():
     faults = {"death", "freeze", "kill", "report from a fenced worker", "front restart", "suspend", "poison crash"}
     faults |= {"poison hang", "lost", "late", "repeated", "corrupt checkpoint", "resumed from a checkpoint"}
-    faults |= {f"stop: {mode}" for mode in ("abort", "pause", "recall", "preempt")} | {
+    faults |= {f"stop: {mode}" for mode in ("abort", "suspend", "recall", "preempt")} | {
         "drained",
         "preempted",
         "cache hit",

@@ -233,7 +233,7 @@ class World:
         stage = self.stages[pool]
         name = f"{stage.name}-{next(self._numbers[pool])}"
         self.workers[name] = ModelWorker(self, name, pool)
-        self.tell(events.WorkerReady(name, stage.name, stage.streams_from is not None, stage.can_pause))
+        self.tell(events.WorkerReady(name, stage.name, stage.streams_from is not None, stage.can_checkpoint))
 
     def crash(self, name):
         """Its last messages may die with it, and the news of its exit may overtake the others."""

@@ -1,6 +1,7 @@
 """Stages for tests. The steerable ones log each step and act out faults that a test has planted as files."""
 
 import os
+import subprocess
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -152,3 +153,8 @@ class Tint(Stage):
     def run(self, job, payload):
         payload.media.frames = payload.media.frames.index_fill(3, torch.tensor([0]), job.request.arguments["red"])
         return payload
+
+
+class DecoderWithAChild(synthetic.SyntheticDecoder):
+    def load(self):
+        self.child = subprocess.Popen(["sleep", "1000"])

@@ -107,7 +107,7 @@ def test_an_output_in_shared_memory_reaches_a_newcomer_on_another_host(store):
         for owner, descriptors in (("producer", store.path), ("consumer", f"{store.path}-absent"))
     )
     with contextlib.closing(here), contextlib.closing(there):
-        ref = here.send(1, {"latent": LATENT}, 0, True, had_trials=True)
+        ref = here.send(1, {"latent": LATENT}, 0, True, to_adjacent_pool=True)
         assert ref.connector == "shm" and torch.equal(there.receive(ref)["latent"], LATENT)
 
 

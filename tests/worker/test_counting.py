@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stagepipe.config.plan import load_plan
 from stagepipe.stages.base import Job
-from stagepipe.worker.counting import count_pools, traced_peak
+from stagepipe.worker.memory_count import count_pools, traced_peak
 from stagepipe.worker.stage_runner import build_stages
 from tests.support.checkpoints import tiny
 from tests.support.stock import SMALL, Ours, levels_apart

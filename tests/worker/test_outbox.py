@@ -13,7 +13,7 @@ def after_a_task(seconds):
     outbox = Outbox((sent := []).append)
     outbox.send(Finished(attempt=1, output=FILE, seconds=seconds))
     sent.clear()
-    return outbox, sent, outbox.check()
+    return outbox, sent, outbox.flush_if_due()
 
 
 def test_after_a_slow_task_progress_goes_at_once():
@@ -35,18 +35,20 @@ def test_a_task_that_turns_out_slow_is_not_kept_quiet(monkeypatch):
     outbox, sent, check_again_s = after_a_task(0.001)
     outbox.send(progress(2, 0))
     monkeypatch.setattr("time.monotonic", lambda: 100.0 + 1.01 * check_again_s)
-    assert sent == [] and outbox.check() is None
+    assert sent == [] and outbox.flush_if_due() is None
     outbox.send(progress(2, 1))
     assert sent == [progress(2, 0), progress(2, 1)]
 
 
 def test_after_a_short_step_the_listener_sends_the_progress():
     def step(number, seconds):
-        return Progress(attempt=2, step=number, steps=9, fraction=0.1, steps_run=0, seconds=seconds, repeats=True)
+        return Progress(
+            attempt=2, step=number, steps=9, fraction=0.1, steps_run=0, seconds=seconds, is_inference_step=True
+        )
 
     outbox, sent, _ = after_a_task(1.0)
     outbox.send(step(1, 0.05))
-    assert outbox.check() is not None
+    assert outbox.flush_if_due() is not None
     outbox.send(step(2, 5.0))
     assert sent == [step(1, 0.05)]
-    assert outbox.check() is None and sent == [step(1, 0.05), step(2, 5.0)]
+    assert outbox.flush_if_due() is None and sent == [step(1, 0.05), step(2, 5.0)]

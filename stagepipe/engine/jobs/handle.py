@@ -24,7 +24,7 @@ class JobHandle:
     on_watched: Callable[[bool], None] = lambda watched: None
     staged: dict[str, Path] = field(default_factory=dict)
     """The files that are not in the file store, by name."""
-    latest: ProgressEvent | None = None
+    last_progress: ProgressEvent | None = None
     previews: deque[PreviewEvent] = field(default_factory=lambda: deque(maxlen=_RECENT_PREVIEWS))
     previews_made: int = 0
     text: str = ""
@@ -33,14 +33,14 @@ class JobHandle:
     watchers: int = 0
     has_had_listener: bool = False
     changes: Notifier = field(default_factory=Notifier)
-    end: Notifier = field(default_factory=Notifier)
+    end_notifier: Notifier = field(default_factory=Notifier)
     """It is notified only at the end, so that a caller who just waits is not woken by every step."""
 
     def path_of(self, name: str) -> Path:
         return self.staged.get(name) or self.store.path_of(name)
 
     async def wait(self, timeout_s: float | None = None) -> bool:
-        return await self.end.wait_until(lambda: self.record.state.ended, timeout_s)
+        return await self.end_notifier.wait_until(lambda: self.record.state.ended, timeout_s)
 
     async def result(self) -> Result:
         await self.wait()

@@ -37,7 +37,7 @@ class Submission:
 
     request: GenerationRequest
     warnings: Sequence[str] = ()
-    live: bool = False
+    wants_chunks: bool = False
     """Its caller wants chunks. A stored job always makes them, since a listener may come at any time."""
     remixed_from: str | None = None
 
@@ -104,8 +104,8 @@ class JobService:
         """A stored job, whether or not it has ended."""
         if not re.fullmatch(modality + ID_SUFFIX, job):
             return None
-        if live := self._durable(job):
-            return live
+        if active := self._durable(job):
+            return active
         record = await self._store.get(job)
         return JobHandle(record, self._files.store) if record else None
 
@@ -121,7 +121,7 @@ class JobService:
 
     async def page(self, modality: Modality, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
         records = await self._store.page(modality, after, limit, newest_first)
-        return [live.record if (live := self._durable(record.id)) else record for record in records]
+        return [active.record if (active := self._durable(record.id)) else record for record in records]
 
     def abandon(self, job: JobHandle) -> None:
         if isinstance(job, ActiveJob):
@@ -142,8 +142,8 @@ class JobService:
         await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
 
     def _durable(self, job: str) -> ActiveJob | None:
-        live = self._tracker.by_id.get(job)
-        return live if live and live.durable else None
+        active = self._tracker.by_id.get(job)
+        return active if active and active.durable else None
 
     def _release(self, accepting: asyncio.Task[ActiveJob]) -> None:
         if not accepting.cancelled() and not accepting.exception():
@@ -151,8 +151,10 @@ class JobService:
             self._files.drop_staged(job.staged)
 
     async def _enforce_retention(self) -> None:
+        with contextlib.suppress(StorageUnavailableError):  # On a full disk this may free the room that expiry needs.
+            await self._files.empty_trash(self._store)
         while True:
-            stored = self._tracker.stored
+            stored = self._tracker.commit_count
             try:
                 again = await self._store.expire(self._plan.config.retention, time.time())
                 await self._files.empty_trash(self._store)
@@ -162,7 +164,7 @@ class JobService:
             await self._tracker.changes.wait_until(partial(self._has_stored_since, stored), wait_s)
 
     def _has_stored_since(self, count: int) -> bool:
-        return self._tracker.stored != count
+        return self._tracker.commit_count != count
 
     async def _accept_once(self, submission: Submission, idempotency: Idempotency) -> JobHandle:
         try:
@@ -194,7 +196,7 @@ class JobService:
                 self._tracker.remove(job)
             raise
         if not job.ending:
-            self._tracker.schedule(job, model, live=durable or submission.live)
+            self._tracker.schedule(job, model, emit_fragments=durable or submission.wants_chunks)
         return job
 
     def _admit(self, model: ServedModel, submission: Submission, image_size: tuple[int, int] | None) -> JobRecord:

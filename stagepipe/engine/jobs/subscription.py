@@ -30,7 +30,7 @@ class JobSubscription:
 
     @property
     def cursor(self) -> str:
-        """Where a later Follower should take up the chunks."""
+        """Says from which chunk a new subscription should go on."""
         return f"{self._token}:{self._chunks_seen}"
 
     def __enter__(self) -> Self:
@@ -72,9 +72,9 @@ class JobSubscription:
         if self._wants_previews and (unseen := min(job.previews_made - self._previews_seen, len(job.previews))):
             self._previews_seen = job.previews_made - unseen + 1
             return job.previews[-unseen]
-        if job.latest is not self._progress:
-            self._progress = job.latest
-            return job.latest
+        if job.last_progress is not self._progress:
+            self._progress = job.last_progress
+            return job.last_progress
         return None
 
     def _stream(self) -> Stream | None:

@@ -43,7 +43,7 @@ class ActiveJob(JobHandle):
     progress: Counter[int] = field(default_factory=Counter)
     written: dict[int, FileInfo] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
-    is_live: bool = False
+    emits_fragments: bool = False
     ending: bool = False
 
 
@@ -61,7 +61,7 @@ class JobTracker:
         self.by_id: dict[str, ActiveJob] = {}
         self.waiting = 0
         """Counts the jobs that no worker has begun."""
-        self.stored = 0
+        self.commit_count = 0
         """Counts the ends that have been committed."""
         self.recent = RecentJobs()
         self.changes = Notifier()
@@ -86,9 +86,9 @@ class JobTracker:
         self.waiting -= job.record.state is JobState.WAITING
         self.changes.notify()
 
-    def schedule(self, job: ActiveJob, model: ServedModel, live: bool = True, resume: bool = False) -> None:
+    def schedule(self, job: ActiveJob, model: ServedModel, emit_fragments: bool = True, resume: bool = False) -> None:
         """With `resume`, the job is from an earlier run, which may have left checkpoints."""
-        record, request, job.model, job.is_live = job.record, job.record.request, model, live
+        record, request, job.model, job.emits_fragments = job.record, job.record.request, model, emit_fragments
         is_warm_up = record.id == WARM_UP
         if not is_warm_up:
             self.recent.note(job, job.timeline)
@@ -108,7 +108,7 @@ class JobTracker:
                 cache={} if is_warm_up else model.cache_uses(request),
                 may_skip_first=model.may_skip_first_pool(request),
                 input_files={name: record.input_name(name) for name in record.inputs},
-                live=live and index == 0,
+                emit_fragments=emit_fragments and index == 0,
                 warm_up=is_warm_up,
             )
             self._tell_scheduler(submit)
@@ -125,7 +125,7 @@ class JobTracker:
         self._end(job, replace(job.record, state=state_after(reason), failure=reason))
 
     def stop_blocking(self, reason: Failure) -> None:
-        """For when the wait would be open-ended. Durable jobs can afford that; a client that is waiting cannot."""
+        """Fails every job that is not durable. Those that are can wait for a recovery, but a client cannot."""
         for job in [job for job in self.by_id.values() if not job.durable]:
             self.stop(job, reason)
 
@@ -133,7 +133,7 @@ class JobTracker:
         self._files.drop_orphans(self._parts)
 
     def on_command(self, command: commands.JobUpdate | commands.DropFile) -> None:
-        """Until a job's end is committed, a restart would need its progress. So that is dropped in `_announce`."""
+        """Applies a scheduler command. A tracked job keeps its checkpoints until its end is committed."""
         match command:
             case commands.DropOutputFile(attempt):
                 self._files.drop_attempt(attempt)
@@ -189,7 +189,7 @@ class JobTracker:
             record.state = JobState.RUNNING
         job.progress[index] = max(job.progress[index], job.model.progress(update.pool, update.fraction))
         record.progress = job.progress.total() // record.request.n
-        job.latest = ProgressEvent(record.id, update.pool, update.step, update.steps, record.progress)
+        job.last_progress = ProgressEvent(record.id, update.pool, update.step, update.steps, record.progress)
 
     def _on_live_output(self, job: ActiveJob, output: Preview | Fragment) -> None:
         if isinstance(output, Preview):
@@ -207,7 +207,7 @@ class JobTracker:
         record = job.record
         kinds: dict[FileKind, bool] = {
             "output": True,
-            "stream": job.is_live and not index,
+            "stream": job.emits_fragments and not index,
             "trajectory": record.request.wants_trajectory,
         }
         for kind in [kind for kind, is_written in kinds.items() if is_written]:
@@ -246,12 +246,12 @@ class JobTracker:
         self._announce(job, record)
 
     def _announce(self, job: ActiveJob, record: JobRecord) -> None:
-        self.stored += job.durable
+        self.commit_count += job.durable
         self.remove(job)
         job.record = record
         if record.id != WARM_UP:
             self.metrics.on_end(record)
-        job.end.notify()
+        job.end_notifier.notify()
         job.changes.notify()
         self._files.drop_progress(record)
         if failure := record.failure:
@@ -262,7 +262,7 @@ class JobTracker:
 
 
 def _with_files_that_exist(record: JobRecord, job: JobHandle) -> JobRecord:
-    """Someone may have emptied a folder. Waiting would not bring the file back."""
+    """Leaves out missing inputs, and fails the job if a result is missing. Waiting would not bring one back."""
     inputs = {name: size for name, size in record.inputs.items() if job.path_of(record.input_name(name)).exists()}
     record = replace(record, inputs=inputs)
     if not all(job.path_of(name).exists() for name in record.stored_files()):

@@ -39,7 +39,7 @@ class AutoscalingLoop:
         now = self._loop.time()
         for name, count in self._current_counts().items():
             if count != self._counts[name]:  # An operator has set it.
-                self._autoscaler.hold(name, now)
+                self._autoscaler.reset_cooldown(name, now)
         on_card: defaultdict[str, list[Replica]] = defaultdict(list)
         for replica in self._manager.replicas.values():
             for card in replica.cards:

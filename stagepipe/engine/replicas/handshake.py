@@ -28,7 +28,7 @@ def is_in_order(message: StartupMessage, replica: Replica) -> bool:
     """Whether the replica's state allows the message."""
     match message:
         case Join():
-            return replica.is_expected
+            return replica.awaits_join
         case Described():
             return replica.can(ReplicaEvent.DESCRIBE)
         case Phase(name):

@@ -26,7 +26,7 @@ class ControlTarget:
 
 
 class WorkerProcess:
-    """Stands for a worker's process. As it is here, it is someone else's, and killing it only ends its membership."""
+    """Stands for a worker's process. The base class is an unmanaged worker's, whose `kill` only reports an exit."""
 
     pid = 0
     """It stays 0 unless the process is on this host."""

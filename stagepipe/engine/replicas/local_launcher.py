@@ -2,24 +2,30 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 import msgspec
 
+from stagepipe.config.environment import environment_without_keys
 from stagepipe.config.plan import Plan, PoolPlan
-from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.config.stage_catalog import BUILT_IN_STAGES
 from stagepipe.engine.replicas.launcher import Launcher, OnExit, WorkerProcess, describe_exit, thread_variables
 from stagepipe.errors import StartupError
 from stagepipe.logs import LogSettings, model_variables
 from stagepipe.protocol.forking import ForkServerArgs, LocalWorkerArgs
 
+logger = logging.getLogger(__name__)
+
 START_METHOD_VARIABLE = "STAGEPIPE_START_METHOD"
+_STUCK_AFTER_S = 2.0
+"""A fork server that has done its imports answers far sooner than this."""
 
 
 class LocalLauncher(Launcher):
@@ -47,7 +53,7 @@ class LocalLauncher(Launcher):
 
     def _start_server(self, pool: PoolPlan, replaces: "_ForkServerClient | None") -> "_ForkServerClient":
         if replaces:
-            replaces.close()
+            logger.warning("the fork server %s; starting another", describe_exit(replaces.close()))
         alike = [other for other in self._pools if other.settings.threads == pool.settings.threads]
         args = ForkServerArgs(
             run_folder=str(self.target.run_folder),
@@ -63,8 +69,7 @@ class LocalLauncher(Launcher):
     def _environment(self, pool: PoolPlan) -> dict[str, str]:
         shows_bars = sys.stderr is not None and sys.stderr.isatty() and self._logs.format == "text"
         defaults = {"TOKENIZERS_PARALLELISM": "false"} | ({} if shows_bars else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
-        inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES.values()}
-        return defaults | inherited | thread_variables(pool) | model_variables()
+        return defaults | environment_without_keys() | thread_variables(pool) | model_variables()
 
 
 class _ForkServerClient:
@@ -98,13 +103,14 @@ class _LocalProcess(WorkerProcess):
     """Follows one local worker through its lifeline, a socket that is also the worker's stdin.
 
     The worker reads its arguments from it, and exits when it closes. The fork server writes two lines to it: the
-    worker's pid, and later its exit status.
+    worker's pid, or else minus an errno, and later its exit status.
     """
 
     def __init__(self, server: _ForkServerClient, args: LocalWorkerArgs, on_exit: OnExit) -> None:
         super().__init__(on_exit)
         self._server = server
         self._received = b""
+        self._requested_at = time.monotonic()
         self._lifeline, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as undo:
             undo.callback(self._lifeline.close)
@@ -120,8 +126,8 @@ class _LocalProcess(WorkerProcess):
         if self.pid:
             self._kill_group()
             return
-        if self._server.pending == {self}:
-            self._server.close()  # It may be stuck in an import, and would then hold up every later launch.
+        if self._server.pending == {self} and time.monotonic() - self._requested_at > _STUCK_AFTER_S:
+            self._server.close()  # If it is stuck, it would hold up every later launch.
         self._end("was stopped")
 
     def _read(self) -> None:
@@ -130,6 +136,9 @@ class _LocalProcess(WorkerProcess):
             data = self._lifeline.recv(64)
         self._received += data
         numbers = [int(line) for line in self._received.split(b"\n")[:-1]]
+        if numbers and numbers[0] < 0:
+            self._end(f"could not be forked: {os.strerror(-numbers[0])}")
+            return
         if numbers:
             self.pid = numbers[0]
             self._server.pending.discard(self)

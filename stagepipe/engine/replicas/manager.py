@@ -96,7 +96,7 @@ class ReplicaManager:
     def reconcile(self) -> None:
         """Launches a replica for every empty slot that is not backing off."""
         # Slots with a device of their own go first, so that the others see those cards as taken.
-        for slot in sorted(self.slots, key=self._is_displaced):
+        for slot in sorted(self.slots, key=self._needs_other_device):
             if slot.replica is None and slot not in self._timers and not self.is_closed:
                 if device := self.device_for(slot):
                     self._launch(slot, device)
@@ -105,7 +105,7 @@ class ReplicaManager:
                     slot.last_error = "too many GPUs are cordoned" if is_wide else "every GPU is cordoned"
 
     def device_for(self, slot: ReplicaSlot) -> str | None:
-        if not self._is_displaced(slot):
+        if not self._needs_other_device(slot):
             return slot.device
         used = Counter(card for replica in self.replicas.values() for card in replica.cards)
         return least_used(self.usable_gpus, slot.pool.settings.ranks, used)
@@ -145,7 +145,7 @@ class ReplicaManager:
         for replica in list(self.replicas.values()):
             self.kill(replica, rejoin_after_s=0)
 
-    def _is_displaced(self, slot: ReplicaSlot) -> bool:
+    def _needs_other_device(self, slot: ReplicaSlot) -> bool:
         return slot.device is None or not self.cordoned.isdisjoint(slot.pool.span(slot.device))
 
     def _launch(self, slot: ReplicaSlot, device: str) -> None:

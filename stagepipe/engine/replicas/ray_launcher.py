@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagepipe.config.cluster import GPU, gpu_claims
+from stagepipe.config.environment import KEY_VARIABLES
 from stagepipe.config.plan import Plan, PoolPlan
-from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.engine.replicas.launcher import Launcher, OnExit, WorkerProcess, describe_exit, thread_variables
 from stagepipe.errors import StartupError
 from stagepipe.logs import LogSettings

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from stagepipe import schema
+from stagepipe.config.environment import KEY_VARIABLES
 from stagepipe.config.plan import Plan
-from stagepipe.config.secrets import KEY_VARIABLES
 from stagepipe.engine.replicas.file_server import FileServer
 from stagepipe.engine.replicas.handshake import protocol_mismatch
 from stagepipe.engine.replicas.manager import ReplicaManager
@@ -136,7 +136,7 @@ class RemoteWorkerServer:
             return f"there is no stage {schema.show(join.stage)}; {schema.suggest(join.stage[:100], self._pools)}"
         replicas = self._manager.replicas
         if launched := replicas.get(worker):
-            is_named_well = launched.is_remote and launched.is_expected
+            is_named_well = launched.is_remote and launched.awaits_join
         else:
             is_named_well = bool(re.fullmatch(f"{join.stage}-[0-9a-f]{{8}}", worker))
         if not (is_named_well and re.fullmatch(r"cpu|cuda:[0-9]{1,4}", join.device) and len(join.host) <= 255):
@@ -145,7 +145,7 @@ class RemoteWorkerServer:
         if len(peers) >= MAX_REPLICAS:
             return f"stage '{join.stage}' already has {MAX_REPLICAS} workers"
         for other in peers:
-            has_device = other.state is not ReplicaState.STOPPING and not (other.is_remote and other.is_expected)
+            has_device = other.state is not ReplicaState.STOPPING and not (other.is_remote and other.awaits_join)
             if has_device and (other.compute_device == "cpu") != (join.device == "cpu"):
                 where = f"it would run on {join.device} and {other.id} runs on {other.compute_device}"
                 return f"{where}, so results would vary"

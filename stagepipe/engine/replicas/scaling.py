@@ -151,7 +151,7 @@ class ScalingController:
         sharing = Counter(replica.device for replica in self._manager.replicas.values())
 
         def keep_order(slot: ReplicaSlot) -> tuple[int, ...]:
-            """Slots with no working replica go first, then those that free a card, then the idle, then the newest."""
+            """The lowest is removed first: not ready, then alone on a card, then fewest tasks, then newest."""
             if not (slot.is_ready and slot.replica):
                 return ()
             return sharing[slot.replica.device] > 1, self._manager.count_tasks(slot.replica)

@@ -119,7 +119,7 @@ class Replica:
         return self.state is _S.READY
 
     @property
-    def is_expected(self) -> bool:
+    def awaits_join(self) -> bool:
         """It has been launched, and its Join has not come yet."""
         return self.join is None and self.state is _S.IMPORTING
 

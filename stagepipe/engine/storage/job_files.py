@@ -16,7 +16,7 @@ _PART_ID = re.compile(f"[a-z]+{ID_SUFFIX}(_[0-9]+)?")
 
 
 class JobFiles:
-    """Finds, keeps and deletes jobs' files. Workers write some of them, but only this class decides when one goes.
+    """Finds, keeps and deletes jobs' files. Nothing else in the front process touches them.
 
     An unfinished job's files lie in the state folder, as `layout` names them. At a durable job's end, those that
     are kept go to the file store.

@@ -62,8 +62,8 @@ class Card(Struct):
     version: int = 1
 
 
-def card_of(now: Snapshot) -> ModelCard:
-    plan, served = now.plan, now.model
+def card_of(snapshot: Snapshot) -> ModelCard:
+    plan, served = snapshot.plan, snapshot.model
     pools = [
         PoolCard(
             name=pool.plan.name,
@@ -73,22 +73,22 @@ def card_of(now: Snapshot) -> ModelCard:
             devices=[worker.device for worker in pool.workers],
             credits=pool.plan.credits,
         )
-        for pool in now.pools
+        for pool in snapshot.pools
     ]
-    profile = profile_of(now, served) if served and now.takes_jobs else None
-    ahead_s = max(pool.backlog_s / max(pool.ready, 1) for pool in now.pools)
+    profile = profile_of(snapshot, served) if served and snapshot.takes_jobs else None
+    ahead_s = max(pool.backlog_s / max(pool.ready, 1) for pool in snapshot.pools)
     return ModelCard(
         name=plan.served_name,
         aliases=plan.config.aliases,
         tasks=served.admission.rules.tasks if served else (),
         loras=plan.loras.names,
-        health=health_of(now).status,
+        health=health_of(snapshot).status,
         pools=pools,
         capacity=Capacity(
             jobs_per_s=_jobs_per_s(profile, pools) if profile else None,
             work_ahead_s=round(ahead_s, 3),
-            queued=now.queued_jobs,
-            running=now.running_jobs,
+            queued=snapshot.queued_jobs,
+            running=snapshot.running_jobs,
             limits=plan.config.limits,
         ),
         cost_model=Costs(profile.defaults, profile.stages) if profile else None,

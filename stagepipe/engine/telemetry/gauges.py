@@ -21,27 +21,29 @@ class Gauges(Collector):
         self._take_snapshot = take_snapshot
 
     def collect(self) -> Iterator[Metric]:
-        now = self._take_snapshot()
+        snapshot = self._take_snapshot()
 
         def by_stage(name: str, text: str, value_of: Callable[[PoolSnapshot], float]) -> Metric:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"{PREFIX}_{name}", text, labels=["stage"])
-            for pool in now.pools:
+            for pool in snapshot.pools:
                 family.add_metric([pool.plan.name], value_of(pool))
             return family
 
         for name, text, value in (
-            ("serving", "1 while /health answers 200.", health_of(now).status in ("healthy", "degraded")),
-            ("jobs_queued", "Jobs that no worker has begun.", now.queued_jobs),
-            ("jobs_queued_limit", "limits.max_queued_jobs.", now.plan.config.limits.max_queued_jobs),
-            ("jobs_running", "Jobs that have begun and not ended.", now.running_jobs),
-            ("cache_bytes", "Bytes in the prompt cache.", now.cache_bytes),
+            ("serving", "1 while /health answers 200.", health_of(snapshot).status in ("healthy", "degraded")),
+            ("jobs_queued", "Jobs that no worker has begun.", snapshot.queued_jobs),
+            ("jobs_queued_limit", "limits.max_queued_jobs.", snapshot.plan.config.limits.max_queued_jobs),
+            ("jobs_running", "Jobs that have begun and not ended.", snapshot.running_jobs),
+            ("cache_bytes", "Bytes in the prompt cache.", snapshot.cache_bytes),
         ):
             yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
         yield by_stage("queue_depth", "Jobs in the stage's queue.", lambda pool: pool.queued)
         yield by_stage("paused_jobs", "Jobs that have made way for others.", lambda pool: pool.paused)
         yield by_stage("backlog_seconds", "Predicted work in it and upstream.", lambda pool: pool.backlog_s)
-        yield by_stage("bottleneck", "1 for the stage that holds jobs up.", lambda p: p.plan.name == now.bottleneck)
+        yield by_stage(
+            "bottleneck", "1 for the stage that holds jobs up.", lambda p: p.plan.name == snapshot.bottleneck
+        )
         yield by_stage("busy_ratio", "Share of recent time spent on jobs.", lambda pool: pool.busy_ratio)
         yield by_stage("busy_seconds_total", "Worker time spent on jobs.", lambda pool: pool.busy_s)
         yield by_stage("cache_hits_total", "Jobs that skipped the stage.", lambda pool: pool.cache_hits)
@@ -52,7 +54,9 @@ class Gauges(Collector):
         yield by_stage("credits_in_use", "Jobs that they hold.", lambda pool: pool.credits_in_use)
         yield by_stage("output_bytes", "Its outputs still in use.", lambda pool: pool.output_bytes)
         yield by_stage(
-            "peak_memory_bytes", "The highest of any job, on the device.", lambda p: now.peak_memory_bytes[p.plan.name]
+            "peak_memory_bytes",
+            "The highest of any job, on the device.",
+            lambda p: snapshot.peak_memory_bytes[p.plan.name],
         )
         yield by_stage(
             "resident_memory_bytes",

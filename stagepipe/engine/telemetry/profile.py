@@ -8,20 +8,20 @@ from stagepipe.planner.sources import portable_config
 from stagepipe.scheduler.costs import CostModel, Shape
 
 
-def profile_of(now: Snapshot, model: ServedModel) -> Profile:
-    plan = now.plan
+def profile_of(snapshot: Snapshot, model: ServedModel) -> Profile:
+    plan = snapshot.plan
     usual = model.admission.default_job
     passes_per_step = Shape.of(usual).passes // usual.num_inference_steps
     # The planner knows only pictures. To it, sound is a strip with a pixel for each millisecond.
     size = f"{usual.width}x{usual.height}" if usual.width else f"{usual.volume}x1"
     stages = []
-    for pool in now.pools:
+    for pool in snapshot.pools:
         name = pool.plan.name
         only_if = model.facts[name].only_if
         times = [Timing()] if only_if and not usual.value_of(only_if) else _times(pool.costs, passes_per_step)
         # Where every stage is kept off GPUs, as in the synthetic preset, the CPU stands in for them.
         gpu = pool.plan.may_use_gpu or not any(other.may_use_gpu for other in plan.pools)
-        memory_gb = round(now.peak_memory_bytes[name] / 2**30, 3) or None
+        memory_gb = round(snapshot.peak_memory_bytes[name] / 2**30, 3) or None
         stages.append(StageProfile(name=name, gpu=gpu, memory_gb=memory_gb, times=times))
     return Profile(
         version=FORMAT_VERSION,

@@ -104,7 +104,7 @@ def pool_snapshots(
             workers=[_status_of(one, pid, scheduler.workers.get(one.id)) for one, pid in listed],
             local_pids=[pid for pid in pids.values() if pid],
             queued=len(state.queue),
-            paused=len(state.paused),
+            paused=len(state.preempted),
             busy_ratio=round(state.busy.share(now), 3),
             busy_s=state.busy.seconds(now),
             backlog_s=round(max(state.backlog_s, 0.0), 3),

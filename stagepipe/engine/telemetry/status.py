@@ -73,23 +73,23 @@ class Status(Struct):
     dropped_control_messages: int
 
 
-def health_of(now: Snapshot) -> Health:
-    stages = [_stage_health(pool, now.has_started) for pool in now.pools]
+def health_of(snapshot: Snapshot) -> Health:
+    stages = [_stage_health(pool, snapshot.has_started) for pool in snapshot.pools]
     ailing = ", ".join(f"{s.name} has {s.ready} of {s.replicas} workers" for s in stages if s.status != "ready")
     state: HealthState
-    if detail := now.fault or (now.outage.message if now.outage else None):
+    if detail := snapshot.fault or (snapshot.outage.message if snapshot.outage else None):
         state = "unhealthy"
-    elif now.is_stopping:
+    elif snapshot.is_stopping:
         state = "stopping"
-    elif not now.has_started:
+    elif not snapshot.has_started:
         state = "starting"
     else:
-        detail = ailing or (now.storage_trouble.message if now.storage_trouble else None)
+        detail = ailing or (snapshot.storage_trouble.message if snapshot.storage_trouble else None)
         state = "degraded" if detail else "healthy"
-    return Health(state, now.running_jobs, now.queued_jobs, stages, detail)
+    return Health(state, snapshot.running_jobs, snapshot.queued_jobs, stages, detail)
 
 
-def status_of(now: Snapshot) -> Status:
+def status_of(snapshot: Snapshot) -> Status:
     stages = [
         StageStatus(
             name=pool.plan.name,
@@ -101,7 +101,7 @@ def status_of(now: Snapshot) -> Status:
             backlog_s=pool.backlog_s,
             workers=pool.workers,
         )
-        for pool in now.pools
+        for pool in snapshot.pools
     ]
     edges = [
         EdgeStatus(
@@ -112,10 +112,10 @@ def status_of(now: Snapshot) -> Status:
             credits_in_use=consumer.credits_in_use,
             bytes_in_use=producer.output_bytes,
         )
-        for producer, consumer in pairwise(now.pools)
+        for producer, consumer in pairwise(snapshot.pools)
     ]
-    jobs = JobCounts(now.queued_jobs, now.running_jobs)
-    return Status(jobs, stages, edges, now.bottleneck, now.cordoned, now.dropped_messages)
+    jobs = JobCounts(snapshot.queued_jobs, snapshot.running_jobs)
+    return Status(jobs, stages, edges, snapshot.bottleneck, snapshot.cordoned, snapshot.dropped_messages)
 
 
 def _stage_health(pool: PoolSnapshot, has_started: bool) -> StageHealth:

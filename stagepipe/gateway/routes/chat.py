@@ -87,7 +87,7 @@ class ChatRoutes:
         self._models = models
 
     def routes(self) -> list[Route]:
-        return [Route("POST", "/v1/chat/completions", self.complete, "ChatRoutes", ChatCompletion, [EVENTS], ChatBody)]
+        return [Route("POST", "/v1/chat/completions", self.complete, "Chat", ChatCompletion, [EVENTS], ChatBody)]
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         parsed = await read_request(request, ChatBody, self._models)

@@ -79,12 +79,12 @@ class _Forecast:
     replicas: int
     waiting_s: float
     patience_s: float
-    """Work that may wait for each replica. Less would be gone when a new one had loaded, or is only a job's turn."""
-    lasting_s: float
+    """The backlog for each replica that is borne without scaling up. Less would be gone before a new one loaded."""
+    long_window_s: float
     need: float
-    """Replicas, for the load of late."""
-    lasting_need: float
-    lasting_rate: float
+    """The replicas that the recent load needs."""
+    long_window_need: float
+    long_window_rate: float
     wanted: int = 0
 
     @property
@@ -93,13 +93,13 @@ class _Forecast:
 
     @property
     def is_behind(self) -> bool:
-        return self.pool.jobs_ahead > 0 and (self.has_backlog or self.lasting_rate > _TOO_BUSY * self.replicas)
+        return self.pool.jobs_ahead > 0 and (self.has_backlog or self.long_window_rate > _TOO_BUSY * self.replicas)
 
     @property
     def why_behind(self) -> str:
         if self.has_backlog:
             return f"{self.pool.jobs_ahead} jobs are in it or on their way, with {self.waiting_s:.0f} s of work waiting"
-        return f"the load of the last {self.lasting_s:.0f} s would keep {self.lasting_rate:.1f} replicas busy"
+        return f"the load of the last {self.long_window_s:.0f} s would keep {self.long_window_rate:.1f} replicas busy"
 
     def pressure(self, replicas: int) -> float:
         return self.need / replicas if replicas else math.inf if self.pool.jobs_ahead else 0.0
@@ -117,7 +117,7 @@ class Autoscaler:
         self._rules = rules
         self._history = {pool.name: _History(now, now, [(now, pool.arrived_s, pool.arrived_jobs)]) for pool in pools}
 
-    def hold(self, pool: str, now: float) -> None:
+    def reset_cooldown(self, pool: str, now: float) -> None:
         """Its size has been set, so its calm spell starts again."""
         self._history[pool].calm_since = now
 
@@ -130,53 +130,62 @@ class Autoscaler:
             if pool.jobs_ahead or pool.arrived_jobs != history.arrived[-1][2]:
                 history.idle_since = now
             history.arrived.append((now, pool.arrived_s, pool.arrived_jobs))
-        outlooks = [self._look(pool, capacities) for pool in self._pools]
+        forecasts = [self._forecast(pool, capacities) for pool in self._pools]
         # No pool gets its work faster than the slowest can pass it on.
-        flow = min([1.0, *(outlook.rule.max / outlook.need for outlook in outlooks if outlook.need)])
-        outlooks = [outlook for outlook in outlooks if outlook.pool.name in self._rules]
-        for outlook in outlooks:
-            need = outlook.need if outlook.has_backlog else min(outlook.need, outlook.lasting_need)
-            outlook.wanted = outlook.fit(min(need * flow, outlook.pool.jobs_ahead))
-            if outlook.is_behind and outlook.wanted >= outlook.replicas:
-                self.hold(outlook.pool.name, now)
-        reasons = self._grow(outlooks, free, freeing)
-        for outlook in outlooks:
-            if outlook not in reasons and (reason := self._shrink(outlook, flow, now)):
-                reasons[outlook] = reason
-        for outlook in reasons:
-            self.hold(outlook.pool.name, now)
-        return [Decision(outlook.pool.name, outlook.replicas, reason) for outlook, reason in reasons.items()]
+        throughput_cap = min([1.0, *(forecast.rule.max / forecast.need for forecast in forecasts if forecast.need)])
+        forecasts = [forecast for forecast in forecasts if forecast.pool.name in self._rules]
+        for forecast in forecasts:
+            need = forecast.need if forecast.has_backlog else min(forecast.need, forecast.long_window_need)
+            forecast.wanted = forecast.fit(min(need * throughput_cap, forecast.pool.jobs_ahead))
+            if forecast.is_behind and forecast.wanted >= forecast.replicas:
+                self.reset_cooldown(forecast.pool.name, now)
+        reasons = self._grow(forecasts, free, freeing)
+        for forecast in forecasts:
+            if forecast not in reasons and (reason := self._shrink(forecast, throughput_cap, now)):
+                reasons[forecast] = reason
+        for forecast in reasons:
+            self.reset_cooldown(forecast.pool.name, now)
+        return [Decision(forecast.pool.name, forecast.replicas, reason) for forecast, reason in reasons.items()]
 
-    def _look(self, pool: PoolState, capacities: Mapping[str, PoolCapacity]) -> _Forecast:
+    def _forecast(self, pool: PoolState, capacities: Mapping[str, PoolCapacity]) -> _Forecast:
         capacity, history = capacities[pool.name], self._history[pool.name]
         rule = self._rules.get(pool.name) or Autoscale(min=capacity.replicas, max=capacity.replicas)
         # The slowest pool sets the windows of all, or a burst would seem larger in those that are quick.
         load_s = max(known.load_s for known in capacities.values())
         job_s = max(known.job_s for known in self._history.values())
         recent_s = max(load_s, _RECENT_JOBS * job_s, *(known.target_wait_s for known in self._rules.values()))
-        lasting_s = max(rule.scale_down_s, _LASTING_JOBS * job_s)
-        del history.arrived[: history.index_before(max(recent_s, lasting_s))]
+        long_window_s = max(rule.scale_down_s, _LASTING_JOBS * job_s)
+        del history.arrived[: history.index_before(max(recent_s, long_window_s))]
 
         tasks = [task for worker in pool.workers for task in worker.tasks.values() if task.started and task.current]
         running_s = sum(task.job.left_s(pool) for task in tasks)
         waiting_s = max(pool.backlog_s - running_s, 0)
         to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * load_s, _RECENT_JOBS * job_s)
-        rates = history.rate(recent_s), history.rate(lasting_s)
-        need, lasting_need = (
+        rates = history.rate(recent_s), history.rate(long_window_s)
+        need, long_window_need = (
             max(rate / TARGET_UTILISATION, max(rate, pool.busy.workers) * bool(to_clear) + to_clear) for rate in rates
         )
         patience_s = rule.target_wait_s + max(capacity.load_s, history.job_s)
         return _Forecast(
-            pool, rule, capacity, capacity.replicas, waiting_s, patience_s, lasting_s, need, lasting_need, rates[1]
+            pool,
+            rule,
+            capacity,
+            capacity.replicas,
+            waiting_s,
+            patience_s,
+            long_window_s,
+            need,
+            long_window_need,
+            rates[1],
         )
 
-    def _grow(self, outlooks: list[_Forecast], free: int, freeing: int) -> dict[_Forecast, str]:
+    def _grow(self, forecasts: list[_Forecast], free: int, freeing: int) -> dict[_Forecast, str]:
         """One replica at a time, each to the pool that is pressed hardest."""
         reasons: dict[_Forecast, str] = {}
         short = []
-        behind = [outlook for outlook in outlooks if outlook.is_behind and outlook.replicas < outlook.wanted]
+        behind = [forecast for forecast in forecasts if forecast.is_behind and forecast.replicas < forecast.wanted]
         while behind:
-            worst = max(behind, key=lambda outlook: outlook.pressure(outlook.replicas))
+            worst = max(behind, key=lambda forecast: forecast.pressure(forecast.replicas))
             if worst.capacity.needs_device and not free and worst.replicas:  # A pool with none shares a card.
                 short.append(worst)
                 behind.remove(worst)
@@ -186,32 +195,32 @@ class Autoscaler:
             worst.replicas += 1
             if worst.replicas == worst.wanted:
                 behind.remove(worst)
-        if short and not freeing and (donor := _donor([o for o in outlooks if o not in reasons], short[0])):
+        if short and not freeing and (donor := _donor([o for o in forecasts if o not in reasons], short[0])):
             donor.replicas -= 1
             reasons[donor] = f"no device is free, and '{short[0].pool.name}' needs one more than it does"
         return reasons
 
-    def _shrink(self, outlook: _Forecast, flow: float, now: float) -> str | None:
-        calm_s, history = outlook.lasting_s, self._history[outlook.pool.name]
+    def _shrink(self, forecast: _Forecast, throughput_cap: float, now: float) -> str | None:
+        calm_s, history = forecast.long_window_s, self._history[forecast.pool.name]
         # Without the margin, a lull that is only chance would take a replica that must soon come back.
-        need = max(outlook.need, outlook.lasting_need * (1 + history.uncertainty(calm_s))) * flow
-        if now - history.idle_since >= outlook.rule.scale_down_s:
-            calm_s, need = outlook.rule.scale_down_s, 0.0
-        enough = outlook.fit(max(need, outlook.pool.busy.workers))
-        if enough >= outlook.replicas or now - history.calm_since < calm_s:
+        need = max(forecast.need, forecast.long_window_need * (1 + history.uncertainty(calm_s))) * throughput_cap
+        if now - history.idle_since >= forecast.rule.scale_down_s:
+            calm_s, need = forecast.rule.scale_down_s, 0.0
+        enough = forecast.fit(max(need, forecast.pool.busy.workers))
+        if enough >= forecast.replicas or now - history.calm_since < calm_s:
             return None
-        outlook.replicas = enough
+        forecast.replicas = enough
         return f"the load of the last {calm_s:.0f} s needs at most {need:.1f} replicas"
 
 
-def _donor(outlooks: list[_Forecast], needy: _Forecast) -> _Forecast | None:
+def _donor(forecasts: list[_Forecast], needy: _Forecast) -> _Forecast | None:
     """With one less it must still be clearly better off than the needy pool is, or they would swap for ever."""
     limit = _DONOR_MARGIN * needy.pressure(needy.replicas)
     able = [
-        outlook
-        for outlook in outlooks
-        if outlook.capacity.own_devices
-        and outlook.replicas > outlook.rule.min
-        and outlook.pressure(outlook.replicas - 1) < limit
+        forecast
+        for forecast in forecasts
+        if forecast.capacity.own_devices
+        and forecast.replicas > forecast.rule.min
+        and forecast.pressure(forecast.replicas - 1) < limit
     ]
-    return min(able, key=lambda outlook: outlook.pressure(outlook.replicas - 1), default=None)
+    return min(able, key=lambda forecast: forecast.pressure(forecast.replicas - 1), default=None)

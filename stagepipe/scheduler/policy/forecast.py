@@ -14,11 +14,11 @@ def finish_times(jobs: Iterable[ScheduledJob], pools: Sequence[PoolState]) -> di
     free_in = [[0.0] * len(pool.workers) for pool in pools]
     finished_in = {}
     for job in sorted(jobs, key=lambda job: (job.running_since is None, job.priority_key)):
-        ahead = [pool for pool in job.route if job.done[pool.index] < 1]
+        ahead = [pool for pool in job.route if job.fraction_done[pool.index] < 1]
         if all(pool.workers and pool.costs.is_measured for pool in ahead):
             at = 0.0
             for index in (pool.index for pool in ahead):
-                at = max(at, free_in[index][0]) + seconds(index, job.shape) * (1 - job.done[index])
+                at = max(at, free_in[index][0]) + seconds(index, job.shape) * (1 - job.fraction_done[index])
                 heapq.heapreplace(free_in[index], at)
             finished_in[job.id] = at
     return finished_in

@@ -1,6 +1,6 @@
 """Decides which job goes first, and how much work each pool has ahead of it.
 
-A priority key holds no time of day, so a waiting job keeps its place in a heap. Ageing comes from a clock that adds
+A priority key does not change with time, so a waiting job keeps its place in a heap. Ageing comes from a clock added
 to the keys of later arrivals. It runs only while the oldest waiting job is passed over: waiting in turn earns nothing.
 """
 
@@ -23,7 +23,7 @@ class PriorityPolicy:
     def __init__(self, pools: Sequence[PoolState], policy: Policy) -> None:
         self._pools = pools
         self._policy = policy
-        self._work: dict[Shape, tuple[float, ...]] = {}
+        self._predictions: dict[Shape, tuple[float, ...]] = {}
         """Fixed until `revise`, so that equal jobs stay in the order of their arrival."""
         self._waiting: KeyedHeap[ScheduledJob, float] = KeyedHeap()
         self._age = 0.0
@@ -32,43 +32,49 @@ class PriorityPolicy:
         self._measurements = 0
 
     def admit(self, job: ScheduledJob) -> None:
-        job.arrival_age, job.work, job.done = self._age, self._predict(job.shape), [1.0] * len(self._pools)
+        job.ageing_offset, job.predicted_s, job.fraction_done = (
+            self._age,
+            self._predict(job.shape),
+            [1.0] * len(self._pools),
+        )
         for pool in job.route:
             self.set_done(job, pool, 0.0)
             pool.arrived_jobs += 1
-            pool.arrived_s += job.work[pool.index]
+            pool.arrived_s += job.predicted_s[pool.index]
 
     def dismiss(self, job: ScheduledJob) -> None:
-        """Work that will never be done was no load."""
+        """Takes the job's unfinished work out of the pools' load."""
         for pool in job.route:
             pool.arrived_s -= job.left_s(pool)
             self.set_done(job, pool, 1.0)
         self._waiting.discard(job)
 
-    def set_waiting(self, job: ScheduledJob, is_waiting: bool) -> None:
+    def set_job_waiting(self, job: ScheduledJob, is_waiting: bool) -> None:
         if is_waiting:
             self._waiting.put(job, job.order)
         else:
             self._waiting.discard(job)
 
     def set_done(self, job: ScheduledJob, pool: PoolState, fraction: float) -> None:
-        before, job.done[pool.index] = job.done[pool.index], fraction
-        change_s = job.work[pool.index] * (before - fraction)
+        before, job.fraction_done[pool.index] = job.fraction_done[pool.index], fraction
+        change_s = job.predicted_s[pool.index] * (before - fraction)
         pool.jobs_ahead += (fraction < 1) - (before < 1)
         pool.backlog_s = pool.backlog_s + change_s if pool.jobs_ahead else 0.0
 
     def update_key(self, job: ScheduledJob) -> None:
-        remaining_s = job.remaining_s = sum(job.work) - sum(map(operator.mul, job.work, job.done))
+        remaining_s = job.remaining_s = sum(job.predicted_s) - sum(
+            map(operator.mul, job.predicted_s, job.fraction_done)
+        )
         if job.is_urgent and job.spec.deadline is not None:
             score = job.spec.deadline
         else:
-            score = 0.0 if self._policy.order == "fifo" else remaining_s + job.arrival_age
+            score = 0.0 if self._policy.order == "fifo" else remaining_s + job.ageing_offset
         tier = (job.spec.request.priority, not job.is_urgent)
         job.priority_key = (*tier, score, job.order)
         job.preempt_threshold = (*tier, score - _WORTHWHILE_SHARE * remaining_s - _WORTHWHILE_S, 0)
 
     def send_to_back(self, job: ScheduledJob, order: int) -> None:
-        job.order, job.arrival_age = order, self._age
+        job.order, job.ageing_offset = order, self._age
 
     def age(self, task: Task, step_s: float, now: float) -> None:
         """The task has taken a step. Steps that ran side by side count once."""
@@ -80,36 +86,36 @@ class PriorityPolicy:
 
     def learn_step(self, task: Task, step: Progress) -> None:
         self._measurements += 1
-        if step.repeats:
+        if step.is_inference_step:
             shape = task.job.shape
             for costs in _models_of(task.worker):
                 self._is_outdated |= costs.per_pass.add(shape.size, step.seconds * step.steps / shape.passes)
         else:
-            task.once_s += step.seconds
+            task.fixed_cost_s += step.seconds
 
     def learn_task(self, task: Task) -> None:
         """A task that has resumed may have left out some of its pool's stages, so its time is not learnt."""
-        if task.once_s and not (task.is_resumed and task.worker.can_pause):
+        if task.fixed_cost_s and not (task.may_resume and task.worker.can_checkpoint):
             for costs in _models_of(task.worker):
-                self._is_outdated |= costs.once.add(task.job.shape.size, task.once_s)
+                self._is_outdated |= costs.once.add(task.job.shape.size, task.fixed_cost_s)
 
     def needs_revision(self, jobs: int) -> bool:
         """A revision visits every job, so with many it has to wait its turn."""
-        return (self._is_outdated or len(self._work) > jobs + _MOST_SHAPES) and self._measurements >= jobs // 8
+        return (self._is_outdated or len(self._predictions) > jobs + _MOST_SHAPES) and self._measurements >= jobs // 8
 
     def revise(self, jobs: Collection[ScheduledJob]) -> None:
-        self._work.clear()
+        self._predictions.clear()
         self._is_outdated, self._measurements = False, 0
         for job in jobs:
-            job.work = self._predict(job.shape)
+            job.predicted_s = self._predict(job.shape)
             self.update_key(job)
         for pool in self._pools:
             pool.backlog_s = sum(job.left_s(pool) for job in jobs)
 
     def _predict(self, shape: Shape) -> tuple[float, ...]:
-        if shape not in self._work:
-            self._work[shape] = tuple(pool.costs.seconds(shape) for pool in self._pools)
-        return self._work[shape]
+        if shape not in self._predictions:
+            self._predictions[shape] = tuple(pool.costs.seconds(shape) for pool in self._pools)
+        return self._predictions[shape]
 
 
 def _models_of(worker: Worker) -> tuple[CostModel, ...]:

@@ -18,14 +18,14 @@ class Router:
         self._affinities: OrderedDict[Hashable, Worker] = OrderedDict()
 
     def pick(self, job: ScheduledJob) -> Worker | None:
-        if (first := self._workers.open.first()) is None:
+        if (first := self._workers.accepting.first()) is None:
             return None
         if job.suspect:
             return first[0]
         if self._pool.spec.routing == "cost":
-            return min(self._workers.open, key=lambda worker: (_done_in_s(worker, job), len(worker.tasks)))
+            return min(self._workers.accepting, key=lambda worker: (_done_in_s(worker, job), len(worker.tasks)))
         home = self.preferred_worker(job)
-        return home if home is not None and home in self._workers.open else first[0]
+        return home if home is not None and home in self._workers.accepting else first[0]
 
     def preferred_worker(self, job: ScheduledJob) -> Worker | None:
         return self._affinities.get(_affinity(job)) if self._affinities else None
@@ -47,6 +47,6 @@ def _affinity(job: ScheduledJob) -> Hashable:
 
 def _done_in_s(worker: Worker, job: ScheduledJob) -> float:
     index = worker.pool.index
-    jobs = [job, *(task.job for task in worker.tasks.values() if task.is_staying)]
+    jobs = [job, *(task.job for task in worker.tasks.values() if task.is_kept)]
     # One that has not been measured counts as fast, or it might never be tried.
-    return sum(worker.costs.seconds(held.shape) * (1 - held.done[index]) for held in jobs)
+    return sum(worker.costs.seconds(held.shape) * (1 - held.fraction_done[index]) for held in jobs)

@@ -15,22 +15,22 @@ Thresholds = KeyedHeap[Worker, PriorityKey]
 class WorkerIndex:
     """Keeps the workers in heaps and sets, which `refresh` brings up to date one worker at a time."""
 
-    def __init__(self, pool: PoolState, max_paused: int) -> None:
-        self.open: KeyedHeap[Worker, PriorityKey] = KeyedHeap()
+    def __init__(self, pool: PoolState, max_preempted: int) -> None:
+        self.accepting: KeyedHeap[Worker, PriorityKey] = KeyedHeap()
         """They have a credit and room for an output. The least loaded is first, then the longest unused."""
         self.idle: dict[Worker, None] = {}
-        """Those of `open` that have nothing to go on with."""
-        self.start_thresholds: Thresholds = KeyedHeap()
+        """Those of `accepting` that have nothing to go on with."""
+        self.preempt_thresholds: Thresholds = KeyedHeap()
         """A job that beats a worker's threshold here preempts it, and runs from the next step on."""
-        self.queue_thresholds: Thresholds = KeyedHeap()
+        self.recall_thresholds: Thresholds = KeyedHeap()
         """A job that beats a worker's threshold here takes the credit of a task that has not started."""
-        self.clearing: dict[Worker, None] = {}
+        self.awaiting_release: dict[Worker, None] = {}
         """They have no credit until work that they were asked to give back has come back."""
         self.recalling: dict[Worker, None] = {}
-        self.backed_up: dict[Worker, None] = {}
+        self.with_movable_prefetch: dict[Worker, None] = {}
         """They hold a prefetch that an idle worker could have."""
         self._pool = pool
-        self._max_paused = max_paused
+        self._max_preempted = max_preempted
 
     def can_take(self, worker: Worker, job: ScheduledJob) -> bool:
         return (
@@ -41,7 +41,7 @@ class WorkerIndex:
 
     def preemptible_by(self, job: ScheduledJob, thresholds: Thresholds) -> Worker | None:
         """A running job's key improves with every step, so an entry is refreshed before it is used."""
-        while (first := thresholds.first()) and job.priority_key < _reversed(first[1]):
+        while (first := thresholds.first()) and job.priority_key < _negated(first[1]):
             self.refresh(first[0])
             if thresholds.first() == first:
                 return first[0]
@@ -49,40 +49,44 @@ class WorkerIndex:
 
     def refresh(self, worker: Worker) -> None:
         is_listed, has_credit = worker in self._pool.workers, _has_credit(worker)
-        staying = [task for task in worker.tasks.values() if task.is_staying]
-        is_leaving = is_listed and len(staying) < len(worker.tasks)
-        is_clearing = is_leaving and not has_credit
-        output_threshold = self._output_threshold(worker) if is_listed and not is_clearing else _NO_JOB
-        is_open = has_credit and output_threshold is _ANY_JOB
-        ahead = [task for task in staying if task.is_prefetch] if len(worker.tasks) > 1 else []
-        if is_open:
-            self.open.put(worker, (len(staying), len(worker.tasks), worker.assigned_last))
+        kept = [task for task in worker.tasks.values() if task.is_kept]
+        is_reclaiming = is_listed and len(kept) < len(worker.tasks)
+        awaits_release = is_reclaiming and not has_credit
+        output_threshold = self._output_threshold(worker) if is_listed and not awaits_release else _NO_JOB
+        is_accepting = has_credit and output_threshold is _ANY_JOB
+        ahead = [task for task in kept if task.is_prefetch] if len(worker.tasks) > 1 else []
+        if is_accepting:
+            self.accepting.put(worker, (len(kept), len(worker.tasks), worker.last_attempt))
         else:
-            self.open.discard(worker)
-        _set_member(self.idle, worker, is_open and not staying)
-        _set_member(self.clearing, worker, is_clearing)
+            self.accepting.discard(worker)
+        _set_member(self.idle, worker, is_accepting and not kept)
+        _set_member(self.awaiting_release, worker, awaits_release)
         _set_member(
-            self.recalling, worker, is_leaving and any(task.leaving == "recall" for task in worker.tasks.values())
+            self.recalling,
+            worker,
+            is_reclaiming and any(task.reclaim_mode == "recall" for task in worker.tasks.values()),
         )
-        _set_member(self.backed_up, worker, is_listed and bool(ahead) and not all(task.is_pinned for task in ahead))
+        _set_member(
+            self.with_movable_prefetch, worker, is_listed and bool(ahead) and not all(task.is_pinned for task in ahead)
+        )
         start_threshold = credit_threshold = _NO_JOB
-        if (staying or not is_open) and (worker.can_pause or len(ahead) == len(staying)):
-            start_threshold = min([output_threshold, *[task.job.preempt_threshold for task in staying]])
-        if not is_open:
+        if (kept or not is_accepting) and (worker.can_checkpoint or len(ahead) == len(kept)):
+            start_threshold = min([output_threshold, *[task.job.preempt_threshold for task in kept]])
+        if not is_accepting:
             credit_threshold = (
                 output_threshold
                 if has_credit
                 else min(output_threshold, max([_NO_JOB, *[task.job.preempt_threshold for task in ahead]]))
             )
-        _set_threshold(self.start_thresholds, worker, start_threshold)
-        _set_threshold(self.queue_thresholds, worker, credit_threshold)
+        _set_threshold(self.preempt_thresholds, worker, start_threshold)
+        _set_threshold(self.recall_thresholds, worker, credit_threshold)
 
     def _output_threshold(self, worker: Worker) -> PriorityKey:
-        """Outputs that wait for a consumer do not count against a job that would pass them, up to a bound."""
+        """The key that a job must beat to exceed the worker's limit on unclaimed outputs, within a bound."""
         usual, waiting = worker.pool.spec.max_waiting_outputs, worker.waiting_outputs
         if len(waiting) < usual:
             return _ANY_JOB
-        if len(worker.outputs) >= usual + worker.peak_handed_off + self._max_paused or not self._max_paused:
+        if len(worker.outputs) >= usual + worker.peak_handed_off + self._max_preempted or not self._max_preempted:
             return _NO_JOB
         return sorted(output.job.preempt_threshold for output in waiting)[usual - 1]
 
@@ -92,7 +96,7 @@ def _has_credit(worker: Worker) -> bool:
     return not tasks or (len(tasks) < worker.pool.spec.credits and not any(t.job.suspect for t in tasks.values()))
 
 
-def _reversed(priority_key: PriorityKey) -> PriorityKey:
+def _negated(priority_key: PriorityKey) -> PriorityKey:
     return tuple([-part for part in priority_key])
 
 
@@ -107,4 +111,4 @@ def _set_threshold(thresholds: Thresholds, worker: Worker, preempt_threshold: Pr
     if preempt_threshold is _NO_JOB:
         thresholds.discard(worker)
     else:
-        thresholds.put(worker, _reversed(preempt_threshold))
+        thresholds.put(worker, _negated(preempt_threshold))

@@ -41,9 +41,9 @@ class ConnectorSet:
             raise OSError(f"{name} is not available on this worker's device")
         return self._open[name]
 
-    def send(self, slot: int, values: Flat, index: int, last: bool, had_trials: bool) -> PayloadRef:
+    def send(self, slot: int, values: Flat, index: int, last: bool, to_adjacent_pool: bool) -> PayloadRef:
         """Trials are held only with the next pool. A job that skips it takes the connector that always works."""
-        ref = (self.output if had_trials else self._tcp or self._shm).send(slot, values, index, last)
+        ref = (self.output if to_adjacent_pool else self._tcp or self._shm).send(slot, values, index, last)
         if ref.connector == self._shm.name and self._tcp:  # A worker on another host may join before this is read.
             return replace(ref, address=self._tcp.offer(slot, self._shm.own_bytes(ref)))
         return ref

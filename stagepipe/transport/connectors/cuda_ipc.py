@@ -90,7 +90,7 @@ class CudaIpcConnector(Connector):
         address, handle = blocks[ref.slot].address, blocks[ref.slot].handle
         if ref.manifest.nbytes > handle.capacity:
             raise PayloadError(f"the payload lies outside the device pool of {ref.producer}")
-        # Copied out, and waited for, because the pool dies with its owner and may be on another card.
+        # Copied out, and waited for, because the block dies with its owner and may be on another card.
         buffer, stamp = self._driver.read(address, ref.manifest.nbytes, address + handle.capacity, _STAMP_BYTES)
         if stamp != handle.stamp:
             raise OSError(f"{ref.producer} has left the pipeline, and its slot is in other use")

@@ -56,7 +56,7 @@ class ShmConnector(Connector):
         start = slot * self._stride
         if self._descriptor is None:
             self._descriptor = _anonymous_file(f"stagepipe-{self.owner}")
-            os.close(descriptors.exchange(self._descriptor_socket, self.owner, self._descriptor))
+            descriptors.deposit(self._descriptor_socket, self.owner, self._descriptor)
         if start + self._stride > self._arena.numel():
             os.ftruncate(self._descriptor, max(self._first_size, 2 * self._arena.numel(), start + self._stride))
             self._arena = _map(self._descriptor)
@@ -71,7 +71,7 @@ class ShmConnector(Connector):
         end = start + ref.manifest.nbytes
         arena = self._attached.get(ref.producer)
         if arena is None or end > arena.numel():
-            descriptor = descriptors.exchange(self._descriptor_socket, ref.producer)
+            descriptor = descriptors.fetch(self._descriptor_socket, ref.producer)
             try:
                 arena = self._attached[ref.producer] = _map(descriptor)
             finally:

@@ -61,17 +61,17 @@ class CacheStore:
 class JobCache:
     """Answers `Job.cached` for one task."""
 
-    def __init__(self, connector: CacheStore, uses: Sequence[CacheUse], device: torch.device) -> None:
+    def __init__(self, store: CacheStore, uses: Sequence[CacheUse], device: torch.device) -> None:
         self.sizes: dict[str, int] = {}
         """By key: the entries that were found or saved."""
-        self._connector = connector
+        self._store = store
         self._uses = {use.name: use for use in uses}
         self._device = device
 
     def __call__(self, job: Job, name: str, make: Callable[[], T]) -> T:
         if (use := self._uses.get(name)) is None:
             return make()
-        if entry := self._connector.load(use.key):
+        if entry := self._store.load(use.key):
             values, warnings, self.sizes[use.key] = entry
             job.warnings.extend(warnings)
             found: dict[str, Any] = map_tensors(values, lambda tensor: tensor.to(self._device))
@@ -80,6 +80,6 @@ class JobCache:
         known = len(job.warnings)
         value = make()
         warnings = tuple(job.warnings[known:])
-        if use.save and (size := self._connector.save(use.key, {name: value}, warnings, use.max_bytes)) is not None:
+        if use.save and (size := self._store.save(use.key, {name: value}, warnings, use.max_bytes)) is not None:
             self.sizes[use.key] = size
         return value

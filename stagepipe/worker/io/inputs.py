@@ -44,11 +44,11 @@ class InputPrefetcher:
         if self._costs_nothing(task):
             task.inputs.append(fetched := Future[ResumePoint]())
             try:
-                fetched.set_result(self._first(task))
+                fetched.set_result(self._load_start_point(task))
             except InputLostError as error:
                 fetched.set_exception(error)
         else:
-            task.inputs.append(self.thread.submit(self._first, task))
+            task.inputs.append(self.thread.submit(self._load_start_point, task))
         for ref in task.assign.inputs[1:]:
             self.prefetch(task, ref)
 
@@ -58,7 +58,7 @@ class InputPrefetcher:
             task.chunks_announced += 1
             task.inputs.append(self.thread.submit(self._receive, task, ref, expected))
 
-    def judge(self, trial: Trial) -> TrialResult:
+    def check_trials(self, trial: Trial) -> TrialResult:
         failures: dict[ConnectorName, str] = {}
         for ref in trial.refs:
             try:
@@ -77,7 +77,7 @@ class InputPrefetcher:
             for ref in assign.inputs
         )
 
-    def _first(self, task: AssignedTask) -> ResumePoint:
+    def _load_start_point(self, task: AssignedTask) -> ResumePoint:
         assign, began = task.assign, time.monotonic()
         if assign.resume and (saved := self._checkpoints.load(assign.job)):
             position, warnings = saved

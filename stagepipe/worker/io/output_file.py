@@ -69,10 +69,10 @@ class OutputFile:
         while self._writes:
             self._writes.popleft().result()
         with _storage_errors():
-            facts = replace(self._finish_media(), action=self._action, revised_prompt=self._revised_prompt)
+            file_info = replace(self._finish_media(), action=self._action, revised_prompt=self._revised_prompt)
             if self._trajectory is None:
-                return facts
-            return replace(facts, trajectory_bytes=self._trajectory.write_to(self._path("trajectory")))
+                return file_info
+            return replace(file_info, trajectory_bytes=self._trajectory.write_to(self._path("trajectory")))
 
     def discard(self) -> None:
         wait(self._writes)

@@ -42,7 +42,7 @@ from stagepipe.worker.ranks.messages import (
 logger = logging.getLogger(__name__)
 
 _CATCH_UP_S = 10.0
-"""Once a rank has failed in a split pass: the time that the others get to fail likewise. Or they wait for it."""
+"""If the other ranks have not reported this long after one failed in a split pass, they are taken for deadlocked."""
 
 
 class _FollowerProcess:
@@ -123,7 +123,7 @@ class Leader(Ranks):
             self._orders.put(EndCall(send_result=False))
             raise
         self._orders.put(EndCall(send_result=True))
-        with self._or_end("collecting results"):
+        with self._exit_on_error("collecting results"):
             for rank, target in buffers.items():
                 dist.recv(target, rank)
         theirs = [packing.views(result, buffers[rank])["result"] for rank, result in results]
@@ -134,12 +134,12 @@ class Leader(Ranks):
     ) -> tuple[torch.Tensor | None, dict[int, RankReport]]:
         self._split_pass = threading.Event() if self.parallel.ulysses > 1 else None
         self._orders.put(call)
-        with self._or_end("sending values"):
+        with self._exit_on_error("sending values"):
             dist.broadcast(buffer, 0)
         try:
             own = own_part()
         except Exception as error:
-            self._expect_all_to_fail(0, failures.explain(error))
+            self._start_failure_watchdog(0, failures.explain(error))
             self._reports_in_step()
             raise
         reports = self._reports_in_step()
@@ -166,7 +166,7 @@ class Leader(Ranks):
                 self._end(f"the ranks stopped at different points of a pass: {causes or 'rank 0 failed'}")
         return reports
 
-    def _expect_all_to_fail(self, rank: int, cause: str) -> None:
+    def _start_failure_watchdog(self, rank: int, cause: str) -> None:
         def watch(reported: threading.Event) -> None:
             if not reported.wait(_CATCH_UP_S):
                 self._end(f"rank {rank} failed, and the others are left waiting for it: {cause}")
@@ -179,7 +179,7 @@ class Leader(Ranks):
             while True:
                 report = msgpack.decode(follower.connection.recv_bytes(), type=RankReport)
                 if report.failure:
-                    self._expect_all_to_fail(follower.rank, report.failure)
+                    self._start_failure_watchdog(follower.rank, report.failure)
                 follower.reports.put(report)
         self._end(f"rank {follower.rank} ended with status {follower.process.wait()}")
 
@@ -191,7 +191,7 @@ class Leader(Ranks):
                     follower.connection.send_bytes(order)
 
     @contextmanager
-    def _or_end(self, activity: str) -> Iterator[None]:
+    def _exit_on_error(self, activity: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

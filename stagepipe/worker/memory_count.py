@@ -18,8 +18,8 @@ from stagepipe.protocol.rules import SizeRule
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import Job, Stage
+from stagepipe.worker.memory_trace import tracing
 from stagepipe.worker.stage_runner import build_stages, describe
-from stagepipe.worker.tracing import tracing
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from stagepipe.config.environment import environment_without_keys
 from stagepipe.config.fitting import Counts, fit_together, uses_known_cards
 from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError
@@ -38,8 +39,10 @@ async def _count(plan: Plan) -> Counts | None:
     with tempfile.TemporaryDirectory() as folder:
         question, answer = Path(folder, "question"), Path(folder, "answer")
         question.write_bytes(msgspec.msgpack.encode(([pool.settings for pool in plan.pools], plan.config.defaults)))
-        command = (sys.executable, "-P", "-m", "stagepipe.worker.counting", question, answer)
-        process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
+        command = (sys.executable, "-P", "-m", "stagepipe.worker.memory_count", question, answer)
+        process = await asyncio.create_subprocess_exec(
+            *command, stderr=asyncio.subprocess.PIPE, env=environment_without_keys()
+        )
         try:
             _, errors = await asyncio.wait_for(process.communicate(), plan.config.timeouts.load_s)
         except TimeoutError:
