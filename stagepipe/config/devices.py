@@ -27,6 +27,8 @@ class Gpu:
     memory_mib: int | None = None
     is_planned: bool = False
     """It is on a host that the config is meant for, and not here."""
+    reserved_mib: int = 0
+    """The part of `memory_mib` that the driver keeps for itself."""
 
     @property
     def present(self) -> bool:
@@ -130,10 +132,22 @@ def _as_cuda_lists_them(installed: Sequence[Gpu]) -> list[Gpu]:
 
 
 def _installed_cards() -> list[Gpu]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    # An old driver fails the whole query for a field that it lacks, so the reserve is asked for by itself.
+    cards = _ask_driver("index", "uuid", "name", "memory.total")
+    reserves = {
+        index: mib for index, mib in (_ask_driver("index", "memory.reserved") if cards else ()) if mib.isdigit()
+    }
+    return [
+        Gpu(index, uuid, name, int(memory) if memory.isdigit() else None, reserved_mib=int(reserves.get(index, 0)))
+        for index, uuid, name, memory in cards
+    ]
+
+
+def _ask_driver(*fields: str) -> list[list[str]]:
+    query = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line.count(",") == 3]
-    return [Gpu(index, uuid, name, int(memory) if memory.isdigit() else None) for index, uuid, name, memory in rows]
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
+    return [row for row in rows if len(row) == len(fields)]

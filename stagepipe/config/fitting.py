@@ -187,7 +187,8 @@ class Fit:
         for index, card in enumerate(self.plan.cards):
             name = f"cuda:{index}"
             if workers := [(pool, stages) for pool in pools for stages in self._workers(pool, name)]:
-                budgets.append(self._budget(name, card.memory_mib and card.memory_mib * 2**20, workers))
+                capacity = card.memory_mib and (card.memory_mib - card.reserved_mib) * 2**20
+                budgets.append(self._budget(name, capacity, workers))
         return budgets
 
     def _workers(self, pool: PoolPlan, card: str) -> list[list[_PlacedStage]]:

@@ -36,17 +36,22 @@ async def fitted(plans: Sequence[Plan]) -> list[Plan]:
 
 async def _count(plan: Plan) -> Counts | None:
     """A fault in the config or the model is left to the workers, which report it with its stage and line."""
+    timeouts, pools = plan.config.timeouts, [pool.settings for pool in plan.pools]
+    on_hub = [name for name in pools[0].weights.values() if not Path(name).is_absolute()]
+    if on_hub:  # A file's header says how much of the card it takes.
+        logger.info("downloading %s, unless the cache has them", ", ".join(on_hub))
+    limit_s = timeouts.load_s + timeouts.download_s * bool(on_hub)
     with tempfile.TemporaryDirectory() as folder:
         question, answer = Path(folder, "question"), Path(folder, "answer")
-        question.write_bytes(msgspec.msgpack.encode(([pool.settings for pool in plan.pools], plan.config.defaults)))
+        question.write_bytes(msgspec.msgpack.encode((pools, plan.config.defaults)))
         command = (sys.executable, "-P", "-m", "stagepipe.worker.memory_count", question, answer)
         process = await asyncio.create_subprocess_exec(
             *command, stderr=asyncio.subprocess.PIPE, env=environment_without_keys()
         )
         try:
-            _, errors = await asyncio.wait_for(process.communicate(), plan.config.timeouts.load_s)
+            _, errors = await asyncio.wait_for(process.communicate(), limit_s)
         except TimeoutError:
-            errors = b"it took longer than timeouts.load_s"
+            errors = f"it took longer than {limit_s:g} s (timeouts.load_s)".encode()
         finally:
             if process.returncode is None:
                 process.kill()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from stagepipe.selftest import comparison, pools
 from stagepipe.selftest.comparison import StockAnswer, StockQuestion
 from stagepipe.selftest.host import ask_torch, describe_host
 from stagepipe.selftest.report import Check, PoolSummary, SelfTestReport, TorchInfo, redact
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -59,9 +62,16 @@ class SelfTest:
         self.report = SelfTestReport(host=describe_host(), model=redact(self._fast.served_name), pools=summaries)
 
     async def run(self) -> SelfTestReport:
-        await self.check_host()
-        await self.check_connectors()
-        await self.check_model()
+        """The report is most needed after a hang or a bug, so those end the run as a failed check."""
+        try:
+            await self.check_host()
+            await self.check_connectors()
+            await self.check_model()
+        except asyncio.CancelledError:
+            self._add(Check("finished", "failed", "the self-test was interrupted"))
+        except Exception as error:
+            logger.exception("the self-test cannot go on")
+            self._add(Check("finished", "failed", f"{type(error).__name__}: {error}"))
         return self.report
 
     async def check_host(self) -> None:

@@ -58,7 +58,13 @@ def test_a_path_is_a_file_a_peft_folder_a_hub_id_or_one_for_each_expert(tmp_path
         for entry, expert in ((given, None), ({"low_noise": given}, "low_noise")):
             expected = (LoraFile(name="x", path=path, scale=1, expert=expert),)
             assert plan_with({"x": entry}).loras.listed == plan_with({"x": {"path": entry}}).loras.listed == expected
-    for mistyped in ("a/b/d.safetensors", "./x/y/z.safetensors", "x/y/../z.safetensors", "x/y.safetensors"):
+    for mistyped in (
+        "a/b/d.safetensors",
+        "a/bb/c.safetensors",
+        "./x/y/z.safetensors",
+        "x/y/../z.safetensors",
+        "x/y.safetensors",
+    ):
         with pytest.raises(ConfigError, match=f"there is no {mistyped}"):
             plan_with({"x": mistyped})
 

@@ -4,8 +4,11 @@ import asyncio
 import io
 import json
 import os
+import signal
+import subprocess
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -20,7 +23,7 @@ from stagepipe.selftest.runner import SelfTest
 from stagepipe.stages.base import Job, StageContext
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import tiny_images
-from tests.support.server import run_cli
+from tests.support.server import STAGEPIPE, run_cli
 from tests.support.stock import SMALL, Ours, Stock, levels_apart
 
 JOB = ResolvedRequest(prompt="a", width=32, height=32, num_frames=1, fps=1, num_inference_steps=1, seed=3)
@@ -97,6 +100,14 @@ def test_offloading_leaves_stocks_frames_alone(wan21):
         offloaded = Stock(wan21, room_bytes=room_bytes)
         assert any(hasattr(module, hook) for module in offloaded.pipeline.text_encoder.modules())
         assert levels_apart(offloaded.frames(**case), whole.frames(**case)) == 0
+
+
+def test_an_interrupted_run_still_prints_its_report():
+    with psutil.Popen([*STAGEPIPE, "selftest", "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"torch" in next(line for line in process.stderr if line.startswith(b"passed"))
+        process.send_signal(signal.SIGINT)
+        report = json.loads(process.communicate()[0])
+    assert process.returncode == 1 and [report["checks"][at]["name"] for at in (0, -1)] == ["torch", "finished"]
 
 
 def test_a_bad_config_is_refused_before_any_check():

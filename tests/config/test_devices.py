@@ -17,7 +17,7 @@ def machine(tmp_path, monkeypatch):
         rows = "".join(
             f"echo '{index}, GPU-{index}{index}aa-bb, {name.format(index)}, 81559'\n" for index in range(cards)
         )
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{rows}")
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncase $1 in *reserved) echo '0, 559'; exit;; esac\n{rows}")
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -27,6 +27,11 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(devices.metadata, "version", lambda name: "2.13.0")
 
     return install
+
+
+def test_the_drivers_reserve_is_read_where_it_is_reported(machine):
+    machine(2)
+    assert [(card.memory_mib, card.reserved_mib) for card in devices.visible_cards()] == [(81559, 559), (81559, 0)]
 
 
 def placement(**settings):

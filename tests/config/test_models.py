@@ -113,3 +113,7 @@ def test_paths_take_variables_and_are_found_beside_the_config(tmp_path, monkeypa
         plan = load_plan(str(config))
         assert (plan.pools[0].settings.model, plan.served_name) == (value, name)
         assert plan.pools[0].settings.weights == {"vae": str(tmp_path / "vae.safetensors")}
+
+
+def test_serve_is_another_name_for_launch():
+    assert main.get_command(None, "serve") is main.get_command(None, "launch")

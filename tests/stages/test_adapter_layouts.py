@@ -281,7 +281,7 @@ def test_lokr(z_image):
     draft.tensors = {f"{stem}.to_v.{ending}": tensor for ending, tensor in parts.items()}
     assert z_image.check_equals_stocks_loader(z_image.save(draft)) == []
 
-    parts = {"lokr_w1": left, "lokr_w2": 0.2 * noise("whole", 24, 8), "alpha": torch.tensor(1e10)}
+    parts = {"lokr_w1": left, "lokr_w2": 0.2 * noise("whole", 24, 8), "alpha": torch.tensor(1e10).half()}
     draft.tensors = {f"{stem}.qkv.{ending}": tensor for ending, tensor in parts.items()}
     change = torch.einsum("ab,cd->acbd", left, parts["lokr_w2"]).reshape(96, 32)
     draft.changes = convert_z_image_transformer_checkpoint_to_diffusers({"layers.0.attention.qkv.weight": change})

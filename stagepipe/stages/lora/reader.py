@@ -227,7 +227,11 @@ def _check_tensors(entry: LayerTensors, is_linear: bool) -> None:
             strange |= kinds & _KRONECKER
     if strange:
         raise UnusableAdapterError(f"is not a plain LoRA, DoRA or LoKr: it holds '{entry.keys[min(strange)]}'")
+    if kinds & _KRONECKER and "magnitude" in kinds:
+        raise UnusableAdapterError("is a LoKr with DoRA's magnitudes, which is not supported")
     for kind, tensor in entry.tensors.items():
+        if kind == "alpha" and {"lokr_w1", "lokr_w2"} <= kinds:
+            continue  # It has no effect on whole matrices, and trainers save one so large that float16 overflows.
         if tensor.is_floating_point() and not is_plain(tensor):
             tensor = entry.tensors[kind] = tensor.float()
         if not ((tensor.is_floating_point() or kind == "alpha") and tensor.isfinite().all()):
