@@ -23,7 +23,7 @@ import click
 import psutil
 import requests
 
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, is_gone, wait_for
 
 CLIENTS = 6
 HUNG_AFTER_S = 180
@@ -71,6 +71,10 @@ class Chaos:
 
     def hurt_a_worker(self) -> None:
         workers = [worker for stage in self.server.status()["stages"] for worker in stage["workers"]]
+        if self.random.random() < 0.1:
+            for fork_server in self.server.process.children():
+                fork_server.kill()
+                self.faults["SIGKILL of the fork server"] += 1
         number = self.random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
         for worker in self.random.sample(workers, self.random.choice([1, 1, 1, 2])):
             process = psutil.Process(worker["pid"])
@@ -81,7 +85,7 @@ class Chaos:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
         else:
-            wait_for(lambda: not process.is_running(), HUNG_AFTER_S, "a hurt worker to be replaced")
+            wait_for(lambda: is_gone(process), HUNG_AFTER_S, "a hurt worker to be replaced")
         wait_for(self._is_whole, HUNG_AFTER_S, "the pools to recover")
 
     def restart(self) -> None:
@@ -90,19 +94,19 @@ class Chaos:
         if way == "SIGTERM":
             front.terminate()
             assert front.wait(60) == 0, "SIGTERM must exit 0"
-        for process in self.server.descendants() if way == "SIGKILL of all" else []:
+        for process in {*self.server.descendants(), *self._workers()} if way == "SIGKILL of all" else []:
             process.kill()
         self.server.restart()
         self.restarts[way] += 1
         self.samples.clear()
 
     def sample(self) -> None:
-        processes = [self.server.process, *self.server.descendants()]
         sizes = []
         for path in self.server.state.rglob("*"):
             with contextlib.suppress(FileNotFoundError):
                 sizes.append(path.stat().st_size)
         with contextlib.suppress(psutil.NoSuchProcess):
+            processes = [self.server.process, *self._workers()]
             self.samples.append(
                 {
                     "front memory, MB": processes[0].memory_info().rss / 1e6,
@@ -112,10 +116,15 @@ class Chaos:
                 }
             )
 
+    def _workers(self) -> list[psutil.Process]:
+        """One that has outlived its fork server is no descendant of the front process."""
+        return [
+            psutil.Process(worker["pid"]) for stage in self.server.status()["stages"] for worker in stage["workers"]
+        ]
+
     def _is_whole(self) -> bool:
-        workers = [worker for stage in self.server.status()["stages"] for worker in stage["workers"]]
         with contextlib.suppress(psutil.NoSuchProcess):
-            states = {psutil.Process(worker["pid"]).status() for worker in workers}
+            states = {process.status() for process in self._workers()}
             is_hurt = states & {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
             return not is_hurt and self.server.health()["status"] == "healthy"
         return False
