@@ -30,7 +30,7 @@ def pictures(guided_above=1.0, **defaults):
 
 
 def pool(rules=None, **facts):
-    plain = {"output_size": SizeRule(), "slot_bytes": 1000, "streams": False, "can_pause": False, "cache": None}
+    plain = {"output_size": SizeRule(), "slot_bytes": 1000, "streams": False, "can_checkpoint": False, "cache": None}
     plain |= {"only_if": None, "offers": {}, "time_share": 1, "weights": (), "commit": None}
     sent = msgspec.msgpack.encode(PoolFacts(rules=rules, **plain | facts))
     return msgspec.msgpack.decode(sent, type=PoolFacts)
