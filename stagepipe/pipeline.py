@@ -22,6 +22,7 @@ from stagepipe.protocol.request import GenerationRequest
 T = TypeVar("T")
 
 _NOT_RUNNING = "the pipeline is not running; use it in a `with` block, or call start()"
+_FORKED = "the pipeline was started in a process that this one was forked from; make a new one here"
 
 
 class AsyncPipeline:
@@ -39,6 +40,8 @@ class AsyncPipeline:
     ) -> None:
         self._plan = load_plan(os.fspath(config), None if model is None else os.fspath(model), overrides or {})
         self._engine: Engine | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._pid = os.getpid()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -50,21 +53,26 @@ class AsyncPipeline:
     async def start(self) -> None:
         """Start the pools and wait until they are warm."""
         if self._engine:
-            return
-        (plan,) = await fitted([self._plan])
-        if self._engine:  # Another task has started it meanwhile.
-            return
-        self._engine = Engine(plan, None, _worker_logs())
+            self._running()
+        starting = self._starting = self._starting or asyncio.create_task(self._start())
         try:
-            await self._engine.open()
-            await self._engine.start()
+            await asyncio.wait([starting])
+            if starting.cancelled():
+                raise UnavailableError("the pipeline was closed while it was starting", code="shutting_down")
+            starting.result()
         except BaseException:
-            await self.close()
+            if self._starting is starting:
+                await self.close()
             raise
 
     async def close(self) -> None:
         """End the pools. Jobs that are still running fail with the code `shutting_down`."""
+        if self._engine and self._pid != os.getpid():  # The pools are the parent's.
+            return
+        starting, self._starting = self._starting, None
         engine, self._engine = self._engine, None
+        if starting and starting.cancel():
+            await asyncio.wait([starting])
         if engine:
             await engine.close()
 
@@ -83,9 +91,17 @@ class AsyncPipeline:
             result = await job.result()
         yield CompletedEvent(result.job_id, result)
 
+    async def _start(self) -> None:
+        (plan,) = await fitted([self._plan])
+        self._pid, self._engine = os.getpid(), (engine := Engine(plan, None, _worker_logs()))
+        await engine.open()
+        await engine.start()
+
     def _running(self) -> Engine:
         if self._engine is None:
             raise UnavailableError(_NOT_RUNNING)
+        if self._pid != os.getpid():
+            raise UnavailableError(_FORKED, code="forked")
         return self._engine
 
 
@@ -102,6 +118,7 @@ class Pipeline:
         self._pipeline = AsyncPipeline(config, model=model, overrides=overrides)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()  # So that no call is handed to a loop that is being wound up.
+        self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         self.start()
@@ -112,11 +129,13 @@ class Pipeline:
 
     def start(self) -> None:
         """Start the pools and wait until they are warm."""
-        if self._loop:
-            return
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="stagepipe", daemon=True)
-        self._thread.start()
+        if self._is_inherited:
+            raise UnavailableError(_FORKED, code="forked")
+        with self._lock:
+            if self._loop is None:
+                self._pid, self._loop = os.getpid(), uvloop.new_event_loop()
+                self._thread = threading.Thread(target=self._loop.run_forever, name="stagepipe", daemon=True)
+                self._thread.start()
         try:
             self._call(self._pipeline.start())
         except BaseException:
@@ -125,6 +144,8 @@ class Pipeline:
 
     def close(self) -> None:
         """End the pools. Jobs that are still running fail with the code `shutting_down`."""
+        if self._is_inherited:  # The pools are the parent's.
+            return
         with self._lock:
             loop, self._loop = self._loop, None
         if loop:
@@ -148,10 +169,18 @@ class Pipeline:
             while event := self._call(advance()):
                 yield event
         finally:
-            if self._loop:
+            if self._loop and not self._is_inherited:
                 asyncio.run_coroutine_threadsafe(_close_stream(events), self._loop)
 
+    @property
+    def _is_inherited(self) -> bool:
+        """A forked child has this object, but not the thread that would answer its calls."""
+        return self._loop is not None and self._pid != os.getpid()
+
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._is_inherited:
+            work.close()
+            raise UnavailableError(_FORKED, code="forked")
         with self._lock:
             if self._loop is None:
                 work.close()

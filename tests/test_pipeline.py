@@ -3,10 +3,13 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import stagepipe
+from stagepipe import UnavailableError
 from tests.support.clips import decode_mp4
 from tests.support.server import wait_for
 from tests.support.steering import Steering, steered
@@ -108,3 +111,36 @@ async def test_the_async_twin_cancels_with_its_task_and_fails_jobs_when_closed(s
 def test_every_export_exists_and_nothing_else_is_promised():
     assert all(getattr(stagepipe, name) for name in stagepipe.__all__)
     assert not hasattr(stagepipe, "Engine")
+
+
+def test_close_during_another_threads_start_ends_that_start_with_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGEPIPE_TEST_FOLDER", str(tmp_path))
+    Steering(tmp_path).hold("denoiser", "load")
+    pipeline = stagepipe.Pipeline("synthetic", overrides=dict(setting.split("=") for setting in steered("synthetic")))
+    before = set(psutil.Process().children())
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(pipeline.start)
+        wait_for(lambda: set(psutil.Process().children()) - before)
+        pipeline.close()
+        with pytest.raises(UnavailableError, match="closed while it was starting"):
+            starting.result(60)
+
+
+FORKING = """
+import os, stagepipe
+with stagepipe.Pipeline("synthetic") as pipeline:
+    if not os.fork():
+        try:
+            pipeline.generate("a")
+        except stagepipe.UnavailableError as error:
+            print(error.code, flush=True)
+        pipeline.close()
+        os._exit(0)
+    os.wait()
+    print(len(pipeline.generate("a").outputs))
+"""
+
+
+def test_a_forked_child_gets_an_error_and_leaves_its_parents_pools_alone():
+    script = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=120)
+    assert script.stdout.split() == ["forked", "1"], script.stderr

@@ -45,6 +45,11 @@ def resolve_arguments(rules: ModelRules, given: Mapping[str, object]) -> dict[st
     return {name: _read(name, rule, given.get(name)) for name, rule in declared.items()}
 
 
+def read_like(known: Mapping[str, ArgumentValue], given: Mapping[str, object]) -> dict[str, ArgumentValue]:
+    """Those of the given fields that `known` has, each read as the type that it has there."""
+    return {name: _read(name, Argument(value), given[name]) for name, value in known.items() if name in given}
+
+
 def _read(name: str, rule: Argument, given: object) -> ArgumentValue:
     if given is None:
         return rule.default

@@ -112,6 +112,21 @@ class Admission:
         check_fits(resolved, self.rules, self._budgets)
         return resolved, warnings + capabilities.ignored_fields(request, resolved)
 
+    def recheck(self, job: ResolvedRequest) -> tuple[ResolvedRequest, list[str]]:
+        """For a job that an earlier run accepted. It raises if today's stages cannot do what was asked."""
+        kept = {name: value for name, value in job.arguments.items() if name in self.rules.arguments}
+        gone = [name for name, value in job.arguments.items() if name not in kept and value is not False]
+        for name in gone:
+            if job.arguments[name] is True:
+                raise _invalid(name, "no stage of this server's config takes it")
+        job = replace(job, arguments=resolve_arguments(self.rules, kept))
+        if job.modality == "text" and "text" not in self.modalities:
+            raise _invalid("modalities", "this server's config has no rewriter stage")
+        if job.modality != "text":
+            capabilities.check_supported(job, self.rules, self._offers)
+            self._check_edges(job)
+        return job, [f"{name} was ignored: after a restart no stage takes it" for name in gone]
+
     def skipped_pools(self, job: ResolvedRequest) -> frozenset[str]:
         skipped, has_ended = set(), False
         for name, pool in self._pools.items():

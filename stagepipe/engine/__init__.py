@@ -3,7 +3,7 @@
 from stagepipe.engine.engine import Engine, running_engine
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import Span
-from stagepipe.engine.jobs.service import Submission
+from stagepipe.engine.jobs.submission import Submission, key_reused
 from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.replicas.launcher import describe_exit, thread_variables
@@ -24,6 +24,7 @@ __all__ = [
     "Submission",
     "describe_exit",
     "fitted",
+    "key_reused",
     "metrics_of",
     "running_engine",
     "thread_variables",

@@ -34,7 +34,7 @@ from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.engine.telemetry.profile import profile_of
 from stagepipe.engine.telemetry.snapshot import Snapshot, bottleneck_of, pool_snapshots
 from stagepipe.engine.telemetry.status import Health, Status, health_of, status_of
-from stagepipe.errors import StagepipeError, StartupError, UnavailableError
+from stagepipe.errors import RequestError, StagepipeError, StartupError, UnavailableError
 from stagepipe.logs import LogSettings
 from stagepipe.planner.profile import Profile
 from stagepipe.protocol.jobs import Failure, JobRecord
@@ -65,7 +65,7 @@ class Engine:
         with contextlib.ExitStack() as undo:
             folders = self._folders = Folders(state_folder)
             undo.callback(folders.close)
-            self._store: JobStore = SqliteJobStore(folders.database)
+            self._store: JobStore = SqliteJobStore(folders.database, folders.reserve.release)
             undo.callback(self._store.close)
             self._files = JobFiles(folders.layout, FolderFileStore(folders.results), pools)
             self._tracker = JobTracker(self._files, self._store, supervisor, metrics, self._tell_scheduler)
@@ -75,7 +75,9 @@ class Engine:
             undo.pop_all()
         self._manager, self._scheduler = self._orchestrator.manager, self._orchestrator.scheduler
         estimates = Estimates(self._scheduler)
-        self.jobs = JobService(plan, self._files, self._store, self._tracker, supervisor, estimates, self.require_ready)
+        self.jobs = JobService(
+            plan, self._files, self._store, self._tracker, supervisor, estimates, folders.reserve, self
+        )
         self._scaling = ScalingController(plan, self._store, self._manager, metrics.on_autoscaling)
         self._autoscaling: asyncio.Task[None] | None = None
         metrics.registry.register(Gauges(self.snapshot))
@@ -132,6 +134,7 @@ class Engine:
             await self.wait_until(lambda: not self._scheduler.is_working, timeouts.shutdown_checkpoint_s)
         if unfinished := sum(not job.ending for job in active.values()):
             logger.info("%d unfinished jobs will carry on at the next start", unfinished)
+        self._tracker.suspend()
 
     async def close(self) -> None:
         self.stopping = True
@@ -160,15 +163,29 @@ class Engine:
         return self._folders.state
 
     @property
-    def is_down(self) -> bool:
-        """It would refuse every blocking request, or has an empty pool that nothing will fill."""
-        is_empty = any(not (pool.autoscale or self._manager.size_of(pool.name)) for pool in self.plan.pools)
-        return bool(is_empty or self.fault or self._outage() or self._storage_trouble())
+    def scratch_folder(self) -> Path:
+        """Anything in it is deleted when this run ends, or when the next one starts."""
+        return self._folders.layout.work
 
-    def require_ready(self, can_wait: bool = True) -> ServedModel:
-        """Raises UnavailableError unless jobs are accepted. A caller that cannot wait is also refused in an outage."""
-        if not can_wait and (outage := self._outage() or self._storage_trouble()):
-            raise UnavailableError(outage.message, code=outage.code)
+    @property
+    def is_down(self) -> bool:
+        """It would refuse every blocking request, or nothing will fill an empty pool that every job needs."""
+        needed = [pool for pool in self.plan.pools if pool.name not in self._optional_pools]
+        is_empty = any(not (pool.autoscale or self._manager.size_of(pool.name)) for pool in needed)
+        return bool(is_empty or self.fault or self._outages(self._optional_pools) or self._is_disk_full)
+
+    @property
+    def empty_pools(self) -> frozenset[str]:
+        return frozenset(pool.name for pool in self._scheduler.pools if not pool.workers)
+
+    def require_route(self, skipped: frozenset[str]) -> None:
+        """Raises UnavailableError if a job that skips these pools would have to wait for a repair."""
+        trouble = self._storage_trouble() if self._is_disk_full else None
+        if failure := next(iter(self._outages(skipped)), trouble):
+            raise UnavailableError(failure.message, code=failure.code)
+
+    def require_ready(self) -> ServedModel:
+        """Raises UnavailableError unless jobs are accepted."""
         if self.fault:
             raise UnavailableError(f"the server is broken: {self.fault}", code="internal_error")
         if self.stopping:
@@ -189,7 +206,7 @@ class Engine:
             has_started=self._orchestrator.has_started,
             is_stopping=self.stopping,
             fault=self.fault,
-            outage=self._outage(),
+            outage=next(iter(self._outages(self._optional_pools)), None),
             storage_trouble=self._storage_trouble(),
             queued_jobs=self._tracker.waiting,
             running_jobs=len(self._tracker.by_id) - self._tracker.waiting,
@@ -232,18 +249,30 @@ class Engine:
         self.require_ready()
         await asyncio.shield(self._supervisor.run_to_end(change()))
 
-    def _outage(self) -> Failure | None:
-        """It is set while a pool has no worker and its replacements keep dying."""
-        for pool in self.plan.pools:
-            slots = self._manager.slots_of(pool.name)
-            if slots and all(slot.in_crash_loop for slot in slots) and not self._manager.unmanaged_of(pool.name):
-                message = f"stage '{pool.name}' is in a crash loop: {slots[0].last_error}"
-                return Failure("stage_unavailable", message, pool.name)
-        return None
+    @property
+    def _optional_pools(self) -> frozenset[str]:
+        return (
+            frozenset(name for name, facts in self.model.facts.items() if facts.only_if) if self.model else frozenset()
+        )
+
+    @property
+    def _is_disk_full(self) -> bool:
+        """One result that does not fit is no reason to refuse the others, so the disk itself is asked."""
+        return any(pool.unwritten for pool in self._scheduler.pools) and self.jobs.is_disk_full()
+
+    def _outages(self, skipped: frozenset[str] = frozenset()) -> list[Failure]:
+        """One for each pool, other than the skipped, that has no worker and whose replacements keep dying."""
+        outages = []
+        for name in self.empty_pools - skipped:
+            slots = self._manager.slots_of(name)
+            if slots and all(slot.in_crash_loop for slot in slots):
+                message = f"stage '{name}' is in a crash loop: {slots[0].last_error}"
+                outages.append(Failure("stage_unavailable", message, name))
+        return sorted(outages, key=lambda outage: outage.message)
 
     def _storage_trouble(self) -> Failure | None:
         for pool in self._scheduler.pools:
-            if pool.backing_off:
+            if pool.unwritten:
                 message = f"stage '{pool.name}' cannot write to the state folder; is its disk full or read-only?"
                 return Failure(StorageUnavailableError.code, message, pool.name)
         return None
@@ -265,18 +294,26 @@ class Engine:
         job = self._tracker.add(record, durable=False)
         self._tracker.schedule(job, model, emit_fragments=False)
         await self._wait_during_start(lambda: job.record.state.ended)
-        if job.record.failure:
+        if job.record.failure and job.record.failure.code != "storage":  # A full disk is freed through the server.
             raise StartupError(f"the warm-up job failed: {job.record.failure.message}")
         self._files.drop_staged(job.staged)
 
     def _resume_stored_jobs(self, model: ServedModel) -> None:
         for job in [job for job in self._tracker.by_id.values() if not job.ending]:
-            if model.has_weights(job.record.weights):
-                logger.info("carrying on from the last run", extra={"job": job.record.id})
-                self._tracker.schedule(job, model, resume=True)
-            else:
-                message = f"the server was restarted with another model or revision than '{job.record.model}' had"
+            record = job.record
+            if not model.has_weights(record.weights):
+                message = f"the server was restarted with another model or revision than '{record.model}' had"
                 self._tracker.stop(job, Failure("model_changed", message))
+                continue
+            try:
+                record.request, warnings = model.admission.recheck(record.request)
+            except RequestError as error:
+                message = f"the server was restarted with a config that cannot run this job. {error}"
+                self._tracker.stop(job, Failure("config_changed", message))
+                continue
+            record.warnings += warnings
+            logger.info("carrying on from the last run", extra={"job": record.id})
+            self._tracker.schedule(job, model, resume=True)
 
     def _tell_scheduler(self, event: events.Event) -> None:
         self._orchestrator.handle(event)
@@ -287,7 +324,7 @@ class Engine:
     def _on_worker_exit(self, worker: str) -> None:
         self._files.drop_partial_checkpoint(worker)
         self._tracker.drop_orphan_files()
-        if outage := self._outage():
+        for outage in self._outages():
             self._tracker.stop_blocking(outage)
 
     def _on_fault(self, reason: str) -> None:

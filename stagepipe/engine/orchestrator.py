@@ -40,7 +40,7 @@ class Orchestrator:
         launcher: Launcher,
         supervisor: TaskSupervisor,
         metrics: EngineMetrics,
-        on_job_command: Callable[[commands.JobUpdate | commands.DropFile], None],
+        on_job_command: Callable[[commands.JobUpdate | commands.FileCommand], None],
         on_worker_exit: Callable[[str], None],
     ) -> None:
         self.scheduler = _scheduler_for(plan)

@@ -30,7 +30,7 @@ class Trajectory:
         path = self.path_of(name, index)
         partial = path.with_name(f".{os.getpid()}")
         try:
-            self.folder.mkdir(exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.write(safetensors.torch.save({name: tensor.detach().cpu().contiguous()}))
                 file.flush()

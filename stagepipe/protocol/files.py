@@ -8,7 +8,8 @@ FileKind = Literal["output", "stream", "trajectory"]
 FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
 
 WORK, CACHE, CHECKPOINTS, INPUTS, TRAJECTORIES = "work", "cache", "checkpoints", "inputs", "trajectories"
-JOB_AREAS = (CHECKPOINTS, INPUTS, TRAJECTORIES)
+CRASHES = "crashes"
+JOB_AREAS = (CHECKPOINTS, INPUTS, TRAJECTORIES, CRASHES)
 """The folders whose entries each belong to one job, and outlast a restart."""
 
 
@@ -34,12 +35,22 @@ class FileLayout:
     def trajectory(self, part: str) -> Path:
         return self.state / f"{TRAJECTORIES}/{part}"
 
+    def crash_history(self, part: str) -> Path:
+        return self.state / f"{CRASHES}/{part}"
+
     def cache_entry(self, key: str) -> Path:
         return self.state / f"{CACHE}/{key}"
 
     def create_folders(self) -> None:
         for folder in (self.work, *(self.state / area for area in (CACHE, *JOB_AREAS))):
             folder.mkdir(parents=True, exist_ok=True)
+
+
+def with_folder(path: Path) -> Path:
+    """For a file that is about to be created. Its folder may have been tidied away under the server."""
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def owner_of(entry: Path) -> str:

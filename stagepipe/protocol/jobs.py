@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from stagepipe.protocol.files import FileKind
-from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.files import FILE_KINDS, FileKind
+from stagepipe.protocol.request import FORMATS, INPUT_FIELDS, MOST_OUTPUTS, ResolvedRequest
 
 ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
 """After the modality come microseconds since 1970, so that ids sort by age, and then random digits."""
@@ -44,10 +44,22 @@ class Failure(Struct, frozen=True):
 
 
 CANCELLED = Failure("cancelled", "the job was cancelled")
+DAMAGED = Failure("record_damaged", "the job's record in the job store is damaged, so the job is lost")
 
 
 def state_after(failure: Failure) -> JobState:
     return JobState.CANCELLED if failure.code == CANCELLED.code else JobState.FAILED
+
+
+class CrashHistory(Struct, frozen=True):
+    """Counts the deaths that a job may have caused since it last got further than ever before. It is stored."""
+
+    version: int = 1
+    worker_deaths: int = 0
+    server_deaths: int = 0
+    """While the job runs, this is stored one too high, since a server that is killed cannot count any more."""
+    max_progress: tuple[int, float] = (0, 0.0)
+    """A pool's index, and the fraction of its work."""
 
 
 class Action(Struct, frozen=True):
@@ -139,6 +151,13 @@ class JobRecord(Struct, kw_only=True):
 
     def file_name(self, kind: FileKind, index: int = 0) -> str:
         return f"{self.part(index)}.{self.request.output_format if kind == 'output' else kind}"
+
+    def file_names(self) -> list[str]:
+        """The names to delete with the job. A damaged record no longer knows its own, so all are tried."""
+        if self.failure != DAMAGED:
+            return list(self.stored_files())
+        endings = [*FORMATS[self.request.modality], *FILE_KINDS, *INPUT_FIELDS]
+        return [f"{self.part(index)}.{ending}" for index in range(MOST_OUTPUTS) for ending in endings]
 
     def stored_files(self) -> dict[str, int]:
         """The sizes of the files that are kept with an ended job, by name."""

@@ -26,6 +26,7 @@ FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
 """The first of each is its default."""
 INPUT_FIELDS = ("image",)
 """The fields of a GenerationRequest that hold a file. Each is stored with the job, and reaches stages by its name."""
+MOST_OUTPUTS = 10
 ArgumentValue = bool | int | float | str
 
 
@@ -79,7 +80,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     extra_params: dict[str, Any] | None = None
     """Values for the model's own arguments, which `ModelRules.arguments` lists."""
     lora: list[Lora] | Lora | None = None
-    n: Annotated[int, Meta(ge=1, le=10)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MOST_OUTPUTS)] | None = None
     enhance_prompt: bool | None = None
     max_tokens: Count | None = None
     """Of the rewritten prompt."""

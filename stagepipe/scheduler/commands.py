@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from stagepipe.protocol.from_worker import Fragment, Preview, Text
-from stagepipe.protocol.jobs import Failure, FileInfo, Usage
+from stagepipe.protocol.jobs import CrashHistory, Failure, FileInfo, Usage
 from stagepipe.protocol.to_worker import Assign, ChunkAck, InputChunk, SetWatched, Stop
 
 
@@ -58,6 +58,13 @@ class DropCacheEntry(Struct, frozen=True):
     """The entry has been evicted."""
 
     key: str
+
+
+class SaveHistory(Struct, frozen=True):
+    """Store this before any later command is carried out, and give it back with the job after a restart."""
+
+    job: str
+    history: CrashHistory
 
 
 class JobStarted(Struct, frozen=True):
@@ -128,5 +135,5 @@ class Stuck(Struct, frozen=True):
 
 
 JobUpdate = JobStarted | JobLeftWorker | JobProgressed | JobLiveOutput | JobRetried | JobCompleted | JobFailed
-DropFile = DropOutputFile | DropCheckpoint | DropTrajectory | DropCacheEntry
-Command = Send | Kill | Drained | DropOutputSpace | DropFile | JobUpdate | Stuck
+FileCommand = SaveHistory | DropOutputFile | DropCheckpoint | DropTrajectory | DropCacheEntry
+Command = Send | Kill | Drained | DropOutputSpace | FileCommand | JobUpdate | Stuck

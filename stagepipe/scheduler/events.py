@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.from_worker import WorkReport
-from stagepipe.protocol.jobs import Failure
+from stagepipe.protocol.jobs import CrashHistory, Failure
 from stagepipe.protocol.request import ResolvedRequest
 
 
@@ -27,6 +27,8 @@ class Submit(Struct, frozen=True, kw_only=True):
     input_files: dict[str, str] = {}
     emit_fragments: bool = False
     warm_up: bool = False
+    history: CrashHistory | None = None
+    """It is None for a job that would not outlive the server."""
 
 
 class WatchersChanged(Struct, frozen=True):

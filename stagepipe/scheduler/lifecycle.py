@@ -8,6 +8,7 @@ from stagepipe.protocol.jobs import Failure, JobState, state_after
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.costs import Shape
 from stagepipe.scheduler.policy import deadlines, retries
+from stagepipe.scheduler.policy.parking import ParkingPolicy
 from stagepipe.scheduler.policy.priority import PriorityPolicy
 from stagepipe.scheduler.resources import ResourceManager, set_output_unclaimed
 from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Worker
@@ -28,6 +29,8 @@ class JobLifecycle:
         self.by_id: OrderedDict[str, ScheduledJob] = OrderedDict()
         self.now = 0.0
         """The time of the event in hand."""
+        self.parking = ParkingPolicy()
+        self.is_suspended = False
         self._pools = pools
         self._policy = policy
         self._resources = resources
@@ -42,6 +45,14 @@ class JobLifecycle:
         job = ScheduledJob(spec, next(self._numbers), self.now, route, checkpoints, Shape.of(spec.request))
         self.by_id[spec.job] = job
         job.waiting_since = self.now
+        if history := spec.history:
+            job.saved_history, job.max_progress = history, history.max_progress
+            job.failure_counts.update(
+                {retries.CRASH: history.worker_deaths, retries.SERVER_DEATH: history.server_deaths}
+            )
+        for pool in self._pools:
+            if pool.name in spec.skipped:
+                self.parking.note_skipped(pool)
         uses = spec.cache.get(route[0].name, ()) if spec.may_skip_first and len(route) > 1 else ()
         if uses and route[0].index not in checkpoints and all(self._resources.cache.query(use.key) for use in uses):
             self._resources.set_cached_input(job, uses)
@@ -49,22 +60,61 @@ class JobLifecycle:
             skipped.cache_hits += 1
             job.usage.stage_durations[skipped.name] = 0.0
         self._priorities.admit(job)
-        self.enqueue_at_resume_point(job)
+        furthest = next((pool for pool in route if (pool.index, 1.0) > job.max_progress), route[-1])
+        if failure := retries.server_killer_failure(job, furthest.name, self._policy):
+            self.fail(job, failure)
+        else:
+            self.enqueue_at_resume_point(job)
 
     def enqueue(self, job: ScheduledJob, pool: PoolState) -> None:
+        """Puts the job in the pool's queue, or parks it if it could not get to its end from there."""
         job.queued_in = pool
-        self._priorities.set_job_waiting(job, True)
+        obstacle = job.parked_for = self.parking.obstacle(job, self.now)
+        if obstacle and job.streams:  # The producer would be held for as long as the job is parked.
+            self.enqueue_at_resume_point(job)
+            return
+        if obstacle:
+            obstacle.parked[job] = None
+            pool.preempted.discard(job)
+            pool.needs_dispatch = True
+        self.parking.note_place(job)
+        self._priorities.set_job_waiting(job, not obstacle)
         if source := job.next_input:
             source.reader = None
-            set_output_unclaimed(source, True)  # No consumer's credit pays for it, even if one once did.
+            # No consumer's credit pays for it, even if one once did. A parked one must not stop its producer.
+            set_output_unclaimed(source, not obstacle)
         self.reprioritize(job)
+
+    def review(self, job: ScheduledJob) -> None:
+        """Parks a queued job, or lets a parked one go, if that is called for now."""
+        if (pool := job.queued_in) and self.parking.obstacle(job, self.now) is not job.parked_for:
+            self._dequeue(job)
+            self.enqueue(job, pool)
+
+    def review_all(self) -> None:
+        while self.parking.needs_review:
+            self.parking.needs_review = False
+            for job in self.by_id.values():
+                self.review(job)
+
+    def delay(self, job: ScheduledJob, wait_s: float) -> None:
+        """The job is parked for this long when it is next queued, and others then go first."""
+        job.retry_at = self.now + wait_s
+        self._priorities.send_to_back(job, next(self._numbers))
+
+    def save_history(self, job: ScheduledJob, is_starting: bool = False) -> None:
+        if job.saved_history and not job.state.ended:
+            is_running = is_starting or any(not task.is_prefetch for task in job.tasks)
+            if (history := retries.history_of(job, is_running and not self.is_suspended)) != job.saved_history:
+                job.saved_history = history
+                self._commands.append(commands.SaveHistory(job.id, history))
 
     def reprioritize(self, job: ScheduledJob) -> None:
         self._priorities.update_key(job)
         if deadlines.urgent_at(job) <= self.now:
             job.is_urgent = True
             self._priorities.update_key(job)
-        if job.queued_in:
+        if job.queued_in and not job.parked_for:
             job.queued_in.queue.put(job, job.priority_key)
             job.queued_in.needs_dispatch = True
         for task in job.tasks:
@@ -79,13 +129,11 @@ class JobLifecycle:
             for job in self.by_id.values():
                 self.reprioritize(job)
 
-    def send_to_back(self, job: ScheduledJob) -> None:
-        self._priorities.send_to_back(job, next(self._numbers))
-
     def assign(self, job: ScheduledJob, worker: Worker) -> Task:
         self._dequeue(job)
         if not worker.tasks:
             worker.progress_at = self.now
+            self.save_history(job, is_starting=True)  # Its first step may end the server before any report comes.
         may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
         slot_count = 0 if worker.pool is job.route[-1] else self._policy.stream_window if may_stream else 1
         self._resources.open_task(task := Task(next(self._numbers), job, worker, self.now), slot_count)
@@ -124,6 +172,7 @@ class JobLifecycle:
             if pool.index != start:
                 pool.preempted.discard(job)
         self.enqueue(job, self._pools[start])
+        self.save_history(job)
 
     def fail(self, job: ScheduledJob, failure: Failure) -> None:
         self.end(job, state_after(failure))
@@ -136,7 +185,9 @@ class JobLifecycle:
         self._resources.set_input(job, None)
         self._resources.set_cached_input(job, ())
         self._priorities.dismiss(job)
+        self.parking.note_place(job)
         for pool in job.route:
+            pool.unwritten.pop(job, None)
             if job in pool.preempted:
                 pool.preempted.remove(job)
                 pool.needs_dispatch = True
@@ -155,6 +206,9 @@ class JobLifecycle:
             self._commands.append(commands.JobLeftWorker(task.job.id, task.worker.pool.name, was_preempted))
 
     def _dequeue(self, job: ScheduledJob) -> None:
+        if job.parked_for:
+            job.parked_for.parked.pop(job, None)
+            job.parked_for = None
         if job.queued_in:
             job.queued_in.queue.discard(job)
             job.queued_in.needs_dispatch = True

@@ -167,7 +167,9 @@ def set_output_unclaimed(output: OutputBuffer, is_waiting: bool) -> None:
         worker.waiting_outputs[output] = None
     else:
         worker.waiting_outputs.pop(output, None)
-        worker.peak_handed_off = max(worker.peak_handed_off, len(worker.outputs) - len(worker.waiting_outputs))
+        if (held := len(worker.outputs) - len(worker.waiting_outputs)) > worker.peak_handed_off:
+            parked = sum(other.job.parked_for is not None for other in worker.outputs)
+            worker.peak_handed_off = max(worker.peak_handed_off, held - parked)
     worker.mark_changed()
 
 

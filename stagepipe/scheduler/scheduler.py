@@ -8,7 +8,7 @@ from stagepipe.protocol.to_worker import SetWatched
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.dispatch import Dispatcher
 from stagepipe.scheduler.lifecycle import JobLifecycle
-from stagepipe.scheduler.policy import deadlines, retries
+from stagepipe.scheduler.policy import deadlines, parking, retries
 from stagepipe.scheduler.policy.priority import PriorityPolicy
 from stagepipe.scheduler.resources import ResourceManager
 from stagepipe.scheduler.state import Policy, PoolSpec, PoolState, ScheduledJob, Worker, WorkerState
@@ -37,7 +37,6 @@ class Scheduler:
             Dispatcher(pool, policy, self._resources, self._jobs.assign) for pool in reversed(self.pools)
         ]
         self._draining: list[Worker] = []
-        self._suspended = False
 
     @property
     def next_deadline(self) -> float | None:
@@ -66,10 +65,7 @@ class Scheduler:
                     commands.Send(t.worker.id, SetWatched(t.attempt, watched)) for t in self.jobs[job].tasks
                 )
             case events.WorkerReady(name, pool, streams, can_checkpoint):
-                ready = self.workers[name] = Worker(name, self._by_name[pool], streams, can_checkpoint)
-                ready.pool.workers[ready] = None
-                ready.mark_changed()
-                ready.pool.busy.update(0, len(ready.pool.workers), now)
+                self._on_ready(Worker(name, self._by_name[pool], streams, can_checkpoint))
             case events.WorkerExited(worker, reason) if worker in self.workers:
                 self._on_exit(self.workers[worker], reason)
             case events.Drain(worker) if worker in self.workers:
@@ -78,7 +74,7 @@ class Scheduler:
                 self._on_tick()
             case events.Suspend():
                 self._on_suspend()
-        if not (self._suspended or more):
+        if not (self._jobs.is_suspended or more):
             self._dispatch()
         for drained in [worker for worker in self._draining if not worker.is_needed]:
             self._draining.remove(drained)
@@ -86,12 +82,24 @@ class Scheduler:
         return self._commands.copy()
 
     def _dispatch(self) -> None:
+        self._jobs.review_all()
         self._jobs.revise_priorities()
         for dispatcher in self._dispatchers:
             if dispatcher.pool.needs_dispatch and not dispatcher.pool.backing_off:
                 dispatcher.run()
-        if self.jobs and not self.is_working and all(pool.workers and not pool.backing_off for pool in self.pools):
-            self._commands.append(commands.Stuck(f"{len(self.jobs)} jobs are waiting while every worker is idle"))
+        if self.jobs and not self.is_working and (queued := sum(len(pool.queue) for pool in self.pools)):
+            can_work = all((pool.workers or pool.is_missed) and not pool.backing_off for pool in self.pools)
+            if can_work:
+                self._commands.append(commands.Stuck(f"{queued} jobs are waiting while every worker is idle"))
+
+    def _on_ready(self, worker: Worker) -> None:
+        self.workers[worker.id], pool = worker, worker.pool
+        pool.workers[worker] = None
+        worker.mark_changed()
+        pool.busy.update(0, len(pool.workers), self._jobs.now)
+        for later in self.pools[pool.index :]:
+            later.follows_stream |= worker.streams and later is not pool
+            self._jobs.parking.note_workers(later)
 
     def _on_report(self, worker: Worker, message: reports.WorkReport) -> None:
         if worker.state is not WorkerState.READY or isinstance(message, reports.Checkpointed):
@@ -167,10 +175,12 @@ class Scheduler:
         worker.pool.workers.pop(worker, None)
         worker.mark_changed()
         worker.pool.busy.update(0, len(worker.pool.workers), self._jobs.now)
+        self._jobs.parking.note_workers(worker.pool)
 
     def _on_suspend(self) -> None:
-        self._suspended = True
+        self._jobs.is_suspended = True
         for job in self.jobs.values():
+            self._jobs.save_history(job)
             for task in job.tasks:
                 self._resources.stop(task, "suspend")
 
@@ -183,11 +193,16 @@ class Scheduler:
             elif (deadline := deadlines.job_deadline(due, self.policy))[0] <= self._jobs.now:
                 self._jobs.fail(due, deadlines.failure_of(due, deadline[1]))
             else:
+                self._jobs.review(due)
                 self._jobs.reprioritize(due)
 
     def _check_on(self, worker: Worker) -> None:
         if any(task.blocked for task in worker.tasks.values()):
             worker.progress_at = self._jobs.now
+        patience_s = self.policy.heartbeat_limit_s
+        if stalled := parking.stalled_producer(worker, self._jobs.now - patience_s):
+            self._jobs.delay(stalled, patience_s)
+            self._jobs.enqueue_at_resume_point(stalled)
         when, key, limit_s = deadlines.worker_deadline(worker, self.policy)
         if when > self._jobs.now:
             self._timers.watch(worker)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from stagepipe.protocol.caching import CacheUse
-from stagepipe.protocol.jobs import JOB_TRANSITIONS, JobState, Usage
+from stagepipe.protocol.jobs import JOB_TRANSITIONS, CrashHistory, JobState, Usage
 from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.policies import Order, Routing
 from stagepipe.protocol.to_worker import StopMode
@@ -105,6 +105,11 @@ class PoolState:
     needs_dispatch: bool = False
     """Its queue or a worker has changed since it last gave out work."""
     preempted: set[ScheduledJob] = field(default_factory=set)
+    parked: dict[ScheduledJob, None] = field(default_factory=dict)
+    """The jobs that cannot move because of this pool."""
+    is_optional: bool = False
+    """Some job has had no use for it."""
+    follows_stream: bool = False
     costs: CostModel = field(default_factory=CostModel)
     jobs_ahead: int = 0
     backlog_s: float = 0.0
@@ -115,12 +120,19 @@ class PoolState:
     cache_hits: int = 0
     """Jobs that have skipped it."""
     busy: BusyMeter = field(default_factory=BusyMeter)
+    unwritten: dict[ScheduledJob, None] = field(default_factory=dict)
+    """The jobs whose last try here could not write to the disk."""
     storage_failures: int = 0
     backing_off: bool = False
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def is_missed(self) -> bool:
+        """It has no worker, and a job that set out for it would block a worker, or the jobs that can do without it."""
+        return not self.workers and (self.is_optional or self.follows_stream)
 
 
 @dataclass(eq=False)
@@ -280,12 +292,17 @@ class ScheduledJob:
     tasks: list[Task] = field(default_factory=list)
     """More than one only while pools are joined by a stream."""
     queued_in: PoolState | None = None
+    """The pool where it goes on. While it is parked, it is not in that pool's queue."""
+    parked_for: PoolState | None = None
+    retry_at: float = 0.0
+    """It stays parked until then."""
     waiting_since: float = 0.0
     failure_counts: Counter[str] = field(default_factory=Counter)
     watched: bool = False
     suspect: bool = False
     """It was on a worker that died, so it runs alone until it gets past that pool."""
     max_progress: tuple[int, float] = (0, 0.0)
+    saved_history: CrashHistory | None = None
     ran_s: float = 0.0
     running_since: float | None = None
     usage: Usage = field(default_factory=Usage)

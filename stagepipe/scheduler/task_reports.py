@@ -6,10 +6,10 @@ from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.to_worker import ChunkAck, InputChunk
 from stagepipe.scheduler import commands
 from stagepipe.scheduler.lifecycle import JobLifecycle
-from stagepipe.scheduler.policy import retries
+from stagepipe.scheduler.policy import parking, retries
 from stagepipe.scheduler.policy.priority import PriorityPolicy
 from stagepipe.scheduler.resources import ResourceManager
-from stagepipe.scheduler.state import Task
+from stagepipe.scheduler.state import PoolState, ScheduledJob, Task
 from stagepipe.scheduler.timers import Timers
 
 
@@ -51,13 +51,16 @@ class TaskReportHandler:
                     self._jobs.enqueue(job, pool)
                 else:
                     self._jobs.enqueue_at_resume_point(job)
+        self._jobs.save_history(job)
 
     def _on_progress(self, task: Task, message: reports.Progress) -> None:
         job, pool = task.job, task.worker.pool
         if message.fraction > 0:
             if (pool.index, message.fraction) > job.max_progress:
                 job.max_progress = (pool.index, message.fraction)
-                del job.failure_counts[retries.CRASH]  # A job that gets further each time is not what kills workers.
+                # A job that gets further each time is not what kills workers or the server.
+                del job.failure_counts[retries.CRASH], job.failure_counts[retries.SERVER_DEATH]
+                self._jobs.parking.note_place(job)
             self._priorities.set_done(job, pool, message.fraction)
             self._priorities.update_key(job)
         task.has_stepped |= message.step > 0
@@ -93,6 +96,7 @@ class TaskReportHandler:
         _add_duration(task, message.seconds)
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
+        pool.unwritten.pop(job, None)
         pool.preempted.discard(job)
         self._priorities.set_done(job, pool, 1.0)
         self._priorities.learn_task(task)
@@ -121,6 +125,7 @@ class TaskReportHandler:
         output.refs.append(ref)
         output.produced += 1
         output.complete = ref.last
+        self._timers.retime(job, self._jobs.now)
         if output.reader:
             self._wake(output.reader, InputChunk(output.reader.attempt, ref, warnings))
         if ref.index == 0:
@@ -140,6 +145,7 @@ class TaskReportHandler:
         if stream and stream in task.job.streams and count > stream.consumed:
             self._mark_started(task)
             del stream.refs[: count - stream.consumed]
+            self._timers.retime(task.job, self._jobs.now)
             if stream.writer:
                 self._wake(stream.writer, ChunkAck(stream.writer.attempt, count))
 
@@ -150,6 +156,7 @@ class TaskReportHandler:
 
     def _on_failed(self, task: Task, message: reports.Failed) -> None:
         job, pool = task.job, task.worker.pool
+        code: str = message.kind
         if message.kind == "input_lost":
             if task.had_checkpoint:
                 job.checkpoints.discard(pool.index)
@@ -158,9 +165,21 @@ class TaskReportHandler:
             if not job.streams:
                 self._resources.set_input(job, None)
         elif message.kind == "storage":
+            self._wait_for_disk(job, pool)
+        elif message.kind == "stage_error" and retries.blames_checkpoint(job):
+            code = retries.BAD_CHECKPOINT
+            job.checkpoints.clear()
+            self._resources.set_input(job, None)
+        self._jobs.retry(job, Failure(code, f"stage '{pool.name}' failed: {message.message}", pool.name))
+
+    def _wait_for_disk(self, job: ScheduledJob, pool: PoolState) -> None:
+        """A smaller result may fit where this one does not, so others go first."""
+        pool.unwritten[job] = None
+        if parking.may_wait_alone_for_disk(pool):
+            self._jobs.delay(job, retries.storage_wait_s(job.failure_counts["storage"] + 1))
+        else:
+            self._jobs.delay(job, 0.0)
             self._timers.back_off(pool, self._jobs.now)
-            self._jobs.send_to_back(job)  # A smaller result may fit where this one does not.
-        self._jobs.retry(job, Failure(message.kind, f"stage '{pool.name}' failed: {message.message}", pool.name))
 
 
 def _add_duration(task: Task, seconds: float) -> None:

@@ -38,6 +38,7 @@ class Timers:
             self._heap.discard(job)
         else:  # A timer that is too early only has the job looked at again.
             when = min(deadlines.job_deadline(job, self._policy)[0], deadlines.urgent_at(job))
+            when = min(when, job.retry_at) if job.retry_at > now else when
             if when < (self._heap.key_of(job) or math.inf):
                 self._heap.put(job, when)
 

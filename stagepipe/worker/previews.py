@@ -1,12 +1,16 @@
 """Shows a job on its way: its revised prompt, and previews, so few that watching hardly slows it."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 
 from stagepipe.media.pictures import encode_picture
 from stagepipe.protocol.from_worker import Preview, Text
 from stagepipe.stages.base import Job
+from stagepipe.worker.failures import breaks_the_device
 from stagepipe.worker.stage_runner import StageRunner, StepResult
+
+logger = logging.getLogger(__name__)
 
 _COST_SHARE = 0.1
 _AT_LEAST = 4
@@ -23,8 +27,19 @@ class PreviewSender:
         self._due_at = 0.0
         self._quarter = 0
         self._text = Text(attempt, "")
+        self._has_failed = False
 
     def offer(self, jobs: Sequence[Job], result: StepResult, is_watched: bool) -> None:
+        """A job does not need its previews, so one that fails only ends them."""
+        try:
+            self._offer(jobs, result, is_watched and not self._has_failed)
+        except Exception as error:
+            if breaks_the_device(error):
+                raise
+            self._has_failed = True
+            logger.warning("no more previews, because one failed", exc_info=error, extra={"job": jobs[0].id})
+
+    def _offer(self, jobs: Sequence[Job], result: StepResult, is_watched: bool) -> None:
         job, stage, text = jobs[result.stage_index], self._runner.stages[result.stage_index].stage, self._text
         if job.revised_prompt is not None:  # Every pool says it, since the front process may have restarted.
             text = Text(self._attempt, job.revised_prompt, is_whole=True)

@@ -68,7 +68,7 @@ def run_session(
         )
     )
     outbox = Outbox(control.send)
-    checkpoints = Checkpointer(worker, setup, folders, load.fingerprint, outbox.send)
+    checkpoints = Checkpointer(worker, setup, folders, load.fingerprint, runner.state_fields, outbox.send)
     cache = CacheStore(folders)
     inputs = InputPrefetcher(pool, connectors, cache, checkpoints)
     card = CardMemory(runner.stages[0].stage.context.ranks, control.send)

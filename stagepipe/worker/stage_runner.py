@@ -126,6 +126,11 @@ class StageRunner:
     def __init__(self, stages: Sequence[BoundStage]) -> None:
         self.stages = stages
 
+    @property
+    def state_fields(self) -> str:
+        states = (bound.stage.State for bound in self.stages)
+        return ";".join(",".join(sorted(state.__struct_fields__)) if state else "" for state in states)
+
     def download(self) -> None:
         for bound in self.stages:
             bound.stage.download()

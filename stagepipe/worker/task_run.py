@@ -89,7 +89,8 @@ class TaskRun:
         if self.ran_out_of_memory and self._context.device.type == "cuda" and not self.task.stop:
             # Neighbours free memory first, since another failure brings `low_memory`, which can change the result.
             self._context.card.ask_neighbours(self.task.assign.step_limit_s)
-        if self.task.stop == "suspend":
+        # A failure may make the front process discard the job's checkpoints, and none may come after that.
+        if self.task.stop == "suspend" or isinstance(outcome, Failed):
             self._context.checkpoints.flush()
         if self.task.inputs:
             wait(self.task.inputs)  # A prefetch must not read a slot after it has been given back.

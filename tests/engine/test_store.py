@@ -62,3 +62,14 @@ async def test_a_crash_between_deleting_a_row_and_its_file_leaves_no_file(tmp_pa
     store.close()
     assert not (tmp_path / "video_1.mp4").exists()
     assert sqlite3.connect(tmp_path / "db").execute("SELECT bytes FROM total").fetchone() == (0,)
+
+
+async def test_a_write_that_raises_fails_alone_in_a_shared_commit(tmp_path):
+    database, busy = Database(tmp_path / "db", ["CREATE TABLE t (a UNIQUE)"]), threading.Event()
+    blocker = database.read(lambda db: busy.wait())
+    writes = [database.write(lambda db, a=a: db.execute("INSERT INTO t VALUES (?)", [a]).rowcount) for a in (1, 1, 2)]
+    busy.set()
+    _, first, repeat, last = await asyncio.gather(blocker, *writes, return_exceptions=True)
+    assert (first, type(repeat), last) == (1, sqlite3.IntegrityError, 1)
+    assert await database.read(lambda db: db.execute("SELECT a FROM t").fetchall()) == [(1,), (2,)]
+    database.close()

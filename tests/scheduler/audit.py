@@ -33,6 +33,7 @@ class Audit:
         self._unheard = {}  # (job, pool) -> the worker that wrote this checkpoint after the job's end
         self._suspended = False
         self._is_whole = [len(chunks) == 1 for chunks in undisturbed_outputs(world.stages, Order("any"))[:-1]] + [True]
+        self._parked = defaultdict(set)  # worker -> the jobs that have been parked with an output of its
         self._running = set()  # (job, pool)
 
     # What workers do
@@ -88,7 +89,7 @@ class Audit:
     def _count_crash(self, worker):
         """A job may be blamed for any death except one that another job caused."""
         for job in self._credits[worker].values():
-            self._failures[job, "worker_crashed"] += self.world.workers[worker].poisoned_by in (None, job)
+            self.world.worker_deaths[job] += self.world.workers[worker].poisoned_by in (None, job)
 
     # What the scheduler says
 
@@ -129,16 +130,24 @@ class Audit:
             users = self._users[worker.id, slot, "read"] | self._users[worker.id, slot, "write"]
             require(not users, "two owners: slot {} of {} is given out while {} may touch it", slot, worker.id, users)
         if assign.slots and self._is_whole[worker.pool] and self._is_whole[worker.pool + 1]:
-            consumer = self.world.stages[worker.pool + 1]
-            waiting = worker.stage.max_waiting_outputs + self.world.scenario.policy.max_preempted
-            room = (waiting + consumer.credits * consumer.replicas) * len(assign.slots)
-            require(max(assign.slots) <= room, "{} is beyond the {} slots of {}", assign, room, worker.id)
+            self._check_slots(worker, assign)
         if worker.alive:
             self._touching[assign.attempt] = []
         for slot in assign.slots:
             self._use(assign.attempt, (worker.id, slot, "write"))
         for ref in assign.inputs:
             self._use(assign.attempt, (ref.producer, ref.slot, "read"))
+
+    def _check_slots(self, worker, assign):
+        """Beside the usual room, a worker keeps one output for each job that is parked."""
+        stages = self.world.stages
+        consumers = stages[worker.pool + 1 :] if stages[worker.pool + 1].is_optional else [stages[worker.pool + 1]]
+        if len(consumers) > 1 and any(stage.streams_from is not None for stage in stages):
+            return
+        waiting = worker.stage.max_waiting_outputs + self.world.scenario.policy.max_preempted
+        credits = sum(stage.credits * (stage.replicas + stage.outside) for stage in consumers)
+        room = (waiting + credits + len(self._parked[worker.id])) * len(assign.slots)
+        require(max(assign.slots) <= room, "{} is beyond the {} slots of {}", assign, room, worker.id)
 
     def _use(self, attempt, use):
         if attempt in self._touching:
@@ -150,16 +159,35 @@ class Audit:
         if isinstance(end, commands.JobCompleted):
             return world.files.get(end.attempt) == undisturbed_outputs(world.stages, world.orders[job])[-1][-1]
         policy, code, deadline = world.scenario.policy, end.failure.code, world.orders[job].deadline
+        flaw = world.orders[job].flaw
         age = world.now - self._submitted_at[job] + 1e-6
         return (code == "cancelled" or end.failure.stage is not None) and {
             "cancelled": job in self._cancelled,
             "deadline_exceeded": deadline is not None and world.now >= deadline,
             "queue_timeout": age >= policy.max_queue_s,
             "run_timeout": policy.max_run_s is not None and age >= policy.max_run_s,
-            "stage_error": self._failures[job, code] >= 1,
+            "stage_error": self._failures[job, code] >= 1 and flaw is not None and flaw.kind == code,
             "out_of_memory": self._failures[job, code] >= 3,
-            "worker_crashed": self._failures[job, code] >= policy.max_crashes,
+            "worker_crashed": self._has_caused_deaths(job),
         }.get(code, False)
+
+    def _has_caused_deaths(self, job):
+        """Of workers, or of the server. No job fails for server deaths that were all another job's doing."""
+        world = self.world
+        if world.worker_deaths[job] >= world.scenario.policy.max_crashes:
+            return True
+        killers = [killer for killer, held in world.server_deaths if job in held]
+        return len(killers) >= 3 and (job in killers or None in killers or len(set(killers)) > 1)
+
+    def check_liveness(self):
+        """Long after the last fault: every job whose route is up has ended, and the others hold no worker."""
+        world = self.world
+        down = {world.stages[pool].name for pool in world.down}
+        late = [job for job, order in world.orders.items() if job not in world.ends and down <= order.skips]
+        require(not late, "their route is up, but these never ended: {}", late)
+        held = {name: list(jobs.values()) for name, jobs in self._credits.items() if jobs}
+        require(not held, "jobs that wait for a pool hold workers: {}", held)
+        world.counts["waited for a pool"] += len(world.orders) - len(world.ends)
 
     def after(self, scheduler):
         for name, held in self._credits.items():
@@ -170,6 +198,10 @@ class Audit:
         require(in_use <= scheduler.cache.nbytes <= scheduler.policy.cache_bytes, "the cache is over its budget")
         for pool in scheduler.pools:
             require(len(pool.preempted) <= scheduler.policy.max_preempted, "too many jobs are paused in {}", pool.name)
+            for job in pool.parked:
+                require(not job.tasks and job not in job.queued_in.queue, "{} is parked, yet has a place", job.id)
+                if job.input:
+                    self._parked[job.input.producer.id].add(job.id)
             ahead = [job for job in scheduler.jobs.values() if job.fraction_done[pool.index] < 1]
             backlog_s = sum(job.predicted_s[pool.index] * (1 - job.fraction_done[pool.index]) for job in ahead)
             require(pool.jobs_ahead == len(ahead) and abs(pool.backlog_s - backlog_s) < 1e-6, "a backlog has drifted")
@@ -187,7 +219,7 @@ class Audit:
         world.counts["checkpoint left for the engine's sweep"] += len(unheard)
         leftovers = {
             "jobs that never ended": [job for job in world.orders if job not in world.ends or job in scheduler.jobs],
-            "queued jobs": [pool.name for pool in scheduler.pools if len(pool.queue)],
+            "queued jobs": [pool.name for pool in scheduler.pools if len(pool.queue) or pool.parked or pool.unwritten],
             "tasks": [name for name in alive if self._credits[name] or world.workers[name].held],
             "outputs": [worker.id for worker in scheduler.workers.values() if worker.outputs],
             "paused jobs": [job.id for pool in scheduler.pools for job in pool.preempted],

@@ -20,6 +20,8 @@ class Position(NamedTuple):
     step: int = 0
     index: int = 0
     last: bool = True
+    is_outdated: bool = False
+    """It was saved by a release whose state the stage can no longer use."""
 
 
 class EndedError(Exception):
@@ -42,12 +44,16 @@ class Task:
     has_checkpoint: bool = False
     output: PayloadRef | FileInfo = _FILE
 
+    @property
+    def is_last(self):
+        return self.assign.next is None
+
 
 class ModelWorker:
-    def __init__(self, world, name, pool):
+    def __init__(self, world, name, pool, is_outside=False):
         self.world, self.audit, self.id, self.pool = world, world.audit, name, pool
         self.stage = world.stages[pool]
-        self.is_last = pool == len(world.stages) - 1
+        self.is_outside = is_outside
         self.alive = True
         self.troubled = False
         """Something has happened to it or to its messages that excuses a Kill."""
@@ -153,7 +159,7 @@ class ModelWorker:
         if assign.cached_inputs and self.world.is_cached(assign.cached_inputs[0].key):
             self.world.counts["cache hit"] += 1
             return Position(undisturbed_outputs(self.world.stages, self.world.orders[assign.job])[0][0])
-        return None if self.pool else Position(first_digest(assign.job))
+        return Position(first_digest(assign.job)) if assign.is_first and not assign.cached_inputs else None
 
     def _read(self, task, ref, expected):
         if ref.index != expected or not (ref.outlives_producer or self.world.workers[ref.producer].alive):
@@ -185,10 +191,10 @@ class ModelWorker:
             except EndedError as ended:
                 kind = ended.args[0]
                 outcome = reports.Failed(attempt, kind, "simulated") if kind else reports.Released(attempt)
-            if task.stop == "suspend":
+            if task.stop == "suspend" or isinstance(outcome, reports.Failed):
                 self._flush()
             self._finish_reads(task)
-            if self.is_last:
+            if task.is_last:
                 self._file_done_at = max(self._file_done_at, self.world.now) + self.world.lag(0.2)
                 self._after(self._file_done_at - self.world.now, self._conclude, task, outcome)
             else:
@@ -207,6 +213,8 @@ class ModelWorker:
             yield from self._wait(task, lambda: task.inputs)
             if (start := task.inputs.popleft()()) is None:
                 raise EndedError("input_lost")
+            if start.is_outdated:
+                raise EndedError("stage_error")
             if is_streaming := start.index or not start.last:
                 self._send(reports.Consumed(task.assign.attempt, start.index + 1))
             digest = start.digest if start.step else mix(digest, start.digest)
@@ -236,11 +244,13 @@ class ModelWorker:
             self.audit.read(task.assign, task.view, keep=True)
         flaw = world.orders[job].flaw
         kind = flaw.kind if flaw and is_last_input and (flaw.stage, flaw.step) == (self.stage.name, step) else None
-        if kind in ("crash", "hang"):
+        if kind in ("crash", "kills_server", "hang"):
             world.counts[f"poison {kind}"] += 1
             self.poisoned_by, self.troubled = job, True
             if kind == "crash":
                 world.crash(self.id)
+            if kind == "kills_server":
+                world.kill_server(job)
             while True:
                 yield None
         if kind == "needs_low_memory":
@@ -265,14 +275,14 @@ class ModelWorker:
     def _emit(self, task, digest, last):
         assign, index = task.assign, task.chunks_made
         task.chunks_made += 1
-        if self.is_last:
+        if task.is_last:
             self.world.files[assign.attempt] = digest
             return
         if index >= len(assign.slots):
             yield from self._wait(task, lambda: index - task.consumed < len(assign.slots))
         ref = task.output = PayloadRef(
             producer=self.id,
-            connector=self.stage.connector,
+            connector="tcp" if self.is_outside else self.stage.connector,
             slot=assign.slots[index % len(assign.slots)],
             handle=b"",
             manifest=MANIFEST,
@@ -285,7 +295,7 @@ class ModelWorker:
 
     def _conclude(self, task, outcome):
         attempt = task.assign.attempt
-        if self.is_last and isinstance(outcome, reports.Finished) and self.world.strikes("storage"):
+        if task.is_last and isinstance(outcome, reports.Finished) and self.world.strikes("storage"):
             outcome = reports.Failed(attempt, "storage", "simulated")
         if not isinstance(outcome, reports.Finished):
             self.world.files.pop(attempt, None)
@@ -299,13 +309,13 @@ class ModelWorker:
         if not stage.checkpoints or task.stop == "abort":
             return
         is_due = task.stop == "suspend" or task.preempt or self.world.rng.random() < stage.checkpoints
-        can_hand_on = stage.streams_from is None and not self.is_last
+        can_hand_on = stage.streams_from is None and not task.is_last
         if not task.chunks_made:
             if is_due:
                 self._save(job, stage.name, Position(digest, step))
                 task.has_checkpoint = True
         elif can_hand_on and (is_due or task.has_checkpoint or not task.output.outlives_producer):
-            self._save(job, self.world.stages[self.pool + 1].name, Position(digest))
+            self._save(job, task.assign.next, Position(digest))
 
     def _save(self, job, pool, position):
         self._flush()

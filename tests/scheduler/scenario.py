@@ -27,6 +27,9 @@ class Stage:
     max_batch: int = 1
     """Only the scheduler is told. The model of a worker runs one task at a time."""
     routing: str = "least_loaded"
+    is_optional: bool = False
+    outside: int = 0
+    """Workers that join besides its replicas. They send by TCP, come and go, and are dropped rather than killed."""
 
     @property
     def can_checkpoint(self):
@@ -49,7 +52,7 @@ class Stage:
 class Flaw:
     """What a job does every time that it reaches this step."""
 
-    kind: str  # crash, hang, stage_error, out_of_memory, or needs_low_memory
+    kind: str  # crash, kills_server, hang, stage_error, out_of_memory, or needs_low_memory
     stage: str
     step: int = 0
 
@@ -66,6 +69,9 @@ class Order:
     affinity_key: str | None = None
     prompt: str | None = None
     """Names the cache entry that holds the first stage's output."""
+    skips: frozenset[str] = frozenset()
+    group: str | None = None
+    """The outputs of one request share a group, and if one of them fails the others are cancelled."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,9 @@ def undisturbed_outputs(stages, order):
     """For each stage, the digests of the chunks that it emits. Each covers every step that led to it."""
     outputs, chunks = [], [first_digest(order.id)]
     for pool, stage in enumerate(stage.for_order(order) for stage in stages):
+        if stage.name in order.skips:
+            outputs.append(chunks)
+            continue
         inputs, chunks, digest = chunks, [], 0
         for index, chunk in enumerate(inputs):
             digest = mix(digest, chunk)
@@ -116,7 +125,8 @@ _RATES = {
     "lost cache entry": 0.3,
 }
 _INCIDENTS = {"crash_any": 4, "freeze_any": 3, "cancel_any": 3, "drain_any": 3, "restart": 1, "shut_down": 1}
-_FLAWS = ("crash", "crash", "hang", "stage_error", "out_of_memory", "needs_low_memory")
+_INCIDENTS |= {"scale_to_zero": 2, "crash_loop": 2, "change_state": 1}
+_FLAWS = ("crash", "crash", "kills_server", "hang", "stage_error", "out_of_memory", "needs_low_memory")
 
 
 def draw(rng):
@@ -138,6 +148,12 @@ def draw(rng):
             affinity_key=rng.choice((None, "a", "b")),
             prompt=rng.choice((None, "x", "x", "x", "y", "z")) if stages[0].streams_from is None else None,
         )
+        order = replace(order, skips=frozenset(s.name for s in stages if s.is_optional and rng.random() < 0.5))
+        if stages[0].name in order.skips:
+            order = replace(order, prompt=None)
+        if rng.random() < 0.1:
+            order = replace(order, group=order.id)
+            script.append((at, "submit", replace(order, id=f"{order.id}_1", flaw=None)))
         script.append((at, "submit", order))
     for incident, most in _INCIDENTS.items():
         if rng.random() < (0.5 if most > 1 else 0.2):
@@ -158,7 +174,9 @@ def draw(rng):
 
 def _draw_stages(rng):
     stages, stream_rate, chunks = [], rng.choice((0, 0.6)), 1
-    for index in range(rng.randint(1, 4)):
+    count, optional_rate = rng.randint(1, 4), rng.choice((0, 0.5))
+    needed = rng.randrange(count)
+    for index in range(count):
         steps = rng.randint(1, 4 if chunks == 1 else 2 if chunks < 4 else 1)
         stage = Stage(
             name=f"pool{index}",
@@ -171,7 +189,9 @@ def _draw_stages(rng):
             connector=rng.choice(("shm", "shm", "cuda_ipc")),
             checkpoints=rng.choice((0, 0.3, 1)),
             routing=rng.choice(("least_loaded", "cost", "affinity")),
+            is_optional=index != needed and rng.random() < optional_rate,
+            outside=rng.choice((0, 0, 0, 1)),
         )
         stages.append(stage)
-        chunks = len(undisturbed_outputs(stages, Order("any"))[-1])
+        chunks = max(len(undisturbed_outputs(stages, Order("any"))[-1]), chunks if stage.is_optional else 0)
     return tuple(stages)

@@ -1,85 +1,24 @@
 """The autoscaler over the real scheduler, on the planner's virtual clock."""
 
-from collections import defaultdict
 from functools import partial
-from itertools import pairwise
 
 import pytest
 
 from stagepipe.planner.advice import advise
-from stagepipe.planner.placements import one_pool_each
-from stagepipe.planner.simulation import Simulation
 from stagepipe.planner.sizing import replicas_for
-from stagepipe.planner.sources import parse_profile
 from stagepipe.planner.workload import JobShape, Workload
 from stagepipe.protocol.policies import Autoscale
-from stagepipe.scheduler.policy.autoscaler import Autoscaler, PoolCapacity
-
-LOAD_S = 45
-STAGES = {"encoder": {"once_s": 1.5}, "denoiser": {"step_s": 4.0}, "decoder": {"once_s": 3.5}}
-# No two stages fit on one card of 24 GB, as the autoscaler assumes when it counts cards.
-PROFILE = parse_profile(
-    {
-        "version": 1,
-        "defaults": {"steps": 2},
-        "stages": [{"name": name, "memory_gb": 20, "times": [times]} for name, times in STAGES.items()],
-    },
-    "the test",
-)
+from tests.scheduler.cluster import LOAD_S, PROFILE, STAGES, Cluster
 
 
-class Cluster:
-    def __init__(self, cards, replicas=None, rules=None):
-        self.simulation = Simulation(PROFILE, one_pool_each(PROFILE, replicas or {}))
-        self.scheduler, self.clock, self.cards = self.simulation.scheduler, self.simulation.clock, cards
-        self.loading = {name: [] for name in STAGES}
-        self.history = defaultdict(list)
-        self.reasons = []
-        rules = dict.fromkeys(STAGES, Autoscale(max=64)) if rules is None else rules
-        self.autoscaler = Autoscaler(self.scheduler.pools, rules, 0.0)
-        self.clock.every(1, self.decide)
-
-    @property
-    def counts(self):
-        return {pool.name: len(pool.workers) + len(self.loading[pool.name]) for pool in self.scheduler.pools}
-
-    def decide(self):
-        counts = self.counts
-        leaving = sum(w.state == "ready" and w not in w.pool.workers for w in self.scheduler.workers.values())
-        free = self.cards - sum(counts.values()) - leaving
-        assert free >= 0
-        capacities = {name: PoolCapacity(count, LOAD_S, True, count) for name, count in counts.items()}
-        for decision in self.autoscaler.decide(self.clock.now, capacities, free, leaving):
-            name, pool = decision.pool, self.scheduler.pools[list(STAGES).index(decision.pool)]
-            self.history[name].append((self.clock.now, decision.replicas - counts[name]))
-            self.reasons.append(decision.reason)
-            while self.counts[name] < decision.replicas:
-                self.loading[name].append(ticket := object())
-                self.clock.after(LOAD_S, partial(self.loaded, name, ticket))
-            while self.counts[name] > decision.replicas:
-                self.loading[name].pop() if self.loading[name] else self.simulation.drain([*pool.workers][-1].id)
-
-    def loaded(self, name, ticket):
-        if ticket in self.loading[name]:
-            self.loading[name].remove(ticket)
-            self.simulation.add_worker(name)
-
-    def serve(self, rate, seconds, seed=0):
-        end = self.clock.now + seconds
-        for arrival in Workload(jobs=int(2 * rate * seconds), rate=rate, seed=seed).arrivals():
-            if arrival.at < seconds:
-                self.clock.after(arrival.at, partial(self.simulation.submit, arrival.shape))
-        self.simulation.run(end)
-
-    def turns(self, name, since):
-        """How often the count changed direction."""
-        changes = [change for at, change in self.history[name] if at >= since]
-        return sum((first > 0) != (second > 0) for first, second in pairwise(changes))
+@pytest.fixture
+def make_cluster(monkeypatch):
+    return partial(Cluster, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_after_a_tenfold_jump_it_settles_on_the_planners_counts_without_oscillating(seed):
-    cluster = Cluster(cards=64)
+def test_after_a_tenfold_jump_it_settles_on_the_planners_counts_without_oscillating(make_cluster, seed):
+    cluster = make_cluster(cards=64)
     cluster.serve(0.09, 600, seed)
     assert cluster.counts == pytest.approx(replicas_for(PROFILE, 0.09), abs=1)
     cluster.serve(0.9, 1200, seed)
@@ -92,16 +31,16 @@ def test_after_a_tenfold_jump_it_settles_on_the_planners_counts_without_oscillat
 
 
 @pytest.mark.parametrize("per_minute", [1, 3])
-def test_long_jobs_that_arrive_at_random_do_not_make_it_flap(per_minute):
-    cluster, shapes, hours = Cluster(cards=64), (JobShape(steps=25),), 3
+def test_long_jobs_that_arrive_at_random_do_not_make_it_flap(make_cluster, per_minute):
+    cluster, shapes, hours = make_cluster(cards=64), (JobShape(steps=25),), 3
     cluster.simulation.play(Workload(jobs=70 * hours * per_minute, rate=per_minute / 60, shapes=shapes))
     cluster.simulation.run(3600 * hours)
     assert cluster.turns("denoiser", since=0) <= hours, cluster.history
     assert cluster.counts == pytest.approx(replicas_for(PROFILE, per_minute / 60, shapes), abs=2)
 
 
-def test_with_too_few_cards_it_moves_them_until_it_has_the_planners_split():
-    cluster = Cluster(cards=13, replicas={"encoder": 10, "denoiser": 2})
+def test_with_too_few_cards_it_moves_them_until_it_has_the_planners_split(make_cluster):
+    cluster = make_cluster(cards=13, replicas={"encoder": 10, "denoiser": 2})
     cluster.serve(1.2, 900)
     best = advise(PROFILE, Workload(jobs=100, clients=50), gpus=13, card_gb=24).choice.placement
     assert cluster.counts == pytest.approx({pool.name: len(pool.cards) for pool in best}, abs=1)
@@ -109,8 +48,8 @@ def test_with_too_few_cards_it_moves_them_until_it_has_the_planners_split():
     assert any("no device is free" in reason for reason in cluster.reasons)
 
 
-def test_it_goes_to_zero_and_wakes_every_pool_at_once_for_one_job():
-    cluster = Cluster(cards=8, rules=dict.fromkeys(STAGES, Autoscale(min=0, max=4)))
+def test_it_goes_to_zero_and_wakes_every_pool_at_once_for_one_job(make_cluster):
+    cluster = make_cluster(cards=8, rules=dict.fromkeys(STAGES, Autoscale(min=0, max=4)))
     cluster.simulation.run(301)
     assert set(cluster.counts.values()) == {0}
     cluster.simulation.submit(JobShape(steps=100))
@@ -121,7 +60,32 @@ def test_it_goes_to_zero_and_wakes_every_pool_at_once_for_one_job():
     assert [[change for _, change in changes] for changes in cluster.history.values()] == [[-1, 1, -1]] * 3
 
 
-def test_no_pool_grows_beyond_what_the_slowest_can_feed():
-    cluster = Cluster(cards=64, rules={"denoiser": Autoscale(max=2), "decoder": Autoscale(max=20)})
+def test_no_pool_grows_beyond_what_the_slowest_can_feed(make_cluster):
+    cluster = make_cluster(cards=64, rules={"denoiser": Autoscale(max=2), "decoder": Autoscale(max=20)})
     cluster.serve(2, 300)
     assert cluster.counts == {"encoder": 1, "denoiser": 2, "decoder": 1}
+
+
+def test_a_pool_of_outside_workers_lets_the_others_grow_as_far_as_it_can_keep_up(make_cluster):
+    cluster = make_cluster(cards=64, rules={"denoiser": Autoscale(max=30)}, outside={"decoder": 2})
+    cluster.serve(2, 300)
+    # Two decoders finish a job every 1.75 s, and a denoiser takes 8 s.
+    assert cluster.counts == {"encoder": 1, "denoiser": 5, "decoder": 0}
+
+
+def test_outside_workers_count_towards_what_their_own_pool_needs(make_cluster):
+    rules = dict.fromkeys(STAGES, Autoscale(min=0, max=30))
+    alone = make_cluster(cards=64, rules=rules)
+    alone.serve(0.9, 1500)
+    helped = make_cluster(cards=64, rules=rules, outside={"denoiser": 4})
+    helped.serve(0.9, 1500)
+    assert helped.counts["denoiser"] == pytest.approx(alone.counts["denoiser"] - 4, abs=1)
+
+
+@pytest.mark.parametrize(("rule", "expected"), [(None, [1, 1, 0]), (Autoscale(min=0, max=1), [1, 6, 1])])
+def test_jobs_that_wait_for_an_empty_optional_pool_count_only_if_it_can_be_filled(make_cluster, rule, expected):
+    rules = {"denoiser": Autoscale(max=30)} | ({"decoder": rule} if rule else {})
+    cluster = make_cluster(cards=64, replicas={"decoder": 0}, rules=rules)
+    cluster.scheduler.pools[-1].is_optional = True
+    cluster.serve(2, 300)
+    assert list(cluster.counts.values()) == expected

@@ -8,6 +8,7 @@ import pytest
 
 from stagepipe.protocol.from_worker import Progress, Released
 from stagepipe.scheduler.scheduler import Scheduler
+from stagepipe.scheduler.state import PoolState
 from tests.scheduler.audit import ViolationError
 from tests.scheduler.simulator import simulate
 
@@ -28,6 +29,8 @@ def test_seeds_pass_and_meet_every_kind_of_fault():
         "lost cache entry",
     }
     faults |= {f"retry: {code}" for code in ("worker_crashed", "out_of_memory", "input_lost", "storage")}
+    faults |= {"scaled to zero", "crash loop", "waited for a pool", "outside worker", "poison kills_server"}
+    faults |= {"changed state", "retry: bad_checkpoint"}
     ends = ("completed", "cancelled", "deadline_exceeded", "queue_timeout", "run_timeout", "stage_error")
     faults |= {f"end: {code}" for code in (*ends, "out_of_memory", "worker_crashed")}
     assert faults - sweep().keys() == set()
@@ -72,6 +75,12 @@ def test_slots_freed_before_their_fenced_reader_exits_are_found():
 
     with pytest.raises(ViolationError, match=r"two owners|while it is in use"):
         sweep(Hasty)
+
+
+def test_a_job_that_holds_a_worker_while_it_waits_for_an_empty_pool_is_found(monkeypatch):
+    monkeypatch.setattr(PoolState, "is_missed", False)
+    with pytest.raises(ViolationError, match=r"their route is up|hold workers"):
+        sweep()
 
 
 def test_heeding_a_stale_attempt_is_found():

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from stagepipe.protocol import from_worker as reports
 from stagepipe.protocol.caching import CacheUse
-from stagepipe.protocol.jobs import CANCELLED
+from stagepipe.protocol.jobs import CANCELLED, CrashHistory
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.to_worker import Assign, Stop
 from stagepipe.scheduler import commands, events
@@ -21,7 +21,7 @@ _HORIZON_S = 3000.0
 _SHUTDOWN_S = 3.0
 
 
-def submit_event(order, checkpoints=frozenset(), first_pool=None):
+def submit_event(order, checkpoints=frozenset(), first_pool=None, history=None):
     shape = {"width": 2, "height": 2, "num_frames": 1, "fps": 1, "num_inference_steps": order.steps or 1}
     request = ResolvedRequest(prompt="", seed=0, priority=order.priority, affinity_key=order.affinity_key, **shape)
     return events.Submit(
@@ -32,6 +32,8 @@ def submit_event(order, checkpoints=frozenset(), first_pool=None):
         checkpoints=checkpoints,
         cache={first_pool: (CacheUse("output", order.prompt, ENTRY_BYTES),)} if order.prompt else {},
         may_skip_first=True,
+        skipped=order.skips,
+        history=history,
     )
 
 
@@ -46,6 +48,10 @@ class World:
         self.ends = {}
         self.workers = {}
         self.checkpoints = {}  # (job, pool) -> Position
+        self.histories = defaultdict(CrashHistory)
+        self.server_deaths = []  # (the job that caused it, if one did; the jobs that were on workers)
+        self.worker_deaths = Counter()  # job -> the deaths that it may be blamed for
+        self.down = {}  # pool -> those of its workers that will come when it is up again
         self.respawns = True
         self.exit_s = None
         """How long a Kill takes, if not left to chance."""
@@ -81,6 +87,10 @@ class World:
 
     def finish(self):
         self.run_for(_HORIZON_S)
+        while self.down:
+            self.audit.check_liveness()
+            self.bring_up(next(iter(self.down)))
+            self.run_for(_HORIZON_S)
         self.audit.finish(self.scheduler)
 
     def strikes(self, fault):
@@ -131,7 +141,7 @@ class World:
                 self._transmit(worker, "down", worker.act, worker.receive, message)
             case commands.Kill(name):
                 self.counts["kill"] += 1
-                self.after(self.exit_s or self.lag(12), self.crash, name)
+                self.after(0 if self.workers[name].is_outside else self.exit_s or self.lag(12), self.crash, name)
             case commands.Drained(name):
                 worker = self.workers[name]
                 self.counts["drained"] += 1
@@ -144,8 +154,12 @@ class World:
                 self.checkpoints.pop((job, pool), None)
             case commands.DropCacheEntry(key):
                 self.cache.discard(key)
-            case commands.JobRetried(_, cause):
+            case commands.SaveHistory(job, history):
+                self.histories[job] = history
+            case commands.JobRetried(job, cause):
                 self.counts[f"retry: {cause.code}"] += 1
+                if cause.code == "bad_checkpoint":
+                    self.checkpoints = {key: saved for key, saved in self.checkpoints.items() if key[0] != job}
             case commands.JobCompleted(job, attempt):
                 self.counts["end: completed"] += 1
                 self.ends[job] = command
@@ -153,6 +167,9 @@ class World:
             case commands.JobFailed(job, failure):
                 self.counts[f"end: {failure.code}"] += 1
                 self.ends[job] = command
+                for other in self.orders.values() if self.orders[job].group else ():
+                    if other.group == self.orders[job].group:
+                        self.after(0, self.cancel, other.id)
 
     def _start_front(self):
         specs = [
@@ -167,8 +184,10 @@ class World:
         self.checkpoints = {key: saved for key, saved in self.checkpoints.items() if key[0] not in self.ends}
         self._tick_at = math.inf
         for pool, stage in enumerate(self.stages):
-            for _ in range(stage.replicas):
-                self.spawn(pool)
+            if pool in self.down:
+                self.down[pool] = []
+            for is_outside in [False] * stage.replicas + [True] * stage.outside:
+                self.spawn(pool, is_outside)
         for order in self.orders.values():
             if order.id not in self.ends:
                 self.submit(order)
@@ -180,7 +199,7 @@ class World:
     def submit(self, order):
         self.orders[order.id] = order
         checkpoints = frozenset(pool for job, pool in self.checkpoints if job == order.id)
-        self.tell(submit_event(order, checkpoints, self.stages[0].name))
+        self.tell(submit_event(order, checkpoints, self.stages[0].name, self.histories[order.id]))
 
     def cancel(self, job):
         self.tell(events.Cancel(job, CANCELLED))
@@ -189,11 +208,22 @@ class World:
         if self.orders:
             self.cancel(self.rng.choice(list(self.orders)))
 
-    def restart(self):
+    def restart(self, killer=None):
         self._note("front restart")
+        held = {task.job.id for worker in self.scheduler.workers.values() for task in worker.tasks.values()}
+        self.server_deaths.append((killer, held))
         for worker in self.workers.values():
             worker.alive = False
         self._start_front()
+
+    def kill_server(self, job):
+        self._in_this_life(0, self.restart, job)
+
+    def change_state(self):
+        """A restart with a new release, which cannot go on from any checkpoint."""
+        self._note("changed state")
+        self.checkpoints = {key: saved._replace(is_outdated=True) for key, saved in self.checkpoints.items()}
+        self.restart()
 
     def shut_down(self):
         self._note("suspend")
@@ -229,11 +259,19 @@ class World:
 
     # Processes
 
-    def spawn(self, pool):
+    def spawn(self, pool, is_outside=False):
+        if pool in self.down:
+            self.down[pool].append(is_outside)
+        else:
+            self._start_worker(pool, is_outside)
+
+    def _start_worker(self, pool, is_outside):
         stage = self.stages[pool]
+        self.counts["outside worker"] += is_outside
         name = f"{stage.name}-{next(self._numbers[pool])}"
-        self.workers[name] = ModelWorker(self, name, pool)
+        self.workers[name] = ModelWorker(self, name, pool, is_outside)
         self.tell(events.WorkerReady(name, stage.name, stage.streams_from is not None, stage.can_checkpoint))
+        return name
 
     def crash(self, name):
         """Its last messages may die with it, and the news of its exit may overtake the others."""
@@ -248,7 +286,42 @@ class World:
     def _reap(self, worker):
         self.tell(events.WorkerExited(worker.id, "died"))
         if self.respawns:
-            self._in_this_life(self.lag(15), self.spawn, worker.pool)
+            self._in_this_life(self.lag(15), self.spawn, worker.pool, worker.is_outside)
+
+    def scale_to_zero(self, pool=None):
+        """Until all else is over, or for a while."""
+        pool = self._take_down("scaled to zero", pool)
+        for worker in self._alive_in(pool):
+            self.tell(events.Drain(worker.id))
+        if self.scenario.jitter and self.rng.random() < 0.3:
+            self.after(self.lag(60), self.bring_up, pool)
+
+    def crash_loop(self):
+        """Its workers die, and the few that still become ready die at once."""
+        pool = self._take_down("crash loop")
+        for worker in self._alive_in(pool):
+            self.crash(worker.id)
+        for _ in range(self.rng.randrange(4)):
+            self._in_this_life(self.lag(40), self._flap, pool)
+
+    def bring_up(self, pool):
+        for is_outside in self.down.pop(pool, ()):
+            self.spawn(pool, is_outside)
+
+    def _flap(self, pool):
+        if self.down.get(pool):
+            self.after(self.lag(1), self.crash, self._start_worker(pool, self.down[pool].pop()))
+
+    def _take_down(self, fault, pool=None):
+        if pool is None:
+            optional = [index for index, stage in enumerate(self.stages) if stage.is_optional]
+            pool = self.rng.choice(optional or range(len(self.stages)))
+        self._note(fault, self.stages[pool].name)
+        self.down.setdefault(pool, [])
+        return pool
+
+    def _alive_in(self, pool):
+        return [worker for worker in self.workers.values() if worker.alive and worker.pool == pool]
 
     def freeze(self, name, seconds):
         self._note("freeze", name)

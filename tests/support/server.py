@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -20,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 STAGEPIPE = [sys.executable, "-m", "stagepipe"]
-OF_JOBS = ("checkpoints/*", "inputs/*", "trajectories/*", "unfinished/*/*")
+OF_JOBS = ("checkpoints/*", "inputs/*", "trajectories/*", "crashes/*", "unfinished/*/*")
 
 
 def wait_for(condition, timeout_s=90, what=None):
@@ -48,19 +49,17 @@ def run_cli(*arguments, env=None, cwd=ROOT):
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | (env or {}), timeout=180)
 
 
+def in_namespace(kind, setup):
+    """A command prefix that makes a namespace for that command alone, and runs `setup` in it first."""
+    prefix = ["unshare", "--map-root-user", kind, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a namespace")
+    return prefix
+
+
 def in_mount_namespace(folder, size):
-    """A command prefix under which `folder` is a tmpfs of `size`, for this server alone."""
-    prefix = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        f'mount -t tmpfs -o size={size} none "$0" && exec "$@"',
-    ]
-    if not shutil.which("unshare") or subprocess.run([*prefix, folder, "true"], capture_output=True).returncode:
-        pytest.skip("needs the right to make a mount namespace")
-    return [*prefix, str(folder), *STAGEPIPE]
+    """The server's command, under which `folder` is a tmpfs of `size`."""
+    return [*in_namespace("--mount", f"mount -t tmpfs -o size={size} none {shlex.quote(str(folder))}"), *STAGEPIPE]
 
 
 class Server:

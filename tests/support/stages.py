@@ -1,6 +1,7 @@
 """Stages for tests. The steerable ones log each step and act out faults that a test has planted as files."""
 
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from stagepipe import Argument, OmniPayload, Stage
 from stagepipe.protocol.rules import SizeRule
-from stagepipe.stages.extra import synthetic
+from stagepipe.stages.extra import interpolator, synthetic
 from stagepipe.stages.wan import decoder, denoiser, encoder
 
 
@@ -39,6 +40,10 @@ def _act(path):
             (_folder() / "missing").read_bytes()
         case ["exit"]:
             os._exit(9)
+        case ["kill", "server"]:
+            of_fork_server = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()
+            os.kill(int(of_fork_server[1]), signal.SIGKILL)
+            time.sleep(100)
         case ["oom"]:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         case ["cuda"]:
@@ -74,6 +79,7 @@ def _steerable(base, pool):
 
 SyntheticEncoder = _steerable(synthetic.SyntheticEncoder, "encoder")
 SyntheticDecoder = _steerable(synthetic.SyntheticDecoder, "decoder")
+Interpolator = _steerable(interpolator.Interpolator, "interpolator")
 WanEncoder = _steerable(encoder.WanEncoder, "encoder")
 WanDenoiser = _steerable(denoiser.WanDenoiser, "denoiser")
 
@@ -86,6 +92,49 @@ class SyntheticDenoiser(_steerable(synthetic.SyntheticDenoiser, "denoiser")):
                 log.write(" ".join(job.id for job in jobs) + "\n")
             _act(_folder() / f"fault.batch.{jobs[0].request.seed}.{steps[0][2]}")
         super().batch(steps)
+
+    def rules(self):
+        _act(_folder() / "fault.denoiser.describe.0")
+        return super().rules()
+
+    def preview(self, job, state):
+        _act(_folder() / f"fault.preview.{job.request.seed}.0")
+
+
+class DenoiserThatTakesImages(SyntheticDenoiser):
+    def rules(self):
+        return msgspec.structs.replace(
+            super().rules(), tasks=("text-to-video", "image-to-video", "text-to-image", "image-to-image")
+        )
+
+
+class DenoiserWithAnotherState(SyntheticDenoiser):
+    """An older checkpoint would load without an error, and give a wrong count."""
+
+    class State(synthetic.SyntheticState):
+        steps_taken: int = 0
+
+    def start(self, job, payload):
+        return self.State(super().start(job, payload).latent)
+
+    def step(self, job, state, index):
+        job.warnings += ["the count is wrong"] * (state.steps_taken != index)
+        state.steps_taken += 1
+        return super().step(job, state, index)
+
+
+class StreamingDecoder(SyntheticDecoder):
+    """It gives a frame at a time."""
+
+    streams = True
+
+    def count_steps(self, job):
+        return job.request.num_frames
+
+    def step(self, job, state, index):
+        output = super().step(job, state, index)
+        output.media.frames = output.media.frames[index : index + 1]
+        return output
 
 
 class WanDecoder(_steerable(decoder.WanDecoder, "decoder")):

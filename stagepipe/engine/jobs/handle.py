@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stagepipe.engine.notifier import Notifier
 from stagepipe.engine.storage.file_store import FileStore
-from stagepipe.errors import JobError
+from stagepipe.errors import JobError, UnavailableError
 from stagepipe.protocol.events import PreviewEvent, ProgressEvent, Result, result_of
 from stagepipe.protocol.jobs import JobRecord, Stream
 
@@ -32,6 +32,8 @@ class JobHandle:
     stream: Stream | None = None
     watchers: int = 0
     has_had_listener: bool = False
+    is_suspended: bool = False
+    """The server is shutting down, and the job goes on only at the next start."""
     changes: Notifier = field(default_factory=Notifier)
     end_notifier: Notifier = field(default_factory=Notifier)
     """It is notified only at the end, so that a caller who just waits is not woken by every step."""
@@ -40,7 +42,14 @@ class JobHandle:
         return self.staged.get(name) or self.store.path_of(name)
 
     async def wait(self, timeout_s: float | None = None) -> bool:
-        return await self.end_notifier.wait_until(lambda: self.record.state.ended, timeout_s)
+        await self.end_notifier.wait_until(lambda: self.record.state.ended or self.is_suspended, timeout_s)
+        self.require_running()
+        return self.record.state.ended
+
+    def require_running(self) -> None:
+        if self.is_suspended and not self.record.state.ended:
+            message = f"the server is shutting down; {self.record.id} is stored, and goes on when the server is back"
+            raise UnavailableError(message, code="shutting_down")
 
     async def result(self) -> Result:
         await self.wait()
@@ -48,6 +57,5 @@ class JobHandle:
             raise JobError(failure.message, code=failure.code, stage=failure.stage)
         return await asyncio.to_thread(result_of, self.record, lambda name: self.path_of(name).read_bytes())
 
-    async def read_inputs(self) -> dict[str, bytes]:
-        paths = {name: self.path_of(self.record.input_name(name)) for name in self.record.inputs}
-        return {name: await asyncio.to_thread(path.read_bytes) for name, path in paths.items()}
+    def read_inputs(self) -> dict[str, bytes]:
+        return {name: self.path_of(self.record.input_name(name)).read_bytes() for name in self.record.inputs}

@@ -2,44 +2,49 @@
 
 import asyncio
 import contextlib
-import hashlib
+import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-
-import msgspec
-from msgspec.structs import replace
+from typing import Protocol
 
 from stagepipe.config.plan import Plan
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import Timeline
+from stagepipe.engine.jobs.submission import Submission, digest_of, key_reused
 from stagepipe.engine.jobs.tracker import ActiveJob, JobTracker
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.job_files import JobFiles
 from stagepipe.engine.storage.job_store import Idempotency, JobStore, StorageUnavailableError
+from stagepipe.engine.storage.reserve import DiskReserve
 from stagepipe.engine.supervisor import TaskSupervisor
-from stagepipe.errors import QueueFullError, RequestError
+from stagepipe.errors import QueueFullError
 from stagepipe.media.uploads import inspect_image
-from stagepipe.protocol.jobs import CANCELLED, ID_SUFFIX, JobRecord
-from stagepipe.protocol.request import GenerationRequest, Modality
+from stagepipe.protocol.jobs import CANCELLED, DAMAGED, ID_SUFFIX, JobRecord
+from stagepipe.protocol.request import Modality
+
+logger = logging.getLogger(__name__)
 
 _EXPIRY_RETRY_S = 5.0
 _CANCEL_COMMIT_S = 10.0
 
+ImageSize = tuple[int, int] | None
 
-@dataclass(frozen=True)
-class Submission:
-    """Holds a request with what the API that received it has to add."""
 
-    request: GenerationRequest
-    warnings: Sequence[str] = ()
-    wants_chunks: bool = False
-    """Its caller wants chunks. A stored job always makes them, since a listener may come at any time."""
-    remixed_from: str | None = None
+class Availability(Protocol):
+    """Says whether the engine can take a job."""
+
+    def require_ready(self) -> ServedModel: ...
+
+    def require_route(self, skipped: frozenset[str]) -> None:
+        """Raises if a job with this route would have to wait for a repair."""
+
+    @property
+    def empty_pools(self) -> frozenset[str]: ...
 
 
 class JobService:
@@ -53,7 +58,8 @@ class JobService:
         tracker: JobTracker,
         supervisor: TaskSupervisor,
         estimates: Estimates,
-        require_ready: Callable[[bool], ServedModel],
+        reserve: DiskReserve,
+        engine: Availability,
     ) -> None:
         self._plan = plan
         self._files = files
@@ -61,7 +67,10 @@ class JobService:
         self._tracker = tracker
         self._supervisor = supervisor
         self._estimates = estimates
-        self._require_ready = require_ready
+        self._reserve = reserve
+        self._engine = engine
+        self._image_checker = ThreadPoolExecutor(1, "image-check")
+        """It has one thread, because a small file can take hundreds of megabytes to check."""
         self._admitting: dict[str, asyncio.Task[JobHandle]] = {}
         self._last_stamp = 0
 
@@ -71,15 +80,21 @@ class JobService:
             if found := re.search(ID_SUFFIX, record.id):
                 self._last_stamp = int(found[1], 16)  # The clock may have been set back since.
         for record in await self._store.unfinished():
-            self._files.upgrade(record)
-            self._tracker.add(record, durable=True)
+            if record.failure:
+                logger.error(record.failure.message, extra={"job": record.id})
+                with contextlib.suppress(StorageUnavailableError):
+                    await self._store.finish(record)
+            else:
+                self._files.upgrade(record)
+                self._tracker.add(record, durable=True)
         self._tracker.drop_orphan_files()
         self._supervisor.spawn(self._enforce_retention())
 
     @contextlib.asynccontextmanager
     async def blocking(self, submission: Submission) -> AsyncIterator[JobHandle]:
         """A job that lasts as long as its caller waits for it. It is retried like any other, but not stored."""
-        accepting = self._supervisor.run_to_end(self._accept(submission, durable=False))
+        image_size = await self._check_image(submission)
+        accepting = self._supervisor.run_to_end(self._accept(submission, image_size, durable=False))
         try:
             yield await asyncio.shield(accepting)
         finally:
@@ -90,15 +105,18 @@ class JobService:
 
     async def submit(self, submission: Submission, key: bytes | None = None) -> JobHandle:
         """A durable job. It is on disk when this returns, and a caller that leaves early cannot half-submit it."""
+        image_size = await self._check_image(submission)
         if key is None:
-            return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, durable=True)))
-        idempotency = Idempotency(_digest(key), _request_digest(submission))
-        while (earlier := self._admitting.get(idempotency.key)) and not earlier.done():
+            return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, image_size, durable=True)))
+        digest = digest_of(key)
+        while (earlier := self._admitting.get(digest)) and not earlier.done():
             await asyncio.wait([earlier])
-        task = self._admitting[idempotency.key] = self._supervisor.run_to_end(
-            self._accept_once(submission, idempotency)
-        )
+        task = self._admitting[digest] = self._supervisor.run_to_end(self._accept_once(submission, image_size, digest))
         return await asyncio.shield(task)
+
+    async def submitted_with(self, key: bytes) -> JobHandle | None:
+        found = await self._store.find_by_key(digest_of(key))
+        return self._handle_of(found[0]) if found else None
 
     async def get(self, modality: Modality, job: str) -> JobHandle | None:
         """A stored job, whether or not it has ended."""
@@ -107,7 +125,7 @@ class JobService:
         if active := self._durable(job):
             return active
         record = await self._store.get(job)
-        return JobHandle(record, self._files.store) if record else None
+        return self._handle_of(record) if record else None
 
     def is_active(self, job: str) -> bool:
         return job in self._tracker.by_id
@@ -121,7 +139,7 @@ class JobService:
 
     async def page(self, modality: Modality, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
         records = await self._store.page(modality, after, limit, newest_first)
-        return [active.record if (active := self._durable(record.id)) else record for record in records]
+        return [self._handle_of(record).record for record in records]
 
     def abandon(self, job: JobHandle) -> None:
         if isinstance(job, ActiveJob):
@@ -135,11 +153,27 @@ class JobService:
     async def delete(self, job: JobHandle) -> None:
         async def cancel_and_delete() -> None:
             await self.cancel(job)
-            await self._store.delete(job.record)
+            try:
+                await self._store.delete(job.record)
+            except StorageUnavailableError:
+                if not self.is_disk_full():
+                    raise
+                await self._files.store.delete(job.record.file_names())  # That makes room to delete the record.
+                await self._store.delete(job.record)
             await self._files.empty_trash(self._store)
             self._tracker.recent.forget(job.record.id)
 
         await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
+
+    def is_disk_full(self) -> bool:
+        try:
+            self._reserve.require_space()
+        except StorageUnavailableError:
+            return True
+        return False
+
+    def _handle_of(self, stored: JobRecord) -> JobHandle:
+        return self._durable(stored.id) or JobHandle(self._files.checked(stored), self._files.store)
 
     def _durable(self, job: str) -> ActiveJob | None:
         active = self._tracker.by_id.get(job)
@@ -166,46 +200,64 @@ class JobService:
     def _has_stored_since(self, count: int) -> bool:
         return self._tracker.commit_count != count
 
-    async def _accept_once(self, submission: Submission, idempotency: Idempotency) -> JobHandle:
-        try:
-            found = await self._store.find_by_key(idempotency.key)
-            if found is None:
-                return await self._accept(submission, True, idempotency)
-            record, digest = found
-            if digest != idempotency.request:
-                message = "this Idempotency-Key was first used with a different request; use a new key"
-                raise RequestError(message, param="Idempotency-Key", code="idempotency_key_reused")
-            return await self.get(record.request.modality, record.id) or JobHandle(record, self._files.store)
-        finally:
-            del self._admitting[idempotency.key]
+    async def _check_image(self, submission: Submission) -> ImageSize:
+        if (image := submission.inputs.get("image")) is None:
+            return None
+        max_pixels = self._plan.config.limits.max_image_pixels
+        return await asyncio.get_running_loop().run_in_executor(self._image_checker, inspect_image, image, max_pixels)
 
-    async def _accept(self, submission: Submission, durable: bool, idempotency: Idempotency | None = None) -> ActiveJob:
-        image, max_pixels = submission.request.image, self._plan.config.limits.max_image_pixels
-        image_size = await asyncio.to_thread(inspect_image, image, max_pixels) if image is not None else None
-        model = self._require_ready(durable)
-        record = self._admit(model, submission, image_size)
+    async def _accept_once(self, submission: Submission, image_size: ImageSize, key: str) -> JobHandle:
+        try:
+            found = await self._store.find_by_key(key)
+            if found is None:
+                return await self._accept(submission, image_size, True, Idempotency(key, submission.digest()))
+            record, digest = found
+            if digest != submission.digest(record.request) and record.failure != DAMAGED:
+                raise key_reused()
+            return await self.get(record.request.modality, record.id) or self._handle_of(record)
+        finally:
+            submission.inputs.clear()
+            del self._admitting[key]
+
+    async def _accept(
+        self, submission: Submission, image_size: ImageSize, durable: bool, idempotency: Idempotency | None = None
+    ) -> ActiveJob:
+        model = self._engine.require_ready()
+        record = self._admit(model, submission, image_size, durable)
         job = self._tracker.add(record, durable)  # Takes its place in the queue while it is being written.
         try:
-            await self._files.write_inputs(record, submission.request.inputs)
+            await self._files.write_inputs(record, submission.inputs)
             if durable:
-                self._files.store.require_space()
                 await self._store.insert(record, idempotency)
         except Exception:
             self._files.drop_staged(job.staged)
             if not job.ending:
                 self._tracker.remove(job)
             raise
+        finally:
+            submission.inputs.clear()
         if not job.ending:
             self._tracker.schedule(job, model, emit_fragments=durable or submission.wants_chunks)
         return job
 
-    def _admit(self, model: ServedModel, submission: Submission, image_size: tuple[int, int] | None) -> JobRecord:
-        resolved, adjustments = model.admission.resolve(submission.request, image_size)
-        now, limit = time.time(), self._plan.config.limits.max_queued_jobs
-        if self._tracker.waiting >= limit:
+    def _require_room_in_queue(self, skipped: frozenset[str]) -> None:
+        """The jobs that wait for an empty pool take no place from a job that has no need of that pool."""
+        waiting, limit = self._tracker.waiting, self._plan.config.limits.max_queued_jobs
+        if waiting >= limit and (empty := self._engine.empty_pools & skipped):
+            waiting -= self._tracker.count_waiting_for(empty)
+        if waiting >= limit:
             message = f"the queue is full: {limit} jobs are waiting (limits.max_queued_jobs); try again later"
             self._tracker.metrics.rejections.inc()
             raise QueueFullError(message, retry_after_s=self._estimates.retry_after_s())
+
+    def _admit(self, model: ServedModel, submission: Submission, image_size: ImageSize, durable: bool) -> JobRecord:
+        resolved, adjustments = model.admission.resolve(submission.request, image_size)
+        now, skipped = time.time(), model.admission.skipped_pools(resolved)
+        if durable:
+            self._reserve.require_space()
+        else:
+            self._engine.require_route(skipped)
+        self._require_room_in_queue(skipped)
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(
             id=f"{resolved.modality}_{self._last_stamp:014x}{secrets.token_hex(12)}",
@@ -214,18 +266,6 @@ class JobService:
             request=resolved,
             created_at=now,
             warnings=[*submission.warnings, *adjustments],
-            inputs={name: len(data) for name, data in submission.request.inputs.items()},
+            inputs={name: len(data) for name, data in submission.inputs.items()},
             remixed_from=submission.remixed_from,
         )
-
-
-def _request_digest(submission: Submission) -> str:
-    """Digests are stored, so this form must stay as it is for every request that was possible before."""
-    inputs = submission.request.inputs
-    settings = replace(submission.request, **dict.fromkeys(inputs))
-    digests = [_digest(inputs.pop("image", b"")), submission.remixed_from]
-    return _digest(msgspec.json.encode([settings, *digests, *([name, _digest(data)] for name, data in inputs.items())]))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

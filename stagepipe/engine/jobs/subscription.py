@@ -53,6 +53,7 @@ class JobSubscription:
                 return chunk
             if job.record.state.ended:
                 raise StopAsyncIteration
+            job.require_running()
             await job.changes.wait_for_next()
 
     def _count_watcher(self, change: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,8 +21,9 @@ from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.protocol.events import Output, PreviewEvent, ProgressEvent
 from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.from_worker import Fragment, Preview, Text
-from stagepipe.protocol.jobs import Failure, FileInfo, JobRecord, JobState, Stream, Usage, state_after
+from stagepipe.protocol.jobs import CrashHistory, Failure, FileInfo, JobRecord, JobState, Stream, Usage, state_after
 from stagepipe.scheduler import commands, events
+from stagepipe.scheduler.policy.retries import BAD_CHECKPOINT
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class ActiveJob(JobHandle):
     """It is in the job store, and outlives both its client and this process."""
     model: ServedModel | None = None
     """It is set once the scheduler has the job."""
+    skipped: frozenset[str] = frozenset()
+    """The pools that are not on its route."""
     progress: Counter[int] = field(default_factory=Counter)
     written: dict[int, FileInfo] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
@@ -89,7 +92,7 @@ class JobTracker:
     def schedule(self, job: ActiveJob, model: ServedModel, emit_fragments: bool = True, resume: bool = False) -> None:
         """With `resume`, the job is from an earlier run, which may have left checkpoints."""
         record, request, job.model, job.emits_fragments = job.record, job.record.request, model, emit_fragments
-        is_warm_up = record.id == WARM_UP
+        job.skipped, is_warm_up = model.admission.skipped_pools(request), record.id == WARM_UP
         if not is_warm_up:
             self.recent.note(job, job.timeline)
         deadline = None
@@ -104,12 +107,13 @@ class JobTracker:
                 step_limit_s=model.step_limit_s(request),
                 deadline=deadline,
                 checkpoints=self._files.checkpointed_pools(part) if resume else frozenset(),
-                skipped=model.admission.skipped_pools(request),
+                skipped=job.skipped,
                 cache={} if is_warm_up else model.cache_uses(request),
                 may_skip_first=model.may_skip_first_pool(request),
                 input_files={name: record.input_name(name) for name in record.inputs},
                 emit_fragments=emit_fragments and index == 0,
                 warm_up=is_warm_up,
+                history=self._files.crash_history(part) if resume else CrashHistory() if job.durable else None,
             )
             self._tell_scheduler(submit)
         if job.watchers:
@@ -119,22 +123,39 @@ class JobTracker:
         """This is the one way in which a job is ended early, in whatever state it is."""
         if job.ending:
             return
-        job.ending = True
+        job.ending, job.is_suspended = True, False
         for part in job.record.parts if job.model else ():
             self._tell_scheduler(events.Cancel(part, reason))
         self._end(job, replace(job.record, state=state_after(reason), failure=reason))
 
     def stop_blocking(self, reason: Failure) -> None:
-        """Fails every job that is not durable. Those that are can wait for a recovery, but a client cannot."""
-        for job in [job for job in self.by_id.values() if not job.durable]:
+        """Fails the jobs that are not durable, and that need the reason's stage if it names one.
+
+        Stored jobs can wait for a recovery, but a client cannot.
+        """
+        for job in [job for job in self.by_id.values() if not job.durable and reason.stage not in job.skipped]:
             self.stop(job, reason)
+
+    def suspend(self) -> None:
+        """Tells those who wait for a stored job that it will not end in this run."""
+        for job in self.by_id.values():
+            job.is_suspended = not job.ending
+            job.end_notifier.notify()
+            job.changes.notify()
+
+    def count_waiting_for(self, pools: Set[str]) -> int:
+        """Of the jobs that no worker has begun, those that need one of these pools."""
+        return sum(job.record.state is JobState.WAITING and not pools <= job.skipped for job in self.by_id.values())
 
     def drop_orphan_files(self) -> None:
         self._files.drop_orphans(self._parts)
 
-    def on_command(self, command: commands.JobUpdate | commands.DropFile) -> None:
+    def on_command(self, command: commands.JobUpdate | commands.FileCommand) -> None:
         """Applies a scheduler command. A tracked job keeps its checkpoints until its end is committed."""
         match command:
+            case commands.SaveHistory(part, history):
+                if part in self._parts:
+                    self._files.save_crash_history(part, history)
             case commands.DropOutputFile(attempt):
                 self._files.drop_attempt(attempt)
             case commands.DropCacheEntry(key):
@@ -173,13 +194,22 @@ class JobTracker:
                 job.record.usage.attempts += 1
                 job.stream = job.stream if index else None
                 logger.warning("trying again: %s", cause.message, extra={"job": update.job, "stage": cause.stage})
-                if cause.code == "storage" and not job.durable:
-                    self.stop(job, replace(cause, code=StorageUnavailableError.code))
+                if cause.code == "storage":
+                    self._on_write_failure(job, cause)
+                elif cause.code == BAD_CHECKPOINT:
+                    self._files.drop_checkpoints(update.job)
             case commands.JobCompleted():
                 self._on_output(job, index, update)
             case commands.JobFailed(_, failure, usage):
                 _add_usage(job.record.usage, usage)
                 self.stop(job, failure)
+
+    def _on_write_failure(self, job: ActiveJob, cause: Failure) -> None:
+        if self._files.is_too_large_for_disk(job.record, job.staged):
+            message = f"{cause.message}; the result is too large for the state folder's disk"
+            self.stop(job, Failure("result_too_large", message, cause.stage))
+        elif not job.durable:
+            self.stop(job, replace(cause, code=StorageUnavailableError.code))
 
     def _on_progress(self, job: ActiveJob, index: int, update: commands.JobProgressed) -> None:
         record = job.record

@@ -51,6 +51,7 @@ class AutoscalingLoop:
                 load_s=self._manager.load_s.get(pool.name, 0.0),
                 needs_device=pool.settings.device != "cpu",
                 own_devices=sum(len(held) == 1 and held[0].pool is pool and not held[0].is_retiring for held in cards),
+                outside=len(self._manager.unmanaged_of(pool.name)),
             )
             for pool in self._pools
         }

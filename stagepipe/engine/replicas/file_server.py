@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stagepipe.protocol.file_transfer import FileReply, FileRequest, GetFile, PutFile
-from stagepipe.protocol.files import CACHE, CHECKPOINTS, FILE_KINDS, INPUTS, TRAJECTORIES, WORK, FileLayout
+from stagepipe.protocol.files import CACHE, CHECKPOINTS, FILE_KINDS, INPUTS, TRAJECTORIES, WORK, FileLayout, with_folder
 from stagepipe.transport.connection import PIECE_BYTES
 
 _WORD = r"[A-Za-z0-9_-]{1,100}"
@@ -74,8 +74,7 @@ class FileServer:
         try:
             await _append(partial, put, sync and put.last)
             if put.last:
-                path.parent.mkdir(exist_ok=True)
-                partial.replace(path)  # If the worker has gone, so has this file.
+                partial.replace(with_folder(path))  # If the worker has gone, so has this file.
                 begun.discard(partial)
         except OSError:
             partial.unlink(missing_ok=True)
@@ -93,7 +92,7 @@ async def _append(path: Path, put: PutFile, sync: bool) -> None:
                 file.flush()
                 os.fsync(file.fileno())
 
-    file = path.open("ab" if put.offset else "wb")
+    file = with_folder(path).open("ab" if put.offset else "wb")
     await asyncio.to_thread(write)
 
 

@@ -56,7 +56,11 @@ class ScalingController:
     async def restore(self) -> None:
         """Restores counts only up to the config's, since a start fails if any worker does. The rest come after it."""
         if stored := await self._store.setting(_SETTING):
-            saved = msgspec.json.decode(stored, type=_SavedScaling)
+            try:
+                saved = msgspec.json.decode(stored, type=_SavedScaling)
+            except msgspec.DecodeError:
+                logger.warning("the stored replica counts and cordons are damaged, so the config's are used")
+                saved = _SavedScaling()
             configured = {pool.name: len(pool.devices) for pool in self._plan.pools}
             counts = {name: count for name, count in saved.counts.items() if count.configured == configured.get(name)}
             self._saved = _SavedScaling(counts, saved.cordoned)

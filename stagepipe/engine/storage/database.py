@@ -28,8 +28,9 @@ class _DatabaseCall:
 class Database:
     """Owns one connection, and migrates its schema when it opens."""
 
-    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
-        """`migrations[n]` takes the schema from version n to n + 1."""
+    def __init__(self, path: Path, migrations: Sequence[str], make_room: Callable[[], None] = lambda: None) -> None:
+        """`migrations[n]` takes the schema from version n to n + 1. `make_room` is called when the disk is full."""
+        self._make_room = make_room
         self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[_DatabaseCall | None] = queue.SimpleQueue()
         with contextlib.ExitStack() as undo:
@@ -88,7 +89,11 @@ class Database:
         try:
             results = run(calls)
         except Exception as error:  # noqa: BLE001 - handed to the callers, on the event loop
-            is_storage = isinstance(error, sqlite3.OperationalError)
+            if len(calls) > 1 and not _is_locked(error):  # The others may be sound, or small enough to fit.
+                for call in calls:
+                    self._settle([call], run)
+                return
+            is_storage = type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
             results = [StorageUnavailableError(error) if is_storage else error for _ in calls]
         self._loop.call_soon_threadsafe(_resolve, calls, results)
 
@@ -99,13 +104,23 @@ class Database:
         with contextlib.suppress(sqlite3.OperationalError):
             return self._transact(calls)
         # A log that starts over needs no new space, so on a full disk a deletion can still get through.
-        self._connection.execute("PRAGMA wal_checkpoint(RESTART)")
+        try:
+            self._connection.execute("PRAGMA wal_checkpoint(RESTART)")
+            return self._transact(calls)
+        except sqlite3.OperationalError as error:
+            if _is_locked(error):
+                raise
+        self._make_room()
         return self._transact(calls)
 
     def _transact(self, calls: list[_DatabaseCall]) -> list[Any]:
         with self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             return self._run(calls)
+
+
+def _is_locked(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
 def _resolve(calls: list[_DatabaseCall], results: list[Any]) -> None:

@@ -9,16 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from stagepipe.engine.storage.job_store import StorageUnavailableError
-
-_MIN_FREE_BYTES = 2**20
+from stagepipe.protocol.files import with_folder
 
 
 class FileStore(ABC):
     """Keeps files by name. Any call but `path_of` may raise StorageUnavailableError."""
-
-    @abstractmethod
-    def require_space(self) -> None:
-        """Raises unless a new job could be stored."""
 
     @abstractmethod
     async def put(self, files: Mapping[str, Path]) -> None:
@@ -39,23 +34,18 @@ class FolderFileStore(FileStore):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def require_space(self) -> None:
-        with as_storage_error():
-            free = shutil.disk_usage(self._folder).free
-        if free < _MIN_FREE_BYTES:
-            raise StorageUnavailableError(f"{free} bytes are free")
-
     async def put(self, files: Mapping[str, Path]) -> None:
         def link_all() -> None:
             for name, source in files.items():
-                target = self.path_of(name)
+                target = with_folder(self.path_of(name))
                 target.unlink(missing_ok=True)
                 try:
                     os.link(source, target)
                 except OSError:
                     shutil.copyfile(source, target)  # Not every file system has hard links.
                 fsync(target)
-            fsync(self._folder)
+            if files:
+                fsync(self._folder)
 
         with as_storage_error():
             await asyncio.to_thread(link_all)

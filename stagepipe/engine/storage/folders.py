@@ -8,6 +8,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from stagepipe.engine.storage.job_store import StorageUnavailableError
+from stagepipe.engine.storage.reserve import DiskReserve
 from stagepipe.errors import StartupError
 from stagepipe.protocol.files import CACHE, FileLayout
 
@@ -30,6 +32,7 @@ class Folders:
         self.state = state.expanduser().resolve() if state else self.run / "state"
         self.database = self.state / "jobs.sqlite3"
         self.results = self.state / "results"
+        self.reserve = DiskReserve(self.state / "reserve")
         # Each run has a work folder of its own, because a killed run's workers may write for a moment longer.
         self.layout = FileLayout(self.state, self.state / "unfinished" / f"run-{secrets.token_hex(4)}")
         self._lock: int | None = None
@@ -53,9 +56,13 @@ class Folders:
         self._lock = os.open(self.state / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         _remove_sockets(Path(os.fsdecode(os.read(self._lock, 4096)).strip()))
-        os.pwrite(self._lock, os.fsencode(self.run).ljust(256), 0)
         for leftover in (self.state / CACHE, *self.layout.work.parent.glob("run-*")):
             shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            self.reserve.require_space()
+        except StorageUnavailableError:
+            self.reserve.release()
+        os.pwrite(self._lock, os.fsencode(self.run).ljust(256), 0)
         self.results.mkdir(exist_ok=True)
         self.layout.create_folders()
 

@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
+
 from stagepipe.engine.storage.file_store import FileStore, as_storage_error, fsync
 from stagepipe.engine.storage.job_store import JobStore
-from stagepipe.protocol.files import FILE_KINDS, JOB_AREAS, FileLayout, owner_of
-from stagepipe.protocol.jobs import ID_SUFFIX, JobRecord
+from stagepipe.protocol.files import FILE_KINDS, JOB_AREAS, FileLayout, owner_of, with_folder
+from stagepipe.protocol.jobs import ID_SUFFIX, CrashHistory, Failure, JobRecord, JobState
 
 _PART_ID = re.compile(f"[a-z]+{ID_SUFFIX}(_[0-9]+)?")
+_HISTORY_BYTES = 160
 
 
 class JobFiles:
@@ -30,7 +34,7 @@ class JobFiles:
     async def write_inputs(self, record: JobRecord, inputs: Mapping[str, bytes]) -> None:
         def write_all() -> None:
             for name, data in inputs.items():
-                path = self.layout.input(record.input_name(name))
+                path = with_folder(self.layout.input(record.input_name(name)))
                 path.write_bytes(data)
                 fsync(path)
                 fsync(path.parent)
@@ -45,6 +49,49 @@ class JobFiles:
 
     def checkpointed_pools(self, part: str) -> frozenset[str]:
         return frozenset(pool for pool in self._pools if self.layout.checkpoint(part, pool).exists())
+
+    def crash_history(self, part: str) -> CrashHistory:
+        try:
+            return msgspec.json.decode(self.layout.crash_history(part).read_bytes(), type=CrashHistory)
+        except (OSError, msgspec.DecodeError, UnicodeError):
+            return CrashHistory()
+
+    def save_crash_history(self, part: str, history: CrashHistory) -> None:
+        """It overwrites in place and is not synced: that is quick, and outlasts any death short of the host's."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(with_folder(self.layout.crash_history(part)), os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                os.write(descriptor, msgspec.json.encode(history).ljust(_HISTORY_BYTES))
+            finally:
+                os.close(descriptor)
+
+    def is_too_large_for_disk(self, record: JobRecord, staged: Mapping[str, Path]) -> bool:
+        """For a job that could not write: whether it filled the disk by itself, so that waiting would not help."""
+        request = record.request
+        try:
+            disk = shutil.disk_usage(self.layout.state)
+            steps = sum(_size(path) for part in record.parts for path in self.layout.trajectory(part).glob("*"))
+        except OSError:
+            return False
+        stretch = 2**request.frame_interpolation_exp if request.enable_frame_interpolation else 1
+        pixels = request.n * request.width * request.height * ((request.num_frames - 1) * stretch + 1)
+        # A trajectory's steps are joined into a second copy, and sound is at most 48 kHz stereo in float32.
+        uncompressed = 3 * pixels + 2 * steps + 384_000 * request.n * (request.audio_length or 0)
+        room = disk.free + steps + sum(map(_size, staged.values()))
+        is_exact = request.output_format == "npy"
+        return uncompressed > room > disk.total / 2 or (is_exact and 3 * pixels > disk.total)
+
+    def checked(self, record: JobRecord) -> JobRecord:
+        """The record as it is, or as a failure if one of its results is no longer whole."""
+        for index, file in enumerate(record.files):
+            for name, nbytes in (
+                (record.file_name("output", index), file.nbytes),
+                (record.file_name("trajectory", index), file.trajectory_bytes),
+            ):
+                if nbytes and (found := _size(self.store.path_of(name), missing=nbytes)) != nbytes:
+                    failure = Failure("result_lost", f"the stored file {name} has {found} bytes, and not {nbytes}")
+                    return msgspec.structs.replace(record, state=JobState.FAILED, failure=failure)
+        return record
 
     async def keep(self, record: JobRecord, staged: Mapping[str, Path]) -> None:
         """Puts an ended job's files in the file store. `staged` says where each is now. It is safe to call again."""
@@ -67,10 +114,14 @@ class JobFiles:
     def drop_progress(self, record: JobRecord) -> None:
         """Deletes what an ended job saved on its way."""
         for part in record.parts:
-            for pool in self._pools:
-                self.drop_checkpoint(part, pool)
+            self.drop_checkpoints(part)
+            _remove(self.layout.crash_history(part))
             if record.request.wants_trajectory:
                 self.drop_trajectory(part)
+
+    def drop_checkpoints(self, part: str) -> None:
+        for pool in self._pools:
+            self.drop_checkpoint(part, pool)
 
     def drop_checkpoint(self, part: str, pool: str) -> None:
         _remove(self.layout.checkpoint(part, pool))
@@ -105,6 +156,13 @@ class JobFiles:
             for old, new in moves.items():
                 if old.exists():
                     old.replace(new)
+
+
+def _size(path: Path, missing: int = 0) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return missing
 
 
 def _remove(path: Path) -> None:

@@ -1,5 +1,7 @@
 """Defines the job store, which keeps the records of durable jobs and the server's own settings."""
 
+import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -7,7 +9,8 @@ from msgspec import Struct
 
 from stagepipe.config.keys import Retention
 from stagepipe.errors import UnavailableError
-from stagepipe.protocol.jobs import JobRecord
+from stagepipe.protocol.jobs import DAMAGED, ID_SUFFIX, JobRecord, JobState
+from stagepipe.protocol.request import FORMATS, Modality, ResolvedRequest
 
 
 class StorageUnavailableError(UnavailableError):
@@ -30,7 +33,7 @@ class JobStore(ABC):
     """Keeps job records. A write is durable when it returns, and any call may raise StorageUnavailableError.
 
     It touches no files. Deleting a record puts the names of its files in the trash, in the same transaction, so that
-    a crash before the files are deleted leaves none behind.
+    a crash before the files are deleted leaves none behind. A record that cannot be read is given as `damaged_record`.
     """
 
     @abstractmethod
@@ -78,3 +81,15 @@ class JobStore(ABC):
     @abstractmethod
     def close(self) -> None:
         """It may block until the writes in hand are done."""
+
+
+def damaged_record(job: str, ended_at: float | None) -> JobRecord:
+    """A failed job that stands in for one of which only the id is known."""
+    modality: Modality = next((name for name in FORMATS if job.startswith(name)), "video")
+    request = ResolvedRequest(
+        prompt="", width=0, height=0, num_frames=0, fps=1, num_inference_steps=0, seed=0, modality=modality
+    )
+    created_at = int(found[1], 16) / 1e6 if (found := re.search(ID_SUFFIX, job)) else 0.0
+    record = JobRecord(id=job, model="", weights="", request=request, created_at=created_at)
+    record.state, record.failure, record.ended_at = JobState.FAILED, DAMAGED, ended_at or time.time()
+    return record

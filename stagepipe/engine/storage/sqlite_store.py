@@ -1,15 +1,17 @@
 """Implements the job store in one SQLite file."""
 
+import contextlib
 import sqlite3
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from stagepipe.config.keys import Retention
 from stagepipe.engine.storage.database import Database
-from stagepipe.engine.storage.job_store import Idempotency, JobStore
-from stagepipe.protocol.jobs import JobRecord
+from stagepipe.engine.storage.job_store import Idempotency, JobStore, damaged_record
+from stagepipe.protocol.jobs import JobRecord, JobState
 
 # Append only: each entry has shipped, and users' folders stand at every one of these versions.
 MIGRATIONS = (
@@ -35,42 +37,48 @@ MIGRATIONS = (
     """
     UPDATE jobs SET record = json_set(
         json_remove(record, '$.image_bytes'), '$.inputs', json_object('image', json_extract(record, '$.image_bytes'))
-    ) WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.image_bytes') > 0 END
+    ) WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.image_bytes') > 0 END;
+    ALTER TABLE jobs ADD checksum INTEGER;
+    CREATE TRIGGER forget_checksum AFTER UPDATE OF record ON jobs
+        WHEN new.checksum = old.checksum AND new.record != old.record
+        BEGIN UPDATE jobs SET checksum = NULL WHERE id = new.id; END
     """,
 )
 
 _EXPIRY_BATCH = 256
+_ROW = "id, ended_at, checksum, CAST(record AS BLOB)"
+"""As text, a record that is no longer UTF-8 would fail the whole query."""
 _decode = msgspec.json.Decoder(JobRecord).decode
 
 
 class SqliteJobStore(JobStore):
     """Keeps each job as a row, with its record as JSON."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = Database(path, MIGRATIONS)
+    def __init__(self, path: Path, make_room: Callable[[], None] = lambda: None) -> None:
+        self._database = Database(path, MIGRATIONS, make_room)
 
     def close(self) -> None:
         self._database.close()
 
     async def insert(self, record: JobRecord, idempotency: Idempotency | None = None) -> None:
         key, digest = (idempotency.key, idempotency.request) if idempotency else (None, None)
-        statement = "INSERT INTO jobs (id, idempotency_key, request_digest, record) VALUES (?, ?, ?, ?)"
-        await self._execute(statement, record.id, key, digest, _encode(record))
+        statement = "INSERT INTO jobs (id, idempotency_key, request_digest, record, checksum) VALUES (?, ?, ?, ?, ?)"
+        await self._execute(statement, record.id, key, digest, *_encode(record))
 
     async def finish(self, record: JobRecord) -> None:
-        text = _encode(record)
-        statement = "UPDATE jobs SET ended_at = ?, bytes = ?, record = ? WHERE id = ?"
+        text, checksum = _encode(record)
+        statement = "UPDATE jobs SET ended_at = ?, bytes = ?, record = ?, checksum = ? WHERE id = ?"
         await self._execute(
-            statement, record.ended_at, len(text) + sum(record.stored_files().values()), text, record.id
+            statement, record.ended_at, len(text) + sum(record.stored_files().values()), text, checksum, record.id
         )
 
     async def get(self, job: str) -> JobRecord | None:
         return next(iter(await self._select("WHERE id = ?", job)), None)
 
     async def find_by_key(self, key: str) -> tuple[JobRecord, str] | None:
-        statement = "SELECT record, request_digest FROM jobs WHERE idempotency_key = ?"
+        statement = f"SELECT request_digest, {_ROW} FROM jobs WHERE idempotency_key = ?"
         row = await self._database.read(lambda db: db.execute(statement, [key]).fetchone())
-        return (_decode(row[0]), row[1]) if row else None
+        return (_record_of(*row[1:]), row[0]) if row else None
 
     async def unfinished(self) -> list[JobRecord]:
         return sorted(await self._select("WHERE ended_at IS NULL"), key=lambda record: record.created_at)
@@ -89,14 +97,14 @@ class SqliteJobStore(JobStore):
             (newest,) = db.execute("SELECT max(ended_at) FROM jobs").fetchone()
             expired: list[JobRecord] = []
             again: float | None = None
-            rows = db.execute("SELECT ended_at, bytes, record FROM jobs WHERE ended_at IS NOT NULL ORDER BY ended_at")
-            for ended_at, nbytes, text in rows:
+            rows = db.execute(f"SELECT ended_at, bytes, {_ROW} FROM jobs WHERE ended_at IS NOT NULL ORDER BY ended_at")
+            for ended_at, nbytes, *row in rows:
                 # The newest result stays even if it is over the limit by itself: someone is about to fetch it.
                 is_kept = total <= retention.max_bytes or ended_at == newest
                 if (is_kept and ended_at + retention.max_age_s > now) or len(expired) == _EXPIRY_BATCH:
                     again = ended_at + retention.max_age_s if is_kept else now
                     break
-                expired.append(_decode(text))
+                expired.append(_record_of(*row))
                 total -= nbytes
             rows.close()
             _delete(db, expired)
@@ -112,9 +120,9 @@ class SqliteJobStore(JobStore):
         await self._database.write(lambda db: db.executemany("DELETE FROM trash WHERE file = ?", rows).rowcount)
 
     async def setting(self, name: str) -> str | None:
-        statement = "SELECT value FROM settings WHERE name = ?"
+        statement = "SELECT CAST(value AS BLOB) FROM settings WHERE name = ?"
         row = await self._database.read(lambda db: db.execute(statement, [name]).fetchone())
-        return str(row[0]) if row else None
+        return str(row[0], errors="replace") if row else None
 
     async def save_setting(self, name: str, value: str) -> None:
         await self._execute("REPLACE INTO settings VALUES (?, ?)", name, value)
@@ -123,15 +131,27 @@ class SqliteJobStore(JobStore):
         await self._database.write(lambda db: db.execute(statement, parameters).rowcount)
 
     async def _select(self, clauses: str, *parameters: object) -> list[JobRecord]:
-        statement = f"SELECT record FROM jobs {clauses}"
-        return await self._database.read(lambda db: [_decode(text) for (text,) in db.execute(statement, parameters)])
+        statement = f"SELECT {_ROW} FROM jobs {clauses}"
+        return await self._database.read(lambda db: [_record_of(*row) for row in db.execute(statement, parameters)])
 
 
 def _delete(db: sqlite3.Connection, records: Sequence[JobRecord]) -> None:
     db.executemany("DELETE FROM jobs WHERE id = ?", [[record.id] for record in records])
-    names = [[name] for record in records for name in record.stored_files()]
+    names = [[name] for record in records for name in record.file_names()]
     db.executemany("INSERT OR IGNORE INTO trash VALUES (?)", names)
 
 
-def _encode(record: JobRecord) -> str:
-    return msgspec.json.encode(record).decode()
+def _encode(record: JobRecord) -> tuple[str, int]:
+    data = msgspec.json.encode(record)
+    return data.decode(), zlib.crc32(data)
+
+
+def _record_of(job: str, ended_at: float | None, checksum: int | None, data: bytes) -> JobRecord:
+    """A record that is older than checksums, or was edited with SQL, has none. It must then at least fit its row."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        record = _decode(data)
+        outputs = record.request.n if record.state is JobState.COMPLETED else 0
+        fits = (record.id, record.state.ended, len(record.files)) == (job, ended_at is not None, outputs)
+        if fits and checksum in (None, zlib.crc32(data)):
+            return record
+    return damaged_record(job, ended_at)

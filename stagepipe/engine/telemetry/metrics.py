@@ -58,7 +58,7 @@ class EngineMetrics:
                     self._transfer.labels(stage, "out").inc(report.send_s)
                     self._sent.labels(stage).inc(report.output.manifest.nbytes)
 
-    def on_command(self, update: commands.JobUpdate | commands.DropFile) -> None:
+    def on_command(self, update: commands.JobUpdate | commands.FileCommand) -> None:
         match update:
             case commands.JobStarted():
                 self._wait.labels(update.pool).observe(update.waited_s)

@@ -103,7 +103,7 @@ def pool_snapshots(
             last_error=worst.last_error if worst else None,
             workers=[_status_of(one, pid, scheduler.workers.get(one.id)) for one, pid in listed],
             local_pids=[pid for pid in pids.values() if pid],
-            queued=len(state.queue),
+            queued=len(state.queue) + len(state.parked),
             paused=len(state.preempted),
             busy_ratio=round(state.busy.share(now), 3),
             busy_s=state.busy.seconds(now),

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stagepipe.protocol.policies import Autoscale
-from stagepipe.scheduler.state import PoolState
+from stagepipe.scheduler.state import PoolState, ScheduledJob
 
 TARGET_UTILISATION, _TOO_BUSY = 0.8, 0.95
 _LOADS_TO_CLEAR = 4
@@ -30,6 +30,8 @@ class PoolCapacity:
     needs_device: bool = False
     own_devices: int = 0
     """Replicas that have a card to themselves."""
+    outside: int = 0
+    """Outside workers, which are there besides `replicas`, and are not ours to scale."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,12 @@ class _Forecast:
     """Holds what one pool is expected to need."""
 
     pool: PoolState
-    rule: Autoscale
+    least: int
+    most: int
     capacity: PoolCapacity
     replicas: int
+    """Here, and in the two limits, outside workers count too."""
+    jobs: int
     waiting_s: float
     patience_s: float
     """The backlog for each replica that is borne without scaling up. Less would be gone before a new one loaded."""
@@ -93,20 +98,20 @@ class _Forecast:
 
     @property
     def is_behind(self) -> bool:
-        return self.pool.jobs_ahead > 0 and (self.has_backlog or self.long_window_rate > _TOO_BUSY * self.replicas)
+        return self.jobs > 0 and (self.has_backlog or self.long_window_rate > _TOO_BUSY * self.replicas)
 
     @property
     def why_behind(self) -> str:
         if self.has_backlog:
-            return f"{self.pool.jobs_ahead} jobs are in it or on their way, with {self.waiting_s:.0f} s of work waiting"
+            return f"{self.jobs} jobs are in it or on their way, with {self.waiting_s:.0f} s of work waiting"
         return f"the load of the last {self.long_window_s:.0f} s would keep {self.long_window_rate:.1f} replicas busy"
 
     def pressure(self, replicas: int) -> float:
-        return self.need / replicas if replicas else math.inf if self.pool.jobs_ahead else 0.0
+        return self.need / replicas if replicas else math.inf if self.jobs else 0.0
 
     def fit(self, need: float) -> int:
-        least = max(self.rule.min, self.pool.jobs_ahead > 0)
-        return min(max(math.ceil(need - 1e-6), least), self.rule.max)
+        least = max(self.least, self.jobs > 0)
+        return min(max(math.ceil(need - 1e-6), least), self.most)
 
 
 class Autoscaler:
@@ -125,18 +130,23 @@ class Autoscaler:
         self, now: float, capacities: Mapping[str, PoolCapacity], free: int = 0, freeing: int = 0
     ) -> list[Decision]:
         """`free` devices have no worker, and `freeing` ones only a worker that is leaving."""
+        # More replicas are of no use to a job that waits for an empty pool which nothing here can fill.
+        stalled = [
+            job for pool in self._pools if pool.is_missed and pool.name not in self._rules for job in pool.parked
+        ]
         for pool in self._pools:
             history = self._history[pool.name]
-            if pool.jobs_ahead or pool.arrived_jobs != history.arrived[-1][2]:
+            if _jobs_ahead(pool, stalled) or pool.arrived_jobs != history.arrived[-1][2]:
                 history.idle_since = now
             history.arrived.append((now, pool.arrived_s, pool.arrived_jobs))
-        forecasts = [self._forecast(pool, capacities) for pool in self._pools]
-        # No pool gets its work faster than the slowest can pass it on.
-        throughput_cap = min([1.0, *(forecast.rule.max / forecast.need for forecast in forecasts if forecast.need)])
+        forecasts = [self._forecast(pool, capacities, stalled) for pool in self._pools]
+        # No pool gets its work faster than the slowest of those that every job needs can pass it on.
+        needed = [forecast for forecast in forecasts if forecast.need and not forecast.pool.is_optional]
+        throughput_cap = min([1.0, *(forecast.most / forecast.need for forecast in needed)])
         forecasts = [forecast for forecast in forecasts if forecast.pool.name in self._rules]
         for forecast in forecasts:
             need = forecast.need if forecast.has_backlog else min(forecast.need, forecast.long_window_need)
-            forecast.wanted = forecast.fit(min(need * throughput_cap, forecast.pool.jobs_ahead))
+            forecast.wanted = forecast.fit(min(need * throughput_cap, forecast.jobs))
             if forecast.is_behind and forecast.wanted >= forecast.replicas:
                 self.reset_cooldown(forecast.pool.name, now)
         reasons = self._grow(forecasts, free, freeing)
@@ -145,9 +155,14 @@ class Autoscaler:
                 reasons[forecast] = reason
         for forecast in reasons:
             self.reset_cooldown(forecast.pool.name, now)
-        return [Decision(forecast.pool.name, forecast.replicas, reason) for forecast, reason in reasons.items()]
+        return [
+            Decision(forecast.pool.name, forecast.replicas - forecast.capacity.outside, reason)
+            for forecast, reason in reasons.items()
+        ]
 
-    def _forecast(self, pool: PoolState, capacities: Mapping[str, PoolCapacity]) -> _Forecast:
+    def _forecast(
+        self, pool: PoolState, capacities: Mapping[str, PoolCapacity], stalled: list[ScheduledJob]
+    ) -> _Forecast:
         capacity, history = capacities[pool.name], self._history[pool.name]
         rule = self._rules.get(pool.name) or Autoscale(min=capacity.replicas, max=capacity.replicas)
         # The slowest pool sets the windows of all, or a burst would seem larger in those that are quick.
@@ -159,7 +174,7 @@ class Autoscaler:
 
         tasks = [task for worker in pool.workers for task in worker.tasks.values() if task.started and task.current]
         running_s = sum(task.job.left_s(pool) for task in tasks)
-        waiting_s = max(pool.backlog_s - running_s, 0)
+        waiting_s = max(pool.backlog_s - running_s - sum(job.left_s(pool) for job in stalled), 0)
         to_clear = waiting_s / max(rule.target_wait_s, _LOADS_TO_CLEAR * load_s, _RECENT_JOBS * job_s)
         rates = history.rate(recent_s), history.rate(long_window_s)
         need, long_window_need = (
@@ -168,9 +183,11 @@ class Autoscaler:
         patience_s = rule.target_wait_s + max(capacity.load_s, history.job_s)
         return _Forecast(
             pool,
-            rule,
+            rule.min + capacity.outside,
+            rule.max + capacity.outside,
             capacity,
-            capacity.replicas,
+            capacity.replicas + capacity.outside,
+            _jobs_ahead(pool, stalled),
             waiting_s,
             patience_s,
             long_window_s,
@@ -204,13 +221,17 @@ class Autoscaler:
         calm_s, history = forecast.long_window_s, self._history[forecast.pool.name]
         # Without the margin, a lull that is only chance would take a replica that must soon come back.
         need = max(forecast.need, forecast.long_window_need * (1 + history.uncertainty(calm_s))) * throughput_cap
-        if now - history.idle_since >= forecast.rule.scale_down_s:
-            calm_s, need = forecast.rule.scale_down_s, 0.0
+        if now - history.idle_since >= (idle_s := self._rules[forecast.pool.name].scale_down_s):
+            calm_s, need = idle_s, 0.0
         enough = forecast.fit(max(need, forecast.pool.busy.workers))
         if enough >= forecast.replicas or now - history.calm_since < calm_s:
             return None
         forecast.replicas = enough
         return f"the load of the last {calm_s:.0f} s needs at most {need:.1f} replicas"
+
+
+def _jobs_ahead(pool: PoolState, stalled: list[ScheduledJob]) -> int:
+    return pool.jobs_ahead - sum(job.fraction_done[pool.index] < 1 for job in stalled)
 
 
 def _donor(forecasts: list[_Forecast], needy: _Forecast) -> _Forecast | None:
@@ -220,7 +241,7 @@ def _donor(forecasts: list[_Forecast], needy: _Forecast) -> _Forecast | None:
         forecast
         for forecast in forecasts
         if forecast.capacity.own_devices
-        and forecast.replicas > forecast.rule.min
+        and forecast.replicas > forecast.least
         and forecast.pressure(forecast.replicas - 1) < limit
     ]
     return min(able, key=lambda forecast: forecast.pressure(forecast.replicas - 1), default=None)

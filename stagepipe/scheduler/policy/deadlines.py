@@ -27,10 +27,10 @@ def why_hung(key: str, limit_s: float) -> str:
 
 
 def update_run_clock(job: ScheduledJob, now: float) -> None:
-    """A job is running while any worker computes it. The rest of its life, between stages too, is queue time."""
+    """A job is running while any worker computes it. The rest, waiting for a stream too, is queue time."""
     if job.running_since is not None:
         job.ran_s += now - job.running_since
-    job.running_since = now if any(task.started for task in job.tasks) else None
+    job.running_since = now if any(task.started and not task.blocked for task in job.tasks) else None
 
 
 def job_deadline(job: ScheduledJob, policy: Policy) -> tuple[float, str]:
@@ -45,7 +45,8 @@ def job_deadline(job: ScheduledJob, policy: Policy) -> tuple[float, str]:
 
 
 def failure_of(job: ScheduledJob, code: str) -> Failure:
-    stage = job.queued_in.name if job.queued_in else job.tasks[-1].worker.pool.name if job.tasks else None
+    pool = job.parked_for or job.queued_in or (job.tasks[-1].worker.pool if job.tasks else None)
+    stage = pool.name if pool else None
     return Failure(code, f"the job was stopped at stage '{stage}' because {_REASONS[code]}", stage)
 
 

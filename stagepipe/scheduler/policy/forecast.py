@@ -31,5 +31,7 @@ def departure_gap_s(pools: Sequence[PoolState]) -> float:
 
 def bottleneck(pools: Sequence[PoolState], now: float) -> PoolState | None:
     """The busiest of the pools that jobs wait for. Those before it have queues too, but stand idle for lack of room."""
-    waited_for = [pool for pool in pools if pool.queue or any(len(worker.tasks) > 1 for worker in pool.workers)]
+    waited_for = [
+        pool for pool in pools if pool.queue or pool.parked or any(len(worker.tasks) > 1 for worker in pool.workers)
+    ]
     return max(waited_for, key=lambda pool: pool.busy.share(now) if pool.workers else math.inf, default=None)

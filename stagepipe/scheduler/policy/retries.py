@@ -1,14 +1,16 @@
 """Decides which failures a job is retried after, and how often."""
 
-from stagepipe.protocol.jobs import Failure
+from stagepipe.protocol.jobs import CrashHistory, Failure
 from stagepipe.scheduler.state import Policy, ScheduledJob
 
-CRASH = "worker_crashed"
+CRASH, SERVER_DEATH, BAD_CHECKPOINT = "worker_crashed", "server_died", "bad_checkpoint"
 
 # The first retry may find the memory that another job held; the second asks the stage to use less.
 _MEMORY_RETRIES = 2
 _INPUT_RETRIES = 16
 _LONGEST_STORAGE_WAIT_S = 30.0
+_PROBATION_DEATHS = 2
+"""The server's death is counted against every job that was running, so a job fails only after it has run alone."""
 
 
 def may_retry(job: ScheduledJob, cause: Failure, policy: Policy) -> bool:
@@ -20,9 +22,34 @@ def may_retry(job: ScheduledJob, cause: Failure, policy: Policy) -> bool:
             return count <= _MEMORY_RETRIES
         case "input_lost":
             return count <= _INPUT_RETRIES
+        case "bad_checkpoint":
+            return True
         case "storage":
             return not job.spec.warm_up  # Never the job's fault. limits.max_queue_s bounds the wait.
     return False
+
+
+def blames_checkpoint(job: ScheduledJob) -> bool:
+    """An earlier run's checkpoint may hold a state that today's stage cannot use, so the job gets one fresh start."""
+    return bool(job.spec.checkpoints) and not job.failure_counts[BAD_CHECKPOINT]
+
+
+def is_on_probation(job: ScheduledJob) -> bool:
+    return job.failure_counts[SERVER_DEATH] >= _PROBATION_DEATHS
+
+
+def server_killer_failure(job: ScheduledJob, pool: str, policy: Policy) -> Failure | None:
+    if (deaths := job.failure_counts[SERVER_DEATH]) < max(policy.max_crashes, _PROBATION_DEATHS + 1):
+        return None
+    message = f"stage '{pool}' failed: the whole server died {deaths} times while this job ran and got no further"
+    return Failure(CRASH, message, pool)
+
+
+def history_of(job: ScheduledJob, is_running: bool) -> CrashHistory:
+    counts = job.failure_counts
+    return CrashHistory(
+        worker_deaths=counts[CRASH], server_deaths=counts[SERVER_DEATH] + is_running, max_progress=job.max_progress
+    )
 
 
 def needs_low_memory(job: ScheduledJob) -> bool:

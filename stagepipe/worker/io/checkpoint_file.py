@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from stagepipe.errors import StagepipeError
+from stagepipe.protocol.files import with_folder
 from stagepipe.protocol.manifest import Manifest
 
 _MAGIC = b"STAGEPIPE-CKPT"
@@ -32,20 +33,22 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     step: int
     warnings: tuple[str, ...]
     manifest: Manifest
+    state_fields: str | None = None
+    """The names of the fields of the stages' states. It is None where it does not matter, or was not recorded."""
 
 
 def write(path: Path, partial: Path, header: Header, body: torch.Tensor, sync: bool = True) -> None:
     """A reader sees the old checkpoint or the new one, never a part."""
     encoded, data = msgspec.msgpack.encode(header), body.numpy().data
     try:
-        with partial.open("wb") as file:
+        with with_folder(partial).open("wb") as file:
             file.write(_PREFIX.pack(_MAGIC, _VERSION, len(encoded), zlib.crc32(data, zlib.crc32(encoded))))
             file.write(encoded)
             file.write(data)
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(with_folder(path))
     finally:
         partial.unlink(missing_ok=True)
 

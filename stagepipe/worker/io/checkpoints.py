@@ -32,6 +32,7 @@ class Checkpointer:
         setup: Setup,
         folders: SharedFolders,
         fingerprint: str,
+        state_fields: str,
         report: Callable[[Checkpointed], None],
     ) -> None:
         self._folders = folders
@@ -39,6 +40,7 @@ class Checkpointer:
         self._pool = setup.pool.name
         self._interval_s = setup.checkpoint_interval_s
         self._fingerprint = fingerprint
+        self._state_fields = state_fields
         self._report = report
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[bool] | None = None
@@ -72,6 +74,7 @@ class Checkpointer:
             step=position.step,
             warnings=tuple(job.warnings),
             manifest=manifest,
+            state_fields=self._state_fields if position.step else None,
         )
         copy_s = time.perf_counter() - began
         self._writing = self._writer.submit(self._write, pool or self._pool, header, body, copied, copy_s)
@@ -92,6 +95,8 @@ class Checkpointer:
                 header, body = checkpoint_file.read(copy)
             if (header.fingerprint, header.job) != (self._fingerprint, job):
                 raise checkpoint_file.BadCheckpointError("it was made with another model or other settings")
+            if header.state_fields not in (None, self._state_fields):
+                raise checkpoint_file.BadCheckpointError("the stage's State has changed since it was made")
             return ResumePoint(header.stage_index, header.step, packing.views(header.manifest, body)), header.warnings
         except FileNotFoundError:
             return None

@@ -17,14 +17,23 @@ from stagepipe.media.sound import AudioBuffer, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.payload.types import MOST_ACTION_VALUES
-from stagepipe.protocol.files import FileLayout
+from stagepipe.protocol.files import FileLayout, with_folder
 from stagepipe.protocol.jobs import Action, FileInfo, TokenCounts
 from stagepipe.stages.base import Job
 from stagepipe.worker import device
 
 _CHUNKS_AHEAD = 2
 _SAMPLE_RATES = range(1000, 384_001)
-_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
+_STORAGE_ERRORS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EROFS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.ENOENT,
+)
 
 
 class OutputFile:
@@ -69,6 +78,7 @@ class OutputFile:
         while self._writes:
             self._writes.popleft().result()
         with _storage_errors():
+            with_folder(self._path())
             file_info = replace(self._finish_media(), action=self._action, revised_prompt=self._revised_prompt)
             if self._trajectory is None:
                 return file_info
@@ -116,7 +126,7 @@ class OutputFile:
         with _storage_errors():
             if self._writer is None:
                 self._writer = open_writer(
-                    self._path(), self._request, frames.shape[2], frames.shape[1], fps, self._live
+                    with_folder(self._path()), self._request, frames.shape[2], frames.shape[1], fps, self._live
                 )
             self._writer.write(frames)
 

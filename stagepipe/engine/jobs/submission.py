@@ -1,0 +1,53 @@
+"""Defines what a caller hands to the engine, and the digest by which a repeat of it is known."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from stagepipe.admission.arguments import read_like
+from stagepipe.errors import RequestError
+from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
+
+
+@dataclass
+class Submission:
+    """Holds a request with what the API that received it has to add."""
+
+    request: GenerationRequest
+    warnings: Sequence[str] = ()
+    wants_chunks: bool = False
+    """Its caller wants chunks. A stored job always makes them, since a listener may come at any time."""
+    remixed_from: str | None = None
+    undecided: Mapping[str, object] = field(default_factory=dict)
+    """The fields that may be arguments of a model that has not described itself yet."""
+    inputs: dict[str, bytes] = field(init=False)
+    """The request's files are moved here. The engine empties it once they are on disk, so a waiting job holds none."""
+
+    def __post_init__(self) -> None:
+        self.inputs = self.request.inputs
+        if self.inputs:
+            self.request = replace(self.request, **dict.fromkeys(self.inputs))
+
+    def digest(self, earlier: ResolvedRequest | None = None) -> str:
+        """Digests are stored, so this form must stay as it is for every request that was possible before.
+
+        The request of an `earlier` job shows which of the undecided fields are arguments.
+        """
+        settings, inputs = self.request, dict(self.inputs)
+        if earlier and (arguments := read_like(earlier.arguments, self.undecided)):
+            settings = replace(settings, extra_params=arguments)
+        first = [digest_of(inputs.pop("image", b"")), self.remixed_from]
+        others = ([name, digest_of(data)] for name, data in inputs.items())
+        return digest_of(msgspec.json.encode([settings, *first, *others]))
+
+
+def key_reused() -> RequestError:
+    message = "this Idempotency-Key was first used with a different request; use a new key"
+    return RequestError(message, param="Idempotency-Key", code="idempotency_key_reused")
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,60 @@
+"""Decides which jobs cannot move for now. Such a job is parked: it is in no queue, and holds no worker or credit."""
+
+from stagepipe.scheduler.policy import retries
+from stagepipe.scheduler.state import PoolState, ScheduledJob, Worker
+
+_MOST_PARKED_FOR_DISK = 2
+"""In one pool. If more jobs cannot write, the disk is at fault, and the pool backs off so as to waste no work."""
+
+
+class ParkingPolicy:
+    """Says what a queued job has to wait for, besides its turn."""
+
+    def __init__(self) -> None:
+        self.needs_review = False
+        """Something has changed that may park some jobs, or let them go."""
+        self._on_trial: ScheduledJob | None = None
+
+    def obstacle(self, job: ScheduledJob, now: float) -> PoolState | None:
+        """The pool that the job must wait for, if there is one."""
+        assert job.queued_in
+        for pool in job.route:
+            if pool.is_missed and pool.index >= job.queued_in.index:
+                return pool
+        if job.retry_at > now:
+            return job.queued_in
+        if retries.is_on_probation(job) and self._on_trial not in (None, job):
+            return job.queued_in
+        return None
+
+    def note_place(self, job: ScheduledJob) -> None:
+        """Jobs on probation run one at a time, so that the one that ends the server takes no other with it."""
+        is_trying = retries.is_on_probation(job) and not (job.parked_for or job.state.ended)
+        if is_trying:
+            self._on_trial = job
+        elif self._on_trial is job:
+            self._on_trial, self.needs_review = None, True
+
+    def note_skipped(self, pool: PoolState) -> None:
+        self.needs_review |= not (pool.is_optional or pool.workers)
+        pool.is_optional = True
+
+    def note_workers(self, pool: PoolState) -> None:
+        """Call it when a worker has joined or left the pool."""
+        self.needs_review |= bool(pool.parked) or pool.is_missed
+
+
+def may_wait_alone_for_disk(pool: PoolState) -> bool:
+    return sum(job.parked_for is not None for job in pool.unwritten) < _MOST_PARKED_FOR_DISK
+
+
+def stalled_producer(worker: Worker, since: float) -> ScheduledJob | None:
+    """A job whose stream nobody has begun to read since then, while jobs that need no such reader wait behind it."""
+    for task in worker.tasks.values():
+        job, stream = task.job, task.output
+        if task.blocked and stream and stream is job.next_input and job.waiting_since <= since:
+            behind = [*worker.pool.queue, *(other.job for other in worker.tasks.values() if other.is_kept)]
+            is_read = stream.reader and stream.reader.started
+            if not is_read and any(job.pool_after(worker.pool) not in other.route for other in behind):
+                return job
+    return None
