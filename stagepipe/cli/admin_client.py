@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from stagepipe.config.secrets import read_key
 from stagepipe.errors import RequestError, StagepipeError
+from stagepipe.protocol.proxies import proxy_for
 
 _TIMEOUT_S = 10
 _STATUS_KEYS = frozenset({"jobs", "stages", "edges"})
@@ -39,7 +40,10 @@ def call(
         address = "/".join([base, "admin", *(quote(part, safe="") for part in path)])
         address += f"?model={quote(model, safe='')}" if model else ""
         request = urllib.request.Request(address, None if body is None else json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
+        proxies = dict.fromkeys(("http", "https"), proxy) if (proxy := proxy_for(address)) else {}
+        with urllib.request.build_opener(urllib.request.ProxyHandler(proxies)).open(
+            request, timeout=_TIMEOUT_S
+        ) as response:
             reply = json.load(response)
     except urllib.error.HTTPError as error:
         raise _refusal(url, error) from None

@@ -13,6 +13,7 @@ from stagepipe.cli import admin_client
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.planner.summary import Outcome
 from stagepipe.planner.workload import Arrival, Workload
+from stagepipe.protocol.proxies import proxy_for
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
@@ -63,7 +64,7 @@ class LoadGenerator:
         # A limit on connections would turn an open loop into a closed one. A kept one may be closed as it is reused.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with aiohttp.ClientSession(
-            connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout()
+            connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout(), proxy=proxy_for(self._base)
         ) as self._session:
             await self._require_ready()
             try:

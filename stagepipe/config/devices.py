@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
+import loky
+
 _NO_CARDS = "none is (`stagepipe check --gpus N` plans for cards that are not here)"
 _PRINT_UUIDS = """
 import torch
@@ -120,8 +122,7 @@ def spread(
 
 def default_threads() -> int:
     """Half the cores, since stages overlap. It ignores the replica count: thread counts can change rounding."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // 2, 1), 16)
+    return min(max(loky.cpu_count() // 2, 1), 16)  # Unlike os.cpu_count, it heeds a container's quota.
 
 
 def _as_cuda_lists_them(installed: Sequence[Gpu]) -> list[Gpu]:

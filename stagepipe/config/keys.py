@@ -129,6 +129,16 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
     image_hosts: list[Host] = []
 
 
+class Http(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `http`."""
+
+    max_connections: Count = 10_000
+    max_buffered_bytes: Count = 2**30
+    read_timeout_s: Seconds = 30.0
+    idle_timeout_s: Seconds = 620.0
+    """A load balancer must be the one to close, and the most patient ones wait for ten minutes."""
+
+
 class Cluster(Struct, frozen=True, kw_only=True):
     """Holds the keys under `cluster`."""
 
@@ -151,6 +161,7 @@ class Config(Struct, frozen=True, kw_only=True):
     limits: Limits = Limits()
     lora: LoraConfig = LoraConfig()
     access: AccessConfig = AccessConfig()
+    http: Http = Http()
     scheduling: Scheduling = Scheduling()
     cache: Cache = Cache()
     timeouts: Timeouts = Timeouts()

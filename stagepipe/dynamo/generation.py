@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
@@ -12,6 +13,7 @@ from dynamo.runtime import Context
 
 from stagepipe.engine import Engine, JobHandle, Submission
 from stagepipe.errors import RequestError, UnavailableError
+from stagepipe.gateway.parsing.budget import BodyBudget, BodyBuffer
 from stagepipe.gateway.parsing.fields import parse_request
 from stagepipe.gateway.parsing.schemas import GenerationBody, ImageBody, VideoBody
 from stagepipe.gateway.registry import ModelRegistry
@@ -30,6 +32,7 @@ class GenerationEndpoint:
     def __init__(self, engine: Engine, modality: Modality) -> None:
         self._engine = engine
         self._models = ModelRegistry([engine])
+        self._budget = BodyBudget(engine.plan.config.http, engine.scratch_folder)
         self._schema = _SCHEMAS[modality]
 
     async def generate(self, request: dict[str, Any], context: Context) -> AsyncIterator[dict[str, Any]]:
@@ -58,7 +61,8 @@ class GenerationEndpoint:
         fields = others.get("media_passthrough", {}) | known | fields
         if fields.pop("response_format", None) not in (None, "b64_json"):
             raise RequestError("response_format: through Dynamo, a result comes as b64_json", param="response_format")
-        parsed = await parse_request(fields, self._schema, self._models)
+        with contextlib.closing(BodyBuffer(self._budget)) as buffer:
+            parsed = await parse_request(fields, self._schema, self._models, buffer)
         results.refuse_trajectory(parsed.submission.request)
         return parsed.submission
 

@@ -80,6 +80,9 @@ def require_same_access(plans: Sequence[Plan]) -> None:
             if ours != theirs:
                 problem = f"differs from {first.document.path}; models on one port share their keys and origins"
                 raise plan.document.error(("access", key), f"{problem}, so give all the same, e.g. with --set")
+        if plan.config.http != first.config.http:
+            problem = f"differs from {first.document.path}; models on one port share its limits, so give all the same"
+            raise plan.document.error(("http",), problem)
 
 
 def _origins_of(plan: Plan) -> set[str]:

@@ -1,12 +1,11 @@
 """Builds the HTTP application from the route groups."""
 
-from collections.abc import Sequence
-
 from aiohttp import web
 
-from stagepipe.engine import Engine
 from stagepipe.gateway.access import AccessControl
+from stagepipe.gateway.connections import ConnectionLimiter
 from stagepipe.gateway.page import Page
+from stagepipe.gateway.parsing.budget import BodyBudget
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import replies
 from stagepipe.gateway.routes import openapi
@@ -20,9 +19,9 @@ from stagepipe.gateway.routes.videos import VideoRoutes
 _ROUTE_GROUPS = (VideoRoutes, ImageRoutes, AudioRoutes, ChatRoutes, ServiceRoutes, AdminRoutes)
 
 
-def build_app(engines: Sequence[Engine], access: AccessControl) -> web.Application:
-    models = ModelRegistry(engines)
-    app = web.Application(middlewares=[replies.errors_as_json, access.check])
+def build_app(models: ModelRegistry, access: AccessControl, connections: ConnectionLimiter) -> web.Application:
+    budget = BodyBudget(connections.settings, models.engines[0].scratch_folder)
+    app = web.Application(middlewares=[connections.admit, replies.errors_as_json, access.check, budget.lend])
     app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
     routes = [route for group in _ROUTE_GROUPS for route in group(models).routes()]
     contract = openapi.document(routes, models.has_several)
@@ -30,6 +29,10 @@ def build_app(engines: Sequence[Engine], access: AccessControl) -> web.Applicati
     async def publish_contract(request: web.Request) -> web.Response:
         return replies.json_reply(contract)
 
-    app.add_routes([web.route(route.method, route.path, route.handler) for route in routes])
+    app.add_routes([web.route(route.method, route.path, route.handler, expect_handler=_defer) for route in routes])
     app.add_routes([web.get("/openapi.json", publish_contract), *Page().routes()])
     return app
+
+
+async def _defer(request: web.Request) -> None:
+    """A client that asks is told to go on only once its key and its body's length have been checked."""

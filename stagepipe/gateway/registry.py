@@ -9,6 +9,7 @@ from stagepipe import logs, schema
 from stagepipe.config.plan import Plan
 from stagepipe.engine import Engine, JobHandle
 from stagepipe.errors import UnavailableError
+from stagepipe.gateway.lingering import ExpectedClients
 from stagepipe.gateway.responses.replies import HttpError
 from stagepipe.protocol.request import Modality
 
@@ -33,6 +34,7 @@ class ModelRegistry:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines = engines
         self.names = [engine.plan.served_name for engine in engines]
+        self.expected_clients = ExpectedClients()
         self.has_several = len(engines) > 1
         self.max_upload_bytes = max(engine.plan.config.limits.max_upload_bytes for engine in engines)
         self._index = index_by_name([engine.plan for engine in engines])

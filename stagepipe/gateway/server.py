@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -18,14 +19,17 @@ from stagepipe.engine import Engine, fitted
 from stagepipe.errors import StagepipeError, StartupError
 from stagepipe.gateway.access import AccessControl, require_same_access
 from stagepipe.gateway.app import build_app
-from stagepipe.gateway.registry import index_by_name
+from stagepipe.gateway.connections import ConnectionLimiter, HttpConnection
+from stagepipe.gateway.lingering import ExpectedClients
+from stagepipe.gateway.registry import ModelRegistry, index_by_name
 from stagepipe.logs import LogSettings
 from stagepipe.protocol.addresses import Address
 
 logger = logging.getLogger(__name__)
 
 _LAST_REPLIES_S = 2.0
-_LONGEST_HEADER = 32 * 1024  # A browser sends the cookies of every app on localhost.
+_LINGER_CHECK_S = 0.05
+_LONGEST_TCP_TIMEOUT_MS = 2**31 - 1
 
 WhileReady = Callable[[Engine, str | None, asyncio.Event], Awaitable[None]]
 """Gets a pipeline that has started, the gateway's URL, and the signal to stop. The pipeline drains when it returns."""
@@ -53,13 +57,20 @@ async def serve(
             engines.append(engine := context.run(Engine, plan, folder, log_settings))
             cleanup.push_async_callback(engine.close)
             await asyncio.create_task(engine.open(), context=context.copy())
-        url = await _open_gateway(build_app(engines, access), listener, cleanup) if listener and access else None
+        url = None
+        if listener and access:
+            models, connections = ModelRegistry(engines), ConnectionLimiter(plans[0].config.http)
+            url = await _open_gateway(build_app(models, access, connections), listener, connections, cleanup)
 
         runs = [
             asyncio.create_task(_run(engine, url, stop, while_ready, len(engines) == 1), context=context)
             for engine, context in zip(engines, contexts, strict=True)
         ]
+        grace = asyncio.create_task(_grace_period(stop, max(plan.config.timeouts.shutdown_grace_s for plan in plans)))
+        cleanup.callback(grace.cancel)
         failures = await asyncio.gather(*runs)
+        if url and stop.is_set():
+            await _linger(models.expected_clients, connections, grace)
         if all(failures):
             causes = (f"{plan.served_name}: {failure}" for plan, failure in zip(plans, failures, strict=True))
             raise StartupError("\n  ".join(["no model could start", *causes]))
@@ -87,6 +98,17 @@ async def _run(
     return None
 
 
+async def _grace_period(stop: asyncio.Event, seconds: float) -> None:
+    await stop.wait()
+    await asyncio.sleep(seconds)
+
+
+async def _linger(expected: ExpectedClients, connections: ConnectionLimiter, grace: asyncio.Task[None]) -> None:
+    """Keeps the port open, within the grace period, for the downloads that have begun or are about to."""
+    while not grace.done() and (connections.busy or expected.wait_s > 0):
+        await asyncio.wait([grace], timeout=_LINGER_CHECK_S)
+
+
 def _access_to(listener: socket.socket, plan: Plan) -> AccessControl:
     access = AccessControl(plan, Address(*listener.getsockname()[:2]).is_loopback)
     if access.is_open_to_the_network:
@@ -94,24 +116,26 @@ def _access_to(listener: socket.socket, plan: Plan) -> AccessControl:
     return access
 
 
-async def _open_gateway(app: web.Application, listener: socket.socket, cleanup: contextlib.AsyncExitStack) -> str:
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        access_log=None,
-        max_field_size=_LONGEST_HEADER,
-        shutdown_timeout=_LAST_REPLIES_S,
-    )
+async def _open_gateway(
+    app: web.Application, listener: socket.socket, connections: ConnectionLimiter, cleanup: contextlib.AsyncExitStack
+) -> str:
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_LAST_REPLIES_S)
     await runner.setup()
     cleanup.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+    assert runner.server
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel then drops a client that has stopped reading its reply.
+        timeout_ms = min(int(1000 * connections.settings.idle_timeout_s), _LONGEST_TCP_TIMEOUT_MS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    accept = partial(HttpConnection, runner.server, connections)
+    server = await asyncio.get_running_loop().create_server(accept, sock=listener, backlog=socket.SOMAXCONN)
+    cleanup.callback(server.close)
     return f"http://{Address(*listener.getsockname()[:2])}"
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(f"cannot listen on {host} port {port}: {cause}; see --host and --port") from None
@@ -121,11 +145,13 @@ def _stop_on_signals() -> asyncio.Event:
     stop = asyncio.Event()
 
     def on_signal(number: int) -> None:
-        if stop.is_set():
+        if stop.is_set() and number != signal.SIGHUP:  # A terminal that closes can send two of those.
             os._exit(128 + number)  # As safe as any crash: the store is consistent, and the workers follow.
-        logger.info("shutting down; a second signal exits at once")
+        logger.info("shutting down on %s; a second signal exits at once", signal.Signals(number).name)
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    # Under nohup, a hang-up is meant to be ignored.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     return stop

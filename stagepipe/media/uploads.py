@@ -5,12 +5,18 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pi_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from stagepipe.errors import RequestError
 
-_FORMATS = ("PNG", "JPEG", "WEBP")
-_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, struct.error)
+pi_heif.register_heif_opener()
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM")
+"""Those that viewers open. Pillow knows more, one of which runs another program."""
+_CHECKED_ON_OPENING = ("WEBP", "AVIF")
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, RuntimeError, struct.error)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,7 +31,13 @@ _PARAM = "input_reference"
 
 
 def is_image(data: bytes) -> bool:
-    return data.startswith((b"\x89PNG", b"\xff\xd8\xff")) or data[:4] + data[8:12] == b"RIFFWEBP"
+    """Text has no zero bytes, so a prompt is never taken for a picture."""
+    try:
+        return b"\0" in data and bool(_open(data))
+    except UnidentifiedImageError:
+        return False
+    except (*_DAMAGED, Image.DecompressionBombError):
+        return True
 
 
 def image_bytes(image: object) -> object:
@@ -40,21 +52,21 @@ def image_bytes(image: object) -> object:
 
 
 def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
-    """The upright size of a whole, allowed image. It never holds the decoded picture."""
+    """The upright size of a whole, allowed image. It decodes as little as the format allows."""
     too_large = f"is too large; the limit is {max_pixels} pixels (limits.max_image_pixels)"
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with _open(data) as image:
             width, height = image.size
             if width * height > max_pixels:
                 raise _refusal(f"an image of {width}x{height} {too_large}")
             orientation = _orientation(image)
             if image.format == "PNG":
                 image.verify()
-            elif image.format != "WEBP":  # Opening a WebP has already checked its length.
+            elif image.format not in _CHECKED_ON_OPENING:
                 image.draft(None, (1, 1))
                 image.load()
     except UnidentifiedImageError:
-        raise _refusal("is not a whole PNG, JPEG or WebP image") from None
+        raise _refusal("is not a whole PNG, JPEG, WebP, HEIC, AVIF, GIF, BMP or TIFF image") from None
     except Image.DecompressionBombError:
         raise _refusal(f"the image {too_large}") from None
     except _DAMAGED as error:
@@ -66,7 +78,7 @@ def decode_image(path: Path) -> Image.Image:
     """Upright sRGB, with anything transparent laid over white."""
     data = path.read_bytes()
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
+        with _open(data) as opened:
             turn = _TURNS.get(_orientation(opened))
             image = opened.copy() if turn is None else opened.transpose(turn)
         profile = image.info.get("icc_profile")
@@ -86,8 +98,20 @@ def crop_to_aspect(image: Image.Image, width: int, height: int) -> Image.Image:
     return image.crop((left, top, left + kept_width, top + kept_height))
 
 
+def _open(data: bytes) -> Image.Image:
+    """Some cameras leave out a JPEG's end marker, past which the decoder reads."""
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    if not data.startswith(_JPEG_START) or data.endswith(_JPEG_END):
+        return image
+    # With the marker, any file that was cut short would pass. Only a progressive one cannot be read without it.
+    ending = _JPEG_END if image.info.get("progressive") else bytes(16)
+    return Image.open(io.BytesIO(data + ending), formats=_FORMATS)
+
+
 def _orientation(image: Image.Image) -> int:
     """Viewers ignore EXIF that they cannot read. PNG's own getexif() would decode the picture to look for more."""
+    if image.format == "TIFF":  # Pillow turns it by itself.
+        return 1
     try:
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except _DAMAGED:

@@ -1,10 +1,14 @@
 """A picture as people really save it decodes as a viewer shows it."""
 
+import io
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-from stagepipe.media.uploads import decode_image, inspect_image
+from stagepipe import RequestError
+from stagepipe.media.uploads import decode_image, inspect_image, is_image
 from tests.support.stock import levels_apart
 
 QUADRANTS = np.array([[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (255, 255, 255)]], np.uint8)
@@ -31,6 +35,10 @@ CASES = {
     "JPEG with EXIF rotation": on_its_side("JPEG"),
     "PNG with EXIF rotation": on_its_side("PNG"),
     "WebP with EXIF rotation": on_its_side("WEBP"),
+    "AVIF with rotation": on_its_side("AVIF"),
+    "TIFF with rotation": (on_its_side("TIFF")[0], "TIFF", {"tiffinfo": {ExifTags.Base.Orientation: 6}}),
+    "GIF": (UPRIGHT, "GIF", {}),
+    "BMP": (UPRIGHT, "BMP", {}),
     "progressive JPEG": (UPRIGHT, "JPEG", {"progressive": True, "quality": 98}),
     "a phone's multi-picture JPEG": (UPRIGHT, "MPO", {"save_all": True, "append_images": [UPRIGHT], "quality": 98}),
     "CMYK": (UPRIGHT.convert("CMYK"), "JPEG", {"quality": 98}),
@@ -50,7 +58,37 @@ CASES = {
 def test_it_comes_out_upright_and_rgb(tmp_path, case):
     image, kind, options = CASES[case]
     image.save(path := tmp_path / "upload", kind, **options)
+    assert_is_upright(path)
+
+
+def test_a_phones_heic_comes_out_upright():
+    """The file is UPRIGHT on its side, with a rotation. The decoder that is installed cannot write one."""
+    assert_is_upright(Path(__file__).with_name("on_its_side.heic"))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_needs_no_end_marker(tmp_path, progressive):
+    UPRIGHT.save(path := tmp_path / "upload", "JPEG", progressive=progressive, quality=98)
+    whole = decode_image(path)
+    path.write_bytes(path.read_bytes()[:-2])
+    assert_is_upright(path)
+    assert decode_image(path).tobytes() == whole.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"])
+def test_a_file_that_is_cut_short_is_refused(kind):
+    Image.effect_noise((128, 128), 50).convert("RGB").save(file := io.BytesIO(), kind)
+    with pytest.raises(RequestError, match=r"truncated|not a whole"):
+        inspect_image(file.getvalue()[: file.tell() * 3 // 4], 10**6)
+
+
+def test_text_that_begins_like_a_picture_is_text():
+    assert not any(map(is_image, [b"BMW on a road", b"GIF89a of a cat", b"P1 2 2 racing"]))
+
+
+def assert_is_upright(path):
     decoded = decode_image(path)
+    assert is_image(path.read_bytes())
     assert inspect_image(path.read_bytes(), 10**6) == decoded.size == (64, 32)
     assert levels_apart(np.asarray(decoded)[8::16, 16::32], QUADRANTS) <= 4
 

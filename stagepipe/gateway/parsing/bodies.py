@@ -1,18 +1,20 @@
 """Reads a JSON, multipart or urlencoded body into the same nested fields."""
 
-import asyncio
 import json
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from email.message import Message
+from email.utils import collapse_rfc2231_value
 from typing import Any
 from urllib.parse import parse_qsl
 
-from aiohttp import BodyPartReader, StreamReader, web
+from aiohttp import BodyPartReader, HttpVersion11, StreamReader, hdrs, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from stagepipe import schema
 from stagepipe.errors import RequestError
+from stagepipe.gateway.parsing.budget import BUFFER, BodyBuffer
 from stagepipe.gateway.responses.replies import HttpError
 from stagepipe.media.uploads import is_image
 
@@ -21,38 +23,48 @@ _MAX_DEPTH = 8
 _MAX_JSON_DEPTH = 32
 MAX_VALUES = 100_000
 _MAX_FORM_TEXT_BYTES = 2**20
-_PARSE_OFF_LOOP_BYTES = 64 * 1024
+_LONGEST_NAME = 256
 _READ_BYTES = 256 * 1024
 _FORM_KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])*)")
 _UNREADABLE = (ValueError, AssertionError, LookupError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
+
+_Span = tuple[int, int, str]
+"""Where a part begins and ends in the buffer, and its charset."""
 
 
 async def read_fields(request: web.Request, limit: int) -> dict[str, Any]:
     """Form values are text, and an upload that is not text is bytes."""
     if (request.content_length or 0) > limit:
         raise too_large(limit)
+    if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.version >= HttpVersion11:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0  # Or aiohttp would take the reply for begun.
+    buffer = request[BUFFER]
     try:
         if request.content_type == "multipart/form-data":
-            return _nest([field async for field in _read_parts(request, limit)])
-        body = await read_at_most(request.content, limit)
+            parts = [part async for part in _read_parts(request, buffer, limit)]
+            return await buffer.process(lambda: _nest([(name, _value_of(buffer, *span)) for name, span in parts]))
+        await read_at_most(request.content, buffer, limit)
     except _UNREADABLE as error:
         raise RequestError(f"the body cannot be read: {error}", code="invalid_body") from None
-    # `curl -d '{...}'` sends JSON under the form type.
-    is_form = request.content_type == "application/x-www-form-urlencoded" and body[:64].lstrip()[:1] != b"{"
-    parse = _parse_form if is_form else _parse_json_body
-    return await asyncio.to_thread(parse, body) if len(body) > _PARSE_OFF_LOOP_BYTES else parse(body)
+    may_be_form = request.content_type == "application/x-www-form-urlencoded"
+    return await buffer.process(lambda: _parse_body(buffer.read(), may_be_form))
 
 
-async def read_at_most(content: StreamReader, limit: int) -> bytearray:
-    body = bytearray()
-    while chunk := await content.read(_READ_BYTES):
-        body += chunk
-        if len(body) > limit:
+async def read_at_most(content: StreamReader, buffer: BodyBuffer, limit: int) -> None:
+    start = buffer.size
+    # A body that has all come needs no timer.
+    while (
+        chunk := content.read_nowait(_READ_BYTES)
+        if content.is_eof()
+        else await buffer.wait_for(content.read(_READ_BYTES))
+    ):
+        if buffer.size + len(chunk) - start > limit:
             raise too_large(limit)
-    return body
+        buffer.append(chunk)
 
 
-def parse_json(text: str | bytes | bytearray, name: str) -> Any:
+def parse_json(text: str | bytes, name: str) -> Any:
     """Python's parser takes NaN and Infinity, as Python clients write them, so the error can name the field."""
     raw = text.encode(errors="replace") if isinstance(text, str) else text
     if sum(map(raw.count, b",[{")) > MAX_VALUES:  # Each would become an object many times its size.
@@ -73,14 +85,16 @@ def parse_json(text: str | bytes | bytearray, name: str) -> Any:
     return value
 
 
-def _parse_json_body(body: bytearray) -> dict[str, Any]:
+def _parse_body(body: bytes, may_be_form: bool) -> dict[str, Any]:
+    if may_be_form and body[:64].lstrip()[:1] != b"{":  # `curl -d '{...}'` sends JSON under the form type.
+        return _parse_form(body)
     fields = parse_json(body, "the body") if body.strip() else {}
     if not isinstance(fields, dict):
         raise RequestError(f"the body must be a JSON object, got {schema.show(fields)}", code="invalid_body")
     return fields
 
 
-def _parse_form(body: bytearray) -> dict[str, Any]:
+def _parse_form(body: bytes) -> dict[str, Any]:
     if body.count(b"%") > _MAX_FORM_TEXT_BYTES:
         raise HttpError(413, "body_too_large", "the form has too many escapes; send large values as multipart")
     try:
@@ -90,25 +104,33 @@ def _parse_form(body: bytearray) -> dict[str, Any]:
     return _nest(pairs)
 
 
-async def _read_parts(request: web.Request, limit: int) -> AsyncIterator[tuple[str, str | bytes]]:
+async def _read_parts(request: web.Request, buffer: BodyBuffer, limit: int) -> AsyncIterator[tuple[str, _Span]]:
     """aiohttp's own size limit does not cover multipart bodies, so the bytes are counted here."""
     reader, count = await request.multipart(), 0
-    while part := await reader.next():
+    while part := await buffer.wait_for(reader.next()):
         count += 1
-        if not isinstance(part, BodyPartReader) or not part.name or count > _MAX_FIELDS:
+        if not isinstance(part, BodyPartReader) or not (name := _name_of(part)) or count > _MAX_FIELDS:
             raise ValueError(f"a form has at most {_MAX_FIELDS} parts, each with a name, and none nested")
-        chunks = []
+        start = buffer.size
         while not part.at_eof():
-            chunks.append(await part.read_chunk(_READ_BYTES))
+            buffer.append(await buffer.wait_for(part.read_chunk(_READ_BYTES)))
             if request.content.total_bytes > limit:
                 raise too_large(limit)
         if part.headers.get("Content-Transfer-Encoding", "binary").lower() not in ("binary", "8bit", "7bit"):
             raise ValueError("Content-Transfer-Encoding is not supported; send each part as it is")
-        yield part.name, _text_or_file(b"".join(chunks), part.get_charset(default="utf-8-sig"))
+        yield name, (start, buffer.size, part.get_charset(default="utf-8-sig")[:_LONGEST_NAME])
 
 
-def _text_or_file(data: bytes, charset: str) -> str | bytes:
+def _name_of(part: BodyPartReader) -> str:
+    """aiohttp's own parser gives up on the whole header if a file's name has several semicolons."""
+    header = Message()
+    header[hdrs.CONTENT_DISPOSITION] = part.headers.get(hdrs.CONTENT_DISPOSITION, "")
+    return collapse_rfc2231_value(header.get_param("name", "", hdrs.CONTENT_DISPOSITION))[:_LONGEST_NAME]
+
+
+def _value_of(buffer: BodyBuffer, start: int, end: int, charset: str) -> str | bytes:
     """A part's file name and type mean nothing: clients label text as files, and files as anything."""
+    data = buffer.read(start, end)
     try:
         return data if is_image(data) else data.decode(charset)
     except (UnicodeError, LookupError):

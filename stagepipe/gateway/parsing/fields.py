@@ -12,6 +12,7 @@ from stagepipe.admission.resolver import parse_fields
 from stagepipe.engine import Engine, Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import MAX_VALUES, parse_json, read_fields, too_large
+from stagepipe.gateway.parsing.budget import BUFFER, BodyBuffer
 from stagepipe.gateway.parsing.references import load_image
 from stagepipe.gateway.parsing.schemas import GenerationBody
 from stagepipe.gateway.registry import ModelRegistry
@@ -73,11 +74,11 @@ class ParsedRequest(Generic[Body]):
 
 async def read_request(request: web.Request, cls: type[Body], models: ModelRegistry) -> ParsedRequest[Body]:
     fields = await read_fields(request, models.max_upload_bytes)
-    return await parse_request(fields, cls, models, request.content.total_bytes)
+    return await parse_request(fields, cls, models, request[BUFFER], request.content.total_bytes)
 
 
 async def parse_request(
-    fields: dict[str, Any], cls: type[Body], models: ModelRegistry, nbytes: int = 0
+    fields: dict[str, Any], cls: type[Body], models: ModelRegistry, buffer: BodyBuffer, nbytes: int = 0
 ) -> ParsedRequest[Body]:
     """`nbytes` is the size of the body, which is held to the limit of the model that it names."""
     warnings: list[str] = []
@@ -96,13 +97,14 @@ async def parse_request(
         idle.add("partial_images")
     warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(idle)]
     settings = {name: getattr(body, name) for name in Settings.__struct_fields__} | body.request_fields()
-    image = await load_image(body.images(), engine.plan.config, warnings)
+    image = await load_image(body.images(), engine.plan.config, buffer, warnings)
     unknown = [name for name in unknown if name not in idle and name.partition(".")[0] not in cls.structured]
     warnings += [f"unknown field {schema.show(name)} was ignored" for name in unknown]
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
     request = GenerationRequest(**settings, modality=cls.modality, image=image)
-    return ParsedRequest(body, engine, Submission(request, warnings))
+    undecided = {} if engine.model else {name: fields[name] for name in unknown if name in fields}
+    return ParsedRequest(body.without_uploads(), engine, Submission(request, warnings, undecided=undecided))
 
 
 def _normalized(fields: dict[str, Any], cls: type[GenerationBody]) -> dict[str, Any]:

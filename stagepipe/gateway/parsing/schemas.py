@@ -1,8 +1,9 @@
 """Defines the request bodies. The parser reads requests into these classes, and /openapi.json publishes them."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from stagepipe import schema
 from stagepipe.errors import RequestError
@@ -16,7 +17,7 @@ SoundFormat = Literal["wav", "flac", "mp3", "opus", "pcm", "npy"]
 _Upload = Annotated[
     Any,
     Meta(
-        description="An uploaded PNG, JPEG or WebP file, or its data URL.",
+        description="An uploaded image, or its data URL.",
         extra_json_schema={"type": ["string", "null"]},
     ),
 ]
@@ -54,6 +55,9 @@ class GenerationBody(Settings, frozen=True, kw_only=True):
 
     def images(self) -> dict[str, object]:
         return {"input_reference": self.input_reference, "image_reference": self.image_reference, "image": self.image}
+
+    def without_uploads(self) -> Self:
+        return replace(self, input_reference=None, image_reference=None, image=None)
 
 
 class _PromptBody(GenerationBody, frozen=True, kw_only=True):
@@ -156,6 +160,9 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
         found = [part.image_url for part in self._parts() if part.image_url]
         urls = [image.url if isinstance(image, Url) else image for image in found]
         return super().images() | ({"image": urls} if urls else {})
+
+    def without_uploads(self) -> Self:
+        return replace(super().without_uploads(), messages=[])
 
     def _parts(self) -> list[MessagePart]:
         content = next((message.content for message in self.messages[::-1] if message.role == "user"), None)

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from stagepipe.errors import QueueFullError, RequestError, StagepipeError, UnavailableError
@@ -26,6 +26,7 @@ _STATUS_OF_FAILURE = {
     "shutting_down": 503,
     "stage_unavailable": 503,
     "storage_unavailable": 503,
+    "result_too_large": 507,
 }
 
 
@@ -90,23 +91,26 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except (HttpError, RequestError, UnavailableError) as error:
-        return _error_reply(http_error(error))
+        reply = error_reply(http_error(error))
+        if hdrs.EXPECT in request.headers and not request.content.is_eof():  # The body may never be sent.
+            reply.force_close()
+        return reply
     except web.HTTPError as error:
         message = f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!a}"
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-        return _error_reply(HttpError(error.status, error.reason.lower().replace(" ", "_"), message, None, allowed))
+        return error_reply(HttpError(error.status, error.reason.lower().replace(" ", "_"), message, None, allowed))
     except ConnectionError:
         raise
     except Exception:
         logger.exception("a request failed")
-        return _error_reply(HttpError(500, "internal_error", "the server failed; its log has the details"))
+        return error_reply(HttpError(500, "internal_error", "the server failed; its log has the details"))
 
 
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     response.headers["x-request-id"] = f"req_{secrets.token_hex(12)}"
 
 
-def _error_reply(error: HttpError) -> web.Response:
+def error_reply(error: HttpError) -> web.Response:
     return json_reply(ErrorReply(error.detail()), error.status, error.headers)
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from stagepipe.engine import Engine, JobHandle, Submission
 from stagepipe.errors import RequestError
+from stagepipe.gateway.parsing.budget import BUFFER
 from stagepipe.gateway.responses import views
 from stagepipe.gateway.responses.base64_json import Base64Json
 from stagepipe.gateway.responses.replies import HttpError, failure_error, without_paths
@@ -43,13 +44,18 @@ def idempotency_key(request: web.Request) -> bytes | None:
 async def client_job(
     engine: Engine, request: web.Request, submission: Submission, stored: bool = False
 ) -> AsyncIterator[JobHandle]:
-    """A job that is cancelled if its client leaves, unless an Idempotency-Key says that the client will be back."""
+    """A job that is cancelled if its client leaves, unless an Idempotency-Key says that the client will be back.
+
+    Once it is accepted its uploads are on disk, so the request's body makes way for others.
+    """
     key = idempotency_key(request)
     if not (stored or key):
         async with engine.jobs.blocking(submission) as job:
+            request[BUFFER].close()
             yield job
         return
     job = await engine.jobs.submit(submission, key)
+    request[BUFFER].close()
     try:
         yield job
     finally:

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
+from stagepipe.errors import UnavailableError
 from stagepipe.gateway.responses.base64_json import Base64Json
-from stagepipe.gateway.responses.replies import ErrorReply, HttpError
+from stagepipe.gateway.responses.replies import ErrorReply, HttpError, http_error
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +53,8 @@ async def event_stream(request: web.Request) -> AsyncIterator[EventStream]:
     keeping_alive = asyncio.create_task(stream.keep_alive())
     try:
         yield stream
-    except HttpError as error:
-        await stream.send(ErrorReply(error.detail()))
+    except (HttpError, UnavailableError) as error:
+        await stream.send(ErrorReply(http_error(error).detail()))
     except ConnectionError:
         raise
     except Exception:

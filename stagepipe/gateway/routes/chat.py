@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stagepipe import schema
 from stagepipe.admission.modalities import cannot_make
-from stagepipe.engine import Engine, JobHandle, JobSubscription, Submission
+from stagepipe.engine import Engine, JobHandle, JobSubscription
 from stagepipe.gateway.parsing.fields import read_request
 from stagepipe.gateway.parsing.schemas import ChatBody, Url
 from stagepipe.gateway.registry import ModelRegistry
@@ -96,7 +96,8 @@ class ChatRoutes:
         if asked.modality == "audio" and audio and audio.format:
             asked = replace(asked, output_format="pcm" if audio.format == "pcm16" else audio.format)
         results.refuse_trajectory(asked)
-        async with results.client_job(parsed.engine, request, Submission(asked, parsed.submission.warnings)) as job:
+        parsed.submission.request = asked
+        async with results.client_job(parsed.engine, request, parsed.submission) as job:
             if parsed.body.stream:
                 return await _stream(request, job)
             record = (await results.succeeded(job)).record

@@ -67,12 +67,14 @@ class ImageRoutes:
                 return await _stream(request, job, body.partial_images)
             await results.succeeded(job)
             if base:
+                self._models.expected_clients.note_look(job.record)
                 return _url_reply(job.record, base)
             return results.file_reply(job) if response_format == "file" else results.base64_reply(job)
 
     async def content(self, request: web.Request) -> web.StreamResponse:
         _, job = await self._models.find_job("image", request.match_info["id"])
         results.require_content(job, index := query_of(request, ImageQuery).variant)
+        self._models.expected_clients.note_download(job.record)
         return results.stored_file_reply(request, job, "output", index)
 
 

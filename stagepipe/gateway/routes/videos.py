@@ -2,17 +2,18 @@
 
 import asyncio
 import time
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.engine import Engine, JobHandle, JobSubscription, Submission
+from stagepipe.engine import Engine, JobHandle, JobSubscription, Submission, key_reused
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing import schemas
 from stagepipe.gateway.parsing.bodies import read_fields
+from stagepipe.gateway.parsing.budget import BUFFER
 from stagepipe.gateway.parsing.fields import read_request
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import results, views
@@ -78,9 +79,9 @@ class VideoRoutes:
         parsed = await read_request(request, schemas.VideoBody, self._models)
         engine = parsed.engine
         if not parsed.body.stream:
-            return _reply(engine, await engine.jobs.submit(parsed.submission, results.idempotency_key(request)))
+            return self._reply(engine, await engine.jobs.submit(parsed.submission, results.idempotency_key(request)))
         async with results.client_job(engine, request, parsed.submission, stored=True) as job:
-            return await _stream_events(request, engine, job)
+            return await self._stream(request, engine, job)
 
     async def sync(self, request: web.Request) -> web.Response:
         parsed = await read_request(request, schemas.SyncVideoBody, self._models)
@@ -94,21 +95,27 @@ class VideoRoutes:
             return results.file_reply(job) if is_file else results.base64_reply(job)
 
     async def remix(self, request: web.Request) -> web.Response:
-        engine, source = await self._find(request)
-        fields = await read_fields(request, engine.plan.config.limits.max_upload_bytes)
         ignored: list[str] = []
+        fields, key = await read_fields(request, self._models.max_upload_bytes), results.idempotency_key(request)
+        try:
+            engine, source = await self._find(request)
+        except HttpError:
+            if key and (earlier := await self._earlier_remix(request, key, fields)):
+                return self._reply(*earlier)
+            raise
         prompt = parse_fields(schemas.RemixBody, fields, ignored).prompt
         try:
-            inputs = await source.read_inputs()
+            inputs = await request[BUFFER].process(source.read_inputs, sum(source.record.inputs.values()))
         except FileNotFoundError:
             raise results.gone() from None
         again = parse_fields(GenerationRequest, source.record.request.asked_again() | {"prompt": prompt, **inputs})
         warnings = ["a remix takes only a prompt; the other fields were ignored"] if ignored else []
-        submission = Submission(again, warnings, remixed_from=source.record.id)
-        return _reply(engine, await engine.jobs.submit(submission, results.idempotency_key(request)))
+        return self._reply(
+            engine, await engine.jobs.submit(Submission(again, warnings, remixed_from=source.record.id), key)
+        )
 
     async def retrieve(self, request: web.Request) -> web.Response:
-        return _reply(*await self._find(request))
+        return self._reply(*await self._find(request))
 
     async def page(self, request: web.Request) -> web.Response:
         """Ids sort by age in every pipeline, so one cursor serves them all."""
@@ -127,20 +134,23 @@ class VideoRoutes:
     async def cancel(self, request: web.Request) -> web.Response:
         engine, job = await self._find(request)
         await engine.jobs.cancel(job)
-        return _reply(engine, job)
+        return self._reply(engine, job)
 
     async def delete(self, request: web.Request) -> web.Response:
         engine, job = await self._find(request)
         await engine.jobs.delete(job)
+        self._models.expected_clients.forget(job.record)
         return json_reply(views.VideoDeleted(job.record.id))
 
     async def events(self, request: web.Request) -> web.StreamResponse:
-        return await _stream_events(request, *await self._find(request))
+        return await self._stream(request, *await self._find(request))
 
     async def content(self, request: web.Request) -> web.StreamResponse:
         (_, job), query = await self._find(request), query_of(request, ContentQuery)
         record, index = job.record, int(query.variant) if query.variant.isdecimal() else query.index
         results.require_content(job, index)
+        if query.variant not in _POSTERS:
+            self._models.expected_clients.note_download(record)
         if query.variant == "trajectory":
             if not record.files[index].trajectory_bytes:
                 raise HttpError(404, "no_trajectory", "the job did not set a return_trajectory field", "variant")
@@ -159,16 +169,33 @@ class VideoRoutes:
     async def _find(self, request: web.Request) -> tuple[Engine, JobHandle]:
         return await self._models.find_job("video", request.match_info["id"])
 
+    async def _earlier_remix(
+        self, request: web.Request, key: bytes, fields: dict[str, Any]
+    ) -> tuple[Engine, JobHandle] | None:
+        """A repeat gets its job even after the source is gone."""
+        for engine in self._models.engines:
+            job = await engine.jobs.submitted_with(key)
+            if job and job.record.remixed_from == request.match_info["id"]:
+                if job.record.request.prompt != parse_fields(schemas.RemixBody, fields, []).prompt:
+                    raise key_reused()
+                return engine, job
+        return None
+
+    def _reply(self, engine: Engine, job: JobHandle) -> web.Response:
+        """Clients poll at a tenth of the job's age: soon for a short job, seldom for a long one."""
+        self._models.expected_clients.note_look(job.record)
+        age_ms = 1000 * (time.time() - job.record.created_at)
+        poll_ms = int(min(max(age_ms / 10, _POLL_MS[0]), _POLL_MS[1]))
+        return json_reply(_view(engine, job.record), headers={"openai-poll-after-ms": str(poll_ms)})
+
+    async def _stream(self, request: web.Request, engine: Engine, job: JobHandle) -> web.StreamResponse:
+        response = await _stream_events(request, engine, job)
+        self._models.expected_clients.note_look(job.record)
+        return response
+
 
 def _view(engine: Engine, record: JobRecord) -> views.Video:
     return views.video_of(record, engine.plan.config.retention.max_age_s, engine.jobs.eta_s(record))
-
-
-def _reply(engine: Engine, job: JobHandle) -> web.Response:
-    """Clients poll at a tenth of the job's age: soon for a short job, seldom for a long one."""
-    age_ms = 1000 * (time.time() - job.record.created_at)
-    poll_ms = int(min(max(age_ms / 10, _POLL_MS[0]), _POLL_MS[1]))
-    return json_reply(_view(engine, job.record), headers={"openai-poll-after-ms": str(poll_ms)})
 
 
 async def _stream_events(request: web.Request, engine: Engine, job: JobHandle) -> web.StreamResponse:

@@ -1,0 +1,71 @@
+"""Fetching a reference image: from a host that this test runs, directly or through it as a proxy."""
+
+import contextlib
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from stagepipe import RequestError
+from stagepipe.config.keys import AccessConfig, Config, Http
+from stagepipe.gateway.parsing.budget import BodyBudget, BodyBuffer
+from stagepipe.gateway.parsing.references import load_image
+from stagepipe.protocol.proxies import proxy_for
+
+
+class Host(BaseHTTPRequestHandler):
+    """It answers with the target that it was asked for. `/to/X` redirects to X."""
+
+    def do_GET(self):
+        location = self.path.partition("/to/")[2] or (self.path if self.path == "/loop" else "")
+        self.send_response(302 if location else 200)
+        self.send_header("Location", location)
+        self.end_headers()
+        self.wfile.write(self.path.encode())
+
+    def log_message(self, *details):
+        pass
+
+
+@pytest.fixture
+def host(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(host, tmp_path):
+    config = Config(stages=[], access=AccessConfig(image_hosts=[host, "images.test"]))
+
+    async def fetch(url):
+        with contextlib.closing(BodyBuffer(BodyBudget(Http(), tmp_path))) as buffer:
+            return (await load_image({"image": url}, config, buffer, [])).decode()
+
+    return fetch
+
+
+async def test_a_url_is_sent_as_given_also_after_a_redirect(host, fetch):
+    signed = "/user%40shop/a%281%29%7e.png?until=12%3A00&sig=a%2Bb+c"
+    assert await fetch(f"http://{host}{signed}") == await fetch(f"http://{host}/to/{signed}") == signed
+    assert await fetch(f"http://{host}/a b/é.png") == "/a%20b/%C3%A9.png"
+
+
+async def test_each_hop_must_be_on_a_listed_host_and_there_are_few(host, fetch):
+    with pytest.raises(RequestError, match="does not fetch from that host"):
+        await fetch(f"http://{host}/to/http://{host.replace('127.0.0.1', 'localhost')}/a.png")
+    with pytest.raises(RequestError, match="redirects more than 5 times"):
+        await fetch(f"http://{host}/loop")
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "all_proxy"])
+async def test_proxy_variables_are_followed_except_for_loopback(host, fetch, monkeypatch, variable):
+    monkeypatch.setenv(variable, host)
+    assert await fetch("http://images.test/a.png") == "http://images.test/a.png"
+    assert await fetch(f"http://{host}/a.png") == "/a.png"
+    monkeypatch.setenv("no_proxy", ".test, 192.0.2.0/24")
+    assert proxy_for("http://images.test/a.png") is proxy_for("http://192.0.2.7/a.png") is None
