@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SEEDS ?= 10000
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PEERS := $(VENV)/.peers-installed
@@ -8,7 +9,7 @@ CLUSTER := $(VENV)/.cluster-installed
 # Tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-cluster test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate
+.PHONY: install demo test test-slow test-cluster test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate front-door
 .PHONY: wheels offline-test offline-compare offline-bench offline-rehearsal
 
 install: $(READY)
@@ -71,8 +72,11 @@ rehearsal: $(READY)
 chaos: $(READY)
 	$(BIN)/python scripts/chaos.py
 
+front-door: $(READY)
+	$(BIN)/python scripts/front_door.py
+
 simulate: $(READY)
-	$(BIN)/python -m tests.scheduler.simulator --seeds 10000
+	$(BIN)/python -m tests.scheduler.simulator --seeds $(SEEDS)
 
 # For a GPU host that has torch but no package index: see docs/selftest.md. `wheels` runs where there is an index.
 WHEELS ?= .wheels
