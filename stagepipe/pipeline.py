@@ -118,6 +118,7 @@ class Pipeline:
         self._pipeline = AsyncPipeline(config, model=model, overrides=overrides)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()  # So that no call is handed to a loop that is being wound up.
+        self._changing = threading.Lock()  # So that no loop is made while the last one is being wound up.
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
@@ -131,7 +132,7 @@ class Pipeline:
         """Start the pools and wait until they are warm."""
         if self._is_inherited:
             raise UnavailableError(_FORKED, code="forked")
-        with self._lock:
+        with self._changing:
             if self._loop is None:
                 self._pid, self._loop = os.getpid(), uvloop.new_event_loop()
                 self._thread = threading.Thread(target=self._loop.run_forever, name="stagepipe", daemon=True)
@@ -146,13 +147,14 @@ class Pipeline:
         """End the pools. Jobs that are still running fail with the code `shutting_down`."""
         if self._is_inherited:  # The pools are the parent's.
             return
-        with self._lock:
-            loop, self._loop = self._loop, None
-        if loop:
-            asyncio.run_coroutine_threadsafe(self._wind_up(), loop).result()
-            loop.call_soon_threadsafe(loop.stop)
-            self._thread.join()
-            loop.close()
+        with self._changing:
+            with self._lock:
+                loop, self._loop = self._loop, None
+            if loop:
+                asyncio.run_coroutine_threadsafe(self._wind_up(), loop).result()
+                loop.call_soon_threadsafe(loop.stop)
+                self._thread.join()
+                loop.close()
 
     def generate(self, prompt: str | GenerationRequest, **settings: object) -> Result:
         """Run one job. Ctrl-C cancels it."""

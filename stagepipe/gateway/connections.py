@@ -22,7 +22,8 @@ _OTHER_DESCRIPTORS = 256
 """For workers, the job store and the logs."""
 _LONGEST_HEADER = 32 * 1024  # A browser sends the cookies of every app on localhost.
 _LONGEST_HEAD = 2 * _LONGEST_HEADER
-_HEAD_CHECK_S = 0.05
+_MOST_DESCRIPTORS_ON_MACOS = 10_240
+"""It states a hard limit that it does not grant."""
 _READ_BUFFER_BYTES = 64 * 1024
 
 
@@ -84,13 +85,14 @@ class HttpConnection(web.RequestHandler):
         )
         self._limiter = limiter
         self._body: StreamReader | None = None
+        self._has_new_request = False
+        """Its headers have been parsed, and its handler has not begun."""
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
-        """It runs until the next request's line and headers have all come."""
+        """It runs until the first request's line and headers have all come."""
 
     def begin(self, request: web.Request) -> None:
-        self._body, self._head_bytes = request.content, 0
-        self._abort_after(None)
+        self._body, self._has_new_request = request.content, False
 
     def abort(self) -> None:
         if self.transport:
@@ -98,22 +100,27 @@ class HttpConnection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._abort_after(self._limiter.settings.read_timeout_s)
+        self._head_timer = asyncio.get_running_loop().call_later(self._limiter.settings.read_timeout_s, self.abort)
         self._limiter.on_open(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
         self._body = None
-        self._abort_after(None)
+        self._cancel_timer()
         self._limiter.on_close(self)
 
     def data_received(self, data: bytes) -> None:
-        """aiohttp bounds each header, but would keep megabytes of them. A head that is whole cancels the timer."""
-        if self._body is None or self._body.is_eof():
-            was_short, self._head_bytes = self._head_bytes <= _LONGEST_HEAD, self._head_bytes + len(data)
-            if was_short and self._head_bytes > _LONGEST_HEAD:
-                self._abort_after(_HEAD_CHECK_S)
+        """aiohttp bounds each header, but would keep megabytes of them."""
+        is_head = not self._has_new_request and (self._body is None or self._body.is_eof())
+        requests = self._request_count
         super().data_received(data)
+        if self._request_count > requests:
+            self._has_new_request, self._head_bytes = True, 0
+            self._cancel_timer()
+        elif is_head:
+            self._head_bytes += len(data)
+            if self._head_bytes > _LONGEST_HEAD:
+                self.abort()
 
     async def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
@@ -135,14 +142,16 @@ class HttpConnection(web.RequestHandler):
         reply.force_close()
         return reply
 
-    def _abort_after(self, delay_s: float | None) -> None:
+    def _cancel_timer(self) -> None:
         if self._head_timer:
             self._head_timer.cancel()
-        self._head_timer = None if delay_s is None else asyncio.get_running_loop().call_later(delay_s, self.abort)
+            self._head_timer = None
 
 
 def _raise_descriptor_limit() -> int:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS states a hard limit that it does not grant.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, max(soft, _MOST_DESCRIPTORS_ON_MACOS)):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return soft

@@ -60,7 +60,7 @@ async def serve(
         url = None
         if listener and access:
             models, connections = ModelRegistry(engines), ConnectionLimiter(plans[0].config.http)
-            url = await _open_gateway(build_app(models, access, connections), listener, connections, cleanup)
+            url = await open_gateway(build_app(models, access, connections), listener, connections, cleanup)
 
         runs = [
             asyncio.create_task(_run(engine, url, stop, while_ready, len(engines) == 1), context=context)
@@ -116,7 +116,7 @@ def _access_to(listener: socket.socket, plan: Plan) -> AccessControl:
     return access
 
 
-async def _open_gateway(
+async def open_gateway(
     app: web.Application, listener: socket.socket, connections: ConnectionLimiter, cleanup: contextlib.AsyncExitStack
 ) -> str:
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_LAST_REPLIES_S)
@@ -135,7 +135,9 @@ async def _open_gateway(
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        return socket.create_server(
+            (host, port), family=family, dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6()
+        )
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(f"cannot listen on {host} port {port}: {cause}; see --host and --port") from None

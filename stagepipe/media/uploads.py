@@ -12,9 +12,10 @@ from stagepipe.errors import RequestError
 
 pi_heif.register_heif_opener()
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM")
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 """Those that viewers open. Pillow knows more, one of which runs another program."""
-_CHECKED_ON_OPENING = ("WEBP", "AVIF")
+_NOT_DECODED_HERE = ("WEBP", "AVIF", "HEIF", "TIFF")
+"""Decoding one can take many times its picture's memory, so a worker finds any damage past the headers."""
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _DAMAGED = (OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, RuntimeError, struct.error)
 _TURNS = {
@@ -62,7 +63,7 @@ def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
             orientation = _orientation(image)
             if image.format == "PNG":
                 image.verify()
-            elif image.format not in _CHECKED_ON_OPENING:
+            elif image.format not in _NOT_DECODED_HERE:
                 image.draft(None, (1, 1))
                 image.load()
     except UnidentifiedImageError:

@@ -50,6 +50,8 @@ class Trajectory:
         indices: dict[str, list[int]] = defaultdict(list)
         for path in self.folder.glob("[!.]*"):
             indices[path.stem].append(int(path.suffix[1:]))
+        if not indices:
+            raise PayloadError("the trajectory's steps are missing from the state folder")
         header, end = {}, 0
         for name, found in sorted(indices.items()):
             if sorted(found) != list(range(len(found))):

@@ -13,4 +13,6 @@ def proxy_for(url: str) -> str | None:
     from requests import utils  # It is slow to import, and most calls go to loopback.
 
     proxy = utils.select_proxy(url, utils.get_environ_proxies(url))
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy or None
+    if proxy and "://" not in proxy:
+        return f"http://{proxy}"
+    return proxy if proxy and proxy.lower().startswith("http") else None  # Our clients do not speak SOCKS.

@@ -141,6 +141,12 @@ def test_past_the_cap_a_request_gets_a_503_that_names_it_and_probes_are_served(s
     assert server.get("/liveness").ok
 
 
+def test_a_burst_of_uploads_that_come_with_their_headers_is_served_whole(server, connect):
+    body = json.dumps({"prompt": "a", "user": "a" * 200_000}).encode()
+    clients = [connect("/v1/videos/sync", body, Content_Length=len(body)) for _ in range(150)]
+    assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
+
+
 def test_headers_that_never_end_are_cut_off(server, connect):
     with contextlib.suppress(ConnectionError), growth_below(server, 20):
         for client in [connect() for _ in range(30)]:

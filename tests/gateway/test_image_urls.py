@@ -1,5 +1,6 @@
 """Fetching a reference image: from a host that this test runs, directly or through it as a proxy."""
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -9,7 +10,7 @@ import pytest
 
 from stagepipe import RequestError
 from stagepipe.config.keys import AccessConfig, Config, Http
-from stagepipe.gateway.parsing.budget import BodyBudget, BodyBuffer
+from stagepipe.gateway.parsing.budget import SMALL_BYTES, BodyBudget, BodyBuffer
 from stagepipe.gateway.parsing.references import load_image
 from stagepipe.protocol.proxies import proxy_for
 
@@ -69,3 +70,25 @@ async def test_proxy_variables_are_followed_except_for_loopback(host, fetch, mon
     assert await fetch(f"http://{host}/a.png") == "/a.png"
     monkeypatch.setenv("no_proxy", ".test, 192.0.2.0/24")
     assert proxy_for("http://images.test/a.png") is proxy_for("http://192.0.2.7/a.png") is None
+
+
+async def test_large_requests_that_wait_for_a_silent_host_hold_up_no_other(tmp_path):
+    budget, reached = BodyBudget(Http(), tmp_path), asyncio.Queue()
+    async with await asyncio.start_server(lambda *streams: reached.put_nowait(streams), "127.0.0.1") as silent:
+        name = f"127.0.0.1:{silent.sockets[0].getsockname()[1]}"
+        config = Config(stages=[], access=AccessConfig(image_hosts=[name]))
+
+        async def request():
+            with contextlib.closing(BodyBuffer(budget)) as buffer:
+                buffer.append(bytes(2 * SMALL_BYTES))
+                await buffer.process(buffer.read)
+                await load_image({"image": f"http://{name}/"}, config, buffer, [])
+
+        requests = [asyncio.create_task(request()) for _ in range(4)]
+        async with asyncio.timeout(10):
+            connections = [await reached.get() for _ in requests]
+        for task, (_, writer) in zip(requests, connections, strict=True):
+            task.cancel()
+            writer.close()
+        await asyncio.wait(requests)
+    assert budget.bytes_aside == 0

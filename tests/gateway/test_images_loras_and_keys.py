@@ -134,7 +134,7 @@ def png_declaring(width, height):
         (file_of(SQUARE, "JPEG")[:-500], "truncated"),
         (PNG[:-500], "truncated"),
         (file_of(SQUARE, "WEBP")[:-500], "truncated|not a whole"),
-        (file_of(SQUARE, "TIFF"), "not a whole PNG, JPEG or WebP"),
+        (file_of(SQUARE, "EPS"), "not a whole PNG, JPEG, WebP"),
         (b"/etc/hostname", "expected an uploaded"),
         (b"", "needs a reference image"),
     ],
@@ -153,9 +153,10 @@ def test_a_bad_image_is_refused_at_once(server, data, cause):
 def test_only_listed_hosts_are_fetched_from(server, hosts):
     listed, other = hosts
     listed.asked.clear()
-    for url in (f"http://{other.name}/image", f"http://{listed.name}@{other.name}/", f"http://{listed.name}/moved"):
+    for url in (f"http://{other.name}/image", f"http://{listed.name}@{other.name}/"):
         assert server.sync(image_reference={"image_url": url}).status_code == 400
-    assert (listed.asked, other.asked) == (["/moved"], [])
+    assert server.sync(image_reference={"image_url": f"http://{listed.name}/moved"}).ok
+    assert (listed.asked, other.asked) == (["/moved", "/image"], [])
 
 
 def test_a_stored_image_outlives_the_server(server, base):

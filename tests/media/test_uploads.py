@@ -75,7 +75,7 @@ def test_a_jpeg_needs_no_end_marker(tmp_path, progressive):
     assert decode_image(path).tobytes() == whole.tobytes()
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP"])
 def test_a_file_that_is_cut_short_is_refused(kind):
     Image.effect_noise((128, 128), 50).convert("RGB").save(file := io.BytesIO(), kind)
     with pytest.raises(RequestError, match=r"truncated|not a whole"):

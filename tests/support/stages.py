@@ -94,7 +94,8 @@ class SyntheticDenoiser(_steerable(synthetic.SyntheticDenoiser, "denoiser")):
         super().batch(steps)
 
     def rules(self):
-        _act(_folder() / "fault.denoiser.describe.0")
+        if "STAGEPIPE_TEST_FOLDER" in os.environ:  # The planner describes stages too.
+            _act(_folder() / "fault.denoiser.describe.0")
         return super().rules()
 
     def preview(self, job, state):

@@ -20,7 +20,7 @@ REQUEST = ResolvedRequest(prompt="fox", **SHAPE, num_inference_steps=5, seed=3, 
 
 def checkpoints_in(folder, interval_s=0.0):
     setup = SimpleNamespace(pool=SimpleNamespace(name="pool"), checkpoint_interval_s=interval_s)
-    return Checkpointer("worker", setup, folders_in(folder), "fingerprint", report=lambda message: None)
+    return Checkpointer("worker", setup, folders_in(folder), "fingerprint", "", report=lambda message: None)
 
 
 @pytest.mark.parametrize(

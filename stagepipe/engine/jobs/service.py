@@ -161,6 +161,7 @@ class JobService:
                 await self._files.store.delete(job.record.file_names())  # That makes room to delete the record.
                 await self._store.delete(job.record)
             await self._files.empty_trash(self._store)
+            self._reserve.refill()
             self._tracker.recent.forget(job.record.id)
 
         await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
@@ -194,6 +195,7 @@ class JobService:
                 await self._files.empty_trash(self._store)
             except StorageUnavailableError:
                 again = time.time() + _EXPIRY_RETRY_S
+            self._reserve.refill()
             wait_s = None if again is None else max(again - time.time(), 0.001)
             await self._tracker.changes.wait_until(partial(self._has_stored_since, stored), wait_s)
 

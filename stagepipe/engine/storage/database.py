@@ -37,6 +37,8 @@ class Database:
             try:
                 self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1)
                 undo.callback(self._connection.close)
+                # One damaged byte in a row must not fail the whole query.
+                self._connection.text_factory = lambda data: data.decode(errors="replace")
                 self._migrate(path, migrations)
             except sqlite3.Error as error:
                 raise StartupError(f"cannot open the job store {path}: {error}") from None

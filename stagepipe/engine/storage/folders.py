@@ -36,8 +36,10 @@ class Folders:
         # Each run has a work folder of its own, because a killed run's workers may write for a moment longer.
         self.layout = FileLayout(self.state, self.state / "unfinished" / f"run-{secrets.token_hex(4)}")
         self._lock: int | None = None
+        self._has_claimed = False
         try:
             self._claim()
+            self._has_claimed = True
         except OSError as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -47,6 +49,8 @@ class Folders:
     def close(self) -> None:
         shutil.rmtree(self.layout.work, ignore_errors=True)
         shutil.rmtree(self.run, ignore_errors=True)
+        if self._has_claimed:
+            self.reserve.refill()
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from stagepipe.engine.storage.file_store import as_storage_error
 from stagepipe.engine.storage.job_store import StorageUnavailableError
 
 _BYTES = 2**20
@@ -17,16 +18,17 @@ class DiskReserve:
         self._path = path
 
     def require_space(self) -> None:
-        """Raises unless there is room beside the reserve, which is taken again if it was given up."""
-        try:
-            is_held = self._path.exists()
-            if (free := shutil.disk_usage(self._path.parent).free) < (_BYTES if is_held else 2 * _BYTES):
-                raise StorageUnavailableError(f"{free} bytes are free")
-            if not is_held:
-                self._path.write_bytes(os.urandom(_BYTES))  # A file system may store zeros in no space.
-        except OSError as error:
-            self.release()
-            raise StorageUnavailableError(error.strerror) from None
+        """Raises unless there is room beside the reserve."""
+        self.refill()
+        with as_storage_error():
+            free = shutil.disk_usage(self._path.parent).free
+        if free < _BYTES:
+            raise StorageUnavailableError(f"{free} bytes are free")
+
+    def refill(self) -> None:
+        """Takes back as much as fits, before another program does."""
+        with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:
+            file.write(os.urandom(max(_BYTES - file.tell(), 0)))  # A file system may store zeros in no space.
 
     def release(self) -> None:
         with contextlib.suppress(OSError):

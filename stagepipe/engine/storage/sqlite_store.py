@@ -47,7 +47,6 @@ MIGRATIONS = (
 
 _EXPIRY_BATCH = 256
 _ROW = "id, ended_at, checksum, CAST(record AS BLOB)"
-"""As text, a record that is no longer UTF-8 would fail the whole query."""
 _decode = msgspec.json.Decoder(JobRecord).decode
 
 
@@ -120,9 +119,9 @@ class SqliteJobStore(JobStore):
         await self._database.write(lambda db: db.executemany("DELETE FROM trash WHERE file = ?", rows).rowcount)
 
     async def setting(self, name: str) -> str | None:
-        statement = "SELECT CAST(value AS BLOB) FROM settings WHERE name = ?"
+        statement = "SELECT value FROM settings WHERE name = ?"
         row = await self._database.read(lambda db: db.execute(statement, [name]).fetchone())
-        return str(row[0], errors="replace") if row else None
+        return str(row[0]) if row else None
 
     async def save_setting(self, name: str, value: str) -> None:
         await self._execute("REPLACE INTO settings VALUES (?, ?)", name, value)

@@ -14,7 +14,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from stagepipe import schema
 from stagepipe.errors import RequestError
-from stagepipe.gateway.parsing.budget import BUFFER, BodyBuffer
+from stagepipe.gateway.parsing.budget import BUFFER, SMALL_BYTES, BodyBuffer
 from stagepipe.gateway.responses.replies import HttpError
 from stagepipe.media.uploads import is_image
 
@@ -113,7 +113,7 @@ async def _read_parts(request: web.Request, buffer: BodyBuffer, limit: int) -> A
             raise ValueError(f"a form has at most {_MAX_FIELDS} parts, each with a name, and none nested")
         start = buffer.size
         while not part.at_eof():
-            buffer.append(await buffer.wait_for(part.read_chunk(_READ_BYTES)))
+            buffer.append(await buffer.wait_for(part.read_chunk(SMALL_BYTES)))
             if request.content.total_bytes > limit:
                 raise too_large(limit)
         if part.headers.get("Content-Transfer-Encoding", "binary").lower() not in ("binary", "8bit", "7bit"):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TypeVar
@@ -22,6 +22,7 @@ T = TypeVar("T")
 SMALL_BYTES = 32 * 1024
 """A body up to this size stays in memory, and waits for no turn. The cap on connections bounds their sum."""
 _LARGE_AT_ONCE = 2
+_MOST_BYTES_ASIDE = 64 * 2**20
 _STALLED_S = 1.0
 
 
@@ -33,6 +34,8 @@ class BodyBudget:
         self.folder = folder
         self.turns = asyncio.Semaphore(_LARGE_AT_ONCE)
         self.parser = ThreadPoolExecutor(1, "parse")
+        self.bytes_aside = 0
+        """Of the parsed bodies that have given up their turn to wait for a fetch."""
         self._on_disk: dict[BodyBuffer, int] = {}
         self._total = 0
 
@@ -132,6 +135,20 @@ class BodyBuffer:
             self._has_turn = True
         return await asyncio.get_running_loop().run_in_executor(self._budget.parser, work)
 
+    @contextlib.contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """For a wait on another host, which must not hold up the requests behind this one."""
+        budget, nbytes = self._budget, self.size if self._has_turn else 0
+        if nbytes and budget.bytes_aside + nbytes > _MOST_BYTES_ASIDE:
+            message = f"bodies of {_MOST_BYTES_ASIDE} bytes are already waiting for their image_url; try again later"
+            raise UnavailableError(message, code="too_many_uploads", retry_after_s=2)
+        self._end_turn()
+        budget.bytes_aside += nbytes
+        try:
+            yield
+        finally:
+            budget.bytes_aside -= nbytes
+
     def evict(self) -> None:
         assert self._waiting
         self._is_evicted = True
@@ -145,6 +162,9 @@ class BodyBuffer:
         if file:
             with contextlib.suppress(OSError):
                 file.close()
+        self._end_turn()
+
+    def _end_turn(self) -> None:
         if self._has_turn:
             self._has_turn = False
             self._budget.turns.release()

@@ -48,7 +48,8 @@ async def _load(name: str, value: object, config: Config, buffer: BodyBuffer) ->
         except ValueError:
             raise _refusal(name, "the data URL is not valid base64") from None
     if isinstance(value, str) and value[:8].lower().startswith(("http://", "https://")):
-        return await _fetch(name, value, config, buffer)
+        with buffer.standing_aside():
+            return await _fetch(name, value, config, buffer)
     raise _refusal(name, f"expected an uploaded image, or its data URL; got {schema.show(value)}")
 
 
