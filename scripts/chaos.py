@@ -62,12 +62,12 @@ COMBINED_REQUESTS = [
 
 
 class Chaos:
-    requests = REQUESTS
+    cases = REQUESTS
 
     def __init__(self, server: Server, seed: int) -> None:
         self.server = server
         self.random = random.Random(seed)
-        self.expected = [self._undisturbed(fields) for fields in self.requests]
+        self.expected = [self._undisturbed(fields) for fields in self.cases]
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self.restarts: Counter[str] = Counter()
@@ -78,7 +78,7 @@ class Chaos:
     def client(self, seed: int) -> None:
         choices = random.Random(seed)
         while not self.done.is_set():
-            outcome = self.one_job(choices.randrange(len(self.requests)))
+            outcome = self.one_job(choices.randrange(len(self.cases)))
             with self._lock:
                 self.outcomes[outcome] += 1
 
@@ -154,7 +154,7 @@ class Chaos:
         deadline = time.monotonic() + HUNG_AFTER_S
         try:
             headers = {"Idempotency-Key": uuid.uuid4().hex}
-            video = self._ask("POST", "/v1/videos", deadline, json=self.requests[index], headers=headers).json()
+            video = self._ask("POST", "/v1/videos", deadline, json=self.cases[index], headers=headers).json()
             while video["status"] in ("queued", "in_progress"):
                 time.sleep(0.1)
                 video = self._ask("GET", f"/v1/videos/{video['id']}", deadline).json()
@@ -184,7 +184,7 @@ class Chaos:
 
 
 class CombinedChaos(Chaos):
-    requests = COMBINED_REQUESTS
+    cases = COMBINED_REQUESTS
 
     def __init__(self, server: Server, seed: int, control_address: str) -> None:
         super().__init__(server, seed)
@@ -232,7 +232,7 @@ class CombinedChaos(Chaos):
 
     def _expect_plain_jobs_to_end(self, fault: str) -> None:
         self.faults[fault] += 1
-        plain = [index for index, fields in enumerate(self.requests) if not fields[SMOOTH]]
+        plain = [index for index, fields in enumerate(self.cases) if not fields[SMOOTH]]
         for index in self.random.sample(plain, 8):
             outcome = self.one_job(index)
             with self._lock:

@@ -102,12 +102,15 @@ class JobLifecycle:
         job.retry_at = self.now + wait_s
         self._priorities.send_to_back(job, next(self._numbers))
 
-    def save_history(self, job: ScheduledJob, is_starting: bool = False) -> None:
-        if job.saved_history and not job.state.ended:
-            is_running = is_starting or any(not task.is_prefetch for task in job.tasks)
-            if (history := retries.history_of(job, is_running and not self.is_suspended)) != job.saved_history:
-                job.saved_history = history
-                self._commands.append(commands.SaveHistory(job.id, history))
+    def save_history(self, job: ScheduledJob, next_worker: Worker | None = None) -> None:
+        """With `next_worker`, it is about to be assigned. Its first step may end the server before any report comes."""
+        if not job.saved_history or job.state.ended:
+            return
+        is_on_worker = bool(job.tasks or next_worker) and not self.is_suspended
+        is_first_in_line = (next_worker and not next_worker.tasks) or any(not task.is_prefetch for task in job.tasks)
+        if (history := retries.history_of(job, is_on_worker, is_on_worker and is_first_in_line)) != job.saved_history:
+            job.saved_history = history
+            self._commands.append(commands.SaveHistory(job.id, history))
 
     def reprioritize(self, job: ScheduledJob) -> None:
         self._priorities.update_key(job)
@@ -133,7 +136,7 @@ class JobLifecycle:
         self._dequeue(job)
         if not worker.tasks:
             worker.progress_at = self.now
-            self.save_history(job, is_starting=True)  # Its first step may end the server before any report comes.
+        self.save_history(job, worker)
         may_stream = worker.streams or job.streams  # Any stage may answer each chunk with one of its own.
         slot_count = 0 if worker.pool is job.route[-1] else self._policy.stream_window if may_stream else 1
         self._resources.open_task(task := Task(next(self._numbers), job, worker, self.now), slot_count)

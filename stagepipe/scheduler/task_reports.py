@@ -60,7 +60,6 @@ class TaskReportHandler:
                 job.max_progress = (pool.index, message.fraction)
                 # A job that gets further each time is not what kills workers or the server.
                 del job.failure_counts[retries.CRASH], job.failure_counts[retries.SERVER_DEATH]
-                self._jobs.parking.note_place(job)
             self._priorities.set_done(job, pool, message.fraction)
             self._priorities.update_key(job)
         task.has_stepped |= message.step > 0

@@ -134,7 +134,7 @@ def png_declaring(width, height):
         (file_of(SQUARE, "JPEG")[:-500], "truncated"),
         (PNG[:-500], "truncated"),
         (file_of(SQUARE, "WEBP")[:-500], "truncated|not a whole"),
-        (file_of(SQUARE, "EPS"), "not a whole PNG, JPEG, WebP"),
+        (file_of(SQUARE, "PCX"), "not a whole PNG, JPEG, WebP"),
         (b"/etc/hostname", "expected an uploaded"),
         (b"", "needs a reference image"),
     ],

@@ -141,13 +141,22 @@ class Audit:
     def _check_slots(self, worker, assign):
         """Beside the usual room, a worker keeps one output for each job that is parked."""
         stages = self.world.stages
+        self._note_parked()
         consumers = stages[worker.pool + 1 :] if stages[worker.pool + 1].is_optional else [stages[worker.pool + 1]]
         if len(consumers) > 1 and any(stage.streams_from is not None for stage in stages):
             return
         waiting = worker.stage.max_waiting_outputs + self.world.scenario.policy.max_preempted
         credits = sum(stage.credits * (stage.replicas + stage.outside) for stage in consumers)
-        room = (waiting + credits + len(self._parked[worker.id])) * len(assign.slots)
+        may_stream = any(stage.streams_from is not None for stage in stages[: worker.pool + 1])
+        width = self.world.scenario.policy.stream_window if may_stream else 1
+        room = (waiting + credits + len(self._parked[worker.id])) * width
         require(max(assign.slots) <= room, "{} is beyond the {} slots of {}", assign, room, worker.id)
+
+    def _note_parked(self):
+        for pool in self.world.scheduler.pools:
+            for job in pool.parked:
+                if job.input:
+                    self._parked[job.input.producer.id].add(job.id)
 
     def _use(self, attempt, use):
         if attempt in self._touching:
@@ -194,14 +203,13 @@ class Audit:
             booked = scheduler.workers[name].tasks
             if booked.keys() != held.keys():
                 require(False, "credits not conserved: {} holds {}, booked {}", name, list(held), list(booked))
+        self._note_parked()
         in_use = len(self.world.cache) * ENTRY_BYTES
         require(in_use <= scheduler.cache.nbytes <= scheduler.policy.cache_bytes, "the cache is over its budget")
         for pool in scheduler.pools:
             require(len(pool.preempted) <= scheduler.policy.max_preempted, "too many jobs are paused in {}", pool.name)
             for job in pool.parked:
                 require(not job.tasks and job not in job.queued_in.queue, "{} is parked, yet has a place", job.id)
-                if job.input:
-                    self._parked[job.input.producer.id].add(job.id)
             ahead = [job for job in scheduler.jobs.values() if job.fraction_done[pool.index] < 1]
             backlog_s = sum(job.predicted_s[pool.index] * (1 - job.fraction_done[pool.index]) for job in ahead)
             require(pool.jobs_ahead == len(ahead) and abs(pool.backlog_s - backlog_s) < 1e-6, "a backlog has drifted")

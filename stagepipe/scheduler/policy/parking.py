@@ -13,7 +13,8 @@ class ParkingPolicy:
     def __init__(self) -> None:
         self.needs_review = False
         """Something has changed that may park some jobs, or let them go."""
-        self._on_trial: ScheduledJob | None = None
+        self._suspects: dict[ScheduledJob, None] = {}
+        """The jobs that were on workers when the server died, and are now under way again."""
 
     def obstacle(self, job: ScheduledJob, now: float) -> PoolState | None:
         """The pool that the job must wait for, if there is one."""
@@ -23,17 +24,17 @@ class ParkingPolicy:
                 return pool
         if job.retry_at > now:
             return job.queued_in
-        if retries.is_on_probation(job) and self._on_trial not in (None, job):
+        if retries.may_have_ended_server(job) and any(retries.must_run_apart(job, other) for other in self._suspects):
             return job.queued_in
         return None
 
     def note_place(self, job: ScheduledJob) -> None:
-        """Jobs on probation run one at a time, so that the one that ends the server takes no other with it."""
-        is_trying = retries.is_on_probation(job) and not (job.parked_for or job.state.ended)
-        if is_trying:
-            self._on_trial = job
-        elif self._on_trial is job:
-            self._on_trial, self.needs_review = None, True
+        """Call it when the job has been queued or parked, or has ended."""
+        if retries.may_have_ended_server(job) and not (job.parked_for or job.state.ended):
+            self._suspects[job] = None
+        elif job in self._suspects:
+            del self._suspects[job]
+            self.needs_review = True
 
     def note_skipped(self, pool: PoolState) -> None:
         self.needs_review |= not (pool.is_optional or pool.workers)

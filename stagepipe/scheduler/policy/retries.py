@@ -34,8 +34,18 @@ def blames_checkpoint(job: ScheduledJob) -> bool:
     return bool(job.spec.checkpoints) and not job.failure_counts[BAD_CHECKPOINT]
 
 
-def is_on_probation(job: ScheduledJob) -> bool:
-    return job.failure_counts[SERVER_DEATH] >= _PROBATION_DEATHS
+def _inherited_deaths(job: ScheduledJob) -> int:
+    """The deaths of the server that counted against the job when this run began."""
+    return job.spec.history.server_deaths if job.spec.history else 0
+
+
+def may_have_ended_server(job: ScheduledJob) -> bool:
+    return job.spec.history is not None and (job.spec.history.is_on_worker or job.spec.history.server_deaths > 0)
+
+
+def must_run_apart(one: ScheduledJob, other: ScheduledJob) -> bool:
+    """A job on probation runs beside no other that may be what ends the server."""
+    return one is not other and max(_inherited_deaths(one), _inherited_deaths(other)) >= _PROBATION_DEATHS
 
 
 def server_killer_failure(job: ScheduledJob, pool: str, policy: Policy) -> Failure | None:
@@ -45,10 +55,13 @@ def server_killer_failure(job: ScheduledJob, pool: str, policy: Policy) -> Failu
     return Failure(CRASH, message, pool)
 
 
-def history_of(job: ScheduledJob, is_running: bool) -> CrashHistory:
+def history_of(job: ScheduledJob, is_on_worker: bool, is_running: bool) -> CrashHistory:
     counts = job.failure_counts
     return CrashHistory(
-        worker_deaths=counts[CRASH], server_deaths=counts[SERVER_DEATH] + is_running, max_progress=job.max_progress
+        worker_deaths=counts[CRASH],
+        server_deaths=counts[SERVER_DEATH] + is_running,
+        is_on_worker=is_on_worker,
+        max_progress=job.max_progress,
     )
 
 
