@@ -101,7 +101,11 @@ class Chaos:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
         else:
-            wait_for(lambda: is_gone(process), HUNG_AFTER_S, "a hurt worker to be replaced")
+            wait_for(
+                lambda: is_gone(process) or process.pid not in self._pids(),
+                HUNG_AFTER_S,
+                "a hurt worker to be replaced",
+            )
         wait_for(self._is_whole, HUNG_AFTER_S, "the pools to recover")
 
     def restart(self) -> None:
@@ -139,9 +143,10 @@ class Chaos:
 
     def _workers(self) -> list[psutil.Process]:
         """One that has outlived its fork server is no descendant of the front process."""
-        return [
-            psutil.Process(worker["pid"]) for stage in self.server.status()["stages"] for worker in stage["workers"]
-        ]
+        return list(map(psutil.Process, self._pids()))
+
+    def _pids(self) -> list[int]:
+        return [worker["pid"] for stage in self.server.status()["stages"] for worker in stage["workers"]]
 
     def _is_whole(self) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -220,6 +225,9 @@ class CombinedChaos(Chaos):
         self._replace_outsider()
 
     def _replace_outsider(self) -> None:
+        """The server cannot kill one that is frozen. It wakes up to find itself dropped, and joins again."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._outsider.process.resume()
         wait_for(lambda: self._outsider.process.poll() is not None or self._outsider.entry(self.server), HUNG_AFTER_S)
         if self._outsider.process.poll() is not None:
             self._outsider = self._start_outsider()

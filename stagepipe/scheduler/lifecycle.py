@@ -108,7 +108,9 @@ class JobLifecycle:
             return
         is_on_worker = bool(job.tasks or next_worker) and not self.is_suspended
         is_first_in_line = (next_worker and not next_worker.tasks) or any(not task.is_prefetch for task in job.tasks)
-        if (history := retries.history_of(job, is_on_worker, is_on_worker and is_first_in_line)) != job.saved_history:
+        # It stays under suspicion until it has been tried in this run.
+        is_suspect = is_on_worker or (job.state is JobState.WAITING and retries.may_have_ended_server(job))
+        if (history := retries.history_of(job, is_suspect, is_on_worker and is_first_in_line)) != job.saved_history:
             job.saved_history = history
             self._commands.append(commands.SaveHistory(job.id, history))
 
