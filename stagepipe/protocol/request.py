@@ -26,6 +26,7 @@ FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
 """The first of each is its default."""
 INPUT_FIELDS = ("image",)
 """The fields of a GenerationRequest that hold a file. Each is stored with the job, and reaches stages by its name."""
+InputKind = Literal["image", "mask", "last_frame", "video"]
 MOST_OUTPUTS = 10
 ArgumentValue = bool | int | float | str
 
@@ -75,6 +76,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     true_cfg_scale: Guidance | None = None
     boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
     flow_shift: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    strength: Annotated[float, Meta(gt=0, le=1)] | None = None
     sampler: str | None = None
     sigmas: Sigmas | None = None
     extra_params: dict[str, Any] | None = None
@@ -130,6 +132,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     flow_shift: float | None = None
     sampler: str | None = None
     true_cfg_scale: float | None = None
+    strength: float | None = None
     sigmas: tuple[float, ...] | None = None
     """One for each step. A job that has them has no `flow_shift`."""
 
@@ -149,6 +152,8 @@ class ResolvedRequest(Sampling, frozen=True, kw_only=True):
     seed: int
     loras: tuple[LoraFile, ...] = ()
     has_image: bool = False
+    other_inputs: tuple[InputKind, ...] = ()
+    """The kinds of input that it has besides images."""
     n: int = 1
     enable_frame_interpolation: bool = False
     frame_interpolation_exp: int = 1
@@ -171,6 +176,10 @@ class ResolvedRequest(Sampling, frozen=True, kw_only=True):
     """Every one of `ModelRules.arguments`."""
     enhance_prompt: bool = False
     max_tokens: int | None = None
+
+    @property
+    def input_kinds(self) -> tuple[InputKind, ...]:
+        return ("image", *self.other_inputs) if self.has_image else self.other_inputs
 
     @property
     def duration_s(self) -> float:

@@ -1,13 +1,14 @@
 """Defines what the front process knows about a model. Stages supply it as plain data."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
 
 from stagepipe.protocol.caching import CacheRules
-from stagepipe.protocol.request import FORMATS, ArgumentValue, Limits, Modality, ResolvedRequest, Settings
+from stagepipe.protocol.request import FORMATS, ArgumentValue, InputKind, Limits, Modality, ResolvedRequest, Settings
 
-Task = Literal["text-to-video", "image-to-video", "text-to-image", "image-to-image", "text-to-audio"]
+Task = Literal["text-to-video", "image-to-video", "video-to-video", "text-to-image", "image-to-image", "text-to-audio"]
 Role = Literal["encoder", "denoiser", "decoder", "other"]
 
 
@@ -42,6 +43,21 @@ class Argument(Struct, frozen=True, omit_defaults=True):
     choices: tuple[ArgumentValue, ...] = ()
     minimum: float | None = None
     maximum: float | None = None
+
+
+class InputMode(Struct, frozen=True, kw_only=True):
+    """Declares one combination of input files that a model takes, such as an image with a mask."""
+
+    needs: tuple[InputKind, ...] = ()
+    may_have: tuple[InputKind, ...] = ()
+    max_images: int = 1
+    defaults: Settings = Settings()
+    """They go over the model's own defaults. A sampling field that only this mode takes has its default here."""
+    keeps_size: bool = False
+    """A request with no size gets its input's. Otherwise it gets the default area, in its input's proportions."""
+
+    def takes(self, kinds: Collection[InputKind]) -> bool:
+        return set(self.needs) <= set(kinds) <= {*self.needs, *self.may_have}
 
 
 class ModelRules(Struct, frozen=True, kw_only=True):
@@ -86,6 +102,8 @@ class ModelRules(Struct, frozen=True, kw_only=True):
     """
     optional: tuple[str, ...] = ()
     """The sampling fields that the model takes although they have no default, such as `sigmas`."""
+    modes: tuple[InputMode, ...] = ()
+    """A job gets the first that takes its inputs. With none, `tasks` says whether it may or must have one image."""
 
     @property
     def modalities(self) -> tuple[Modality, ...]:
