@@ -15,7 +15,7 @@ from stagepipe.config.plan import load_plan
 from stagepipe.engine import Engine, JobSubscription, Submission, fitted
 from stagepipe.errors import UnavailableError
 from stagepipe.logs import LogSettings
-from stagepipe.media.uploads import image_bytes
+from stagepipe.media.input_files import with_file_bytes
 from stagepipe.protocol.events import CompletedEvent, Event, QueuedEvent, Result
 from stagepipe.protocol.request import GenerationRequest
 
@@ -77,7 +77,7 @@ class AsyncPipeline:
             await engine.close()
 
     async def generate(self, prompt: str | GenerationRequest, **settings: object) -> Result:
-        """Run one job. `image` is a path, a file's bytes or a PIL image. Cancelling the call cancels the job."""
+        """Run one job. An input is a path, a file's bytes or a PIL image. Cancelling the call cancels the job."""
         async with self._running().jobs.blocking(Submission(_request(prompt, settings))) as job:
             return await job.result()
 
@@ -210,10 +210,7 @@ def _request(prompt: str | GenerationRequest, settings: Mapping[str, object]) ->
         if isinstance(prompt, GenerationRequest)
         else {"prompt": prompt}
     )
-    fields = {**given, **settings}
-    if (image := fields.get("image")) is not None:
-        fields["image"] = image_bytes(image)
-    return parse_fields(GenerationRequest, fields)
+    return parse_fields(GenerationRequest, with_file_bytes({**given, **settings}))
 
 
 def _worker_logs() -> LogSettings:

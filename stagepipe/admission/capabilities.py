@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from stagepipe import schema
+from stagepipe.admission.inputs import mode_for
 from stagepipe.errors import RequestError
 from stagepipe.protocol.request import ResolvedRequest, Sampling, Settings
-from stagepipe.protocol.rules import ModelRules
+from stagepipe.protocol.rules import InputMode, ModelRules
 
 _NEUTRAL_VALUES = {"negative_prompt": "", "guidance_scale": 1, "true_cfg_scale": 1}
 """These ask for nothing, so even a model without the field takes them."""
@@ -13,21 +14,27 @@ _COMES_WITH = {"guidance_scale_2": "boundary_ratio"}
 """A model supports the first field if it has a default for the second."""
 
 
-def drop_neutral_sampling_fields(values: dict[str, object], rules: ModelRules) -> None:
+def drop_neutral_sampling_fields(
+    values: dict[str, object], rules: ModelRules, mode: InputMode, asked: Settings
+) -> None:
     if values.get("guidance_scale_2") == values.get("guidance_scale"):
         values.pop("guidance_scale_2", None)  # That is its default.
     for name in Sampling.__struct_fields__:
-        is_supported = name in rules.optional or getattr(rules.defaults, _COMES_WITH.get(name, name)) is not None
-        neutral = _NEUTRAL_VALUES.get(name)
-        if not is_supported and (value := values.pop(name, neutral)) != neutral:
-            raise _unsupported(name, f"{schema.show(value)} is not supported by this model; leave the field out")
+        key, neutral = _COMES_WITH.get(name, name), _NEUTRAL_VALUES.get(name)
+        if name in rules.optional or any(getattr(layer, key) is not None for layer in (rules.defaults, mode.defaults)):
+            continue
+        value = values.pop(name, neutral)
+        is_of_other_modes = any(getattr(other.defaults, key) is not None for other in rules.modes)
+        # A default from the config is meant for the modes that have the field.
+        if value != neutral and not (is_of_other_modes and getattr(asked, name) is None):
+            whom = "this model with these inputs" if is_of_other_modes else "this model"
+            raise _unsupported(name, f"{schema.show(value)} is not supported by {whom}; leave the field out")
 
 
 def check_supported(job: ResolvedRequest, rules: ModelRules, offers: Mapping[str, Sequence[str]]) -> None:
-    task = f"{'image' if job.has_image else 'text'}-to-{job.modality}"
-    if task not in rules.tasks:
-        problem = "this model takes no reference image" if job.has_image else "this model needs a reference image"
-        raise _unsupported("input_reference", f"{problem}; it does {', '.join(rules.tasks)}")
+    if job.modality not in rules.modalities:
+        raise _unsupported("modality", f"this model cannot make {job.modality}; it does {', '.join(rules.tasks)}")
+    mode_for(rules, job.modality, job.input_kinds)
     if job.sampler is not None:
         _choose("sampler", job.sampler, rules.samplers)
     if rules.fixed_steps not in (None, job.num_inference_steps):

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from stagepipe.errors import RequestError
+from stagepipe.protocol.inputs import INPUT_FIELDS, InputFacts
 from stagepipe.protocol.request import FORMATS, GenerationRequest, Modality, ResolvedRequest
 
 _NOT_A_CLIP = ("num_frames", "seconds", "enable_frame_interpolation")
@@ -13,7 +14,7 @@ _REFUSED: dict[Modality, tuple[tuple[str, ...], str]] = {
     "video": (("audio_length",), "a video is as long as its frames; set seconds or num_frames"),
     "image": ((*_NOT_A_CLIP, "audio_length"), "an image is one frame; leave the field out"),
     "audio": ((*_NOT_A_CLIP, "width", "height", "fps", "size"), "sound has no frames; its length is audio_length"),
-    "text": (("image",), "the language model reads only text"),
+    "text": (INPUT_FIELDS, "the language model reads only text"),
 }
 _FIXED: dict[Modality, dict[str, Any]] = {
     "video": {"audio_length": None},
@@ -29,7 +30,7 @@ def cannot_make(param: str, wanted: str, possible: Sequence[Modality]) -> Reques
     return RequestError(message, param=param, code="unsupported_parameter")
 
 
-def choose_modality(request: GenerationRequest, possible: Sequence[Modality]) -> Modality:
+def choose_modality(request: GenerationRequest, possible: Sequence[Modality], inputs: InputFacts) -> Modality:
     asked = request.output_format
     modality = request.modality or next((name for name in possible if asked in (None, *FORMATS[name])), None)
     if modality is None:
@@ -41,7 +42,10 @@ def choose_modality(request: GenerationRequest, possible: Sequence[Modality]) ->
         raise RequestError(message, param="output_format")
     names, reason = _REFUSED[modality]
     for name in names:
-        if (value := getattr(request, name)) and (name, value) not in (("num_frames", 1), ("size", "auto")):
+        if (value := name in inputs or getattr(request, name)) and (name, value) not in (
+            ("num_frames", 1),
+            ("size", "auto"),
+        ):
             raise RequestError(f"{name}: {reason}", param=name)
     return modality
 
@@ -55,6 +59,7 @@ def as_text(
     idle = [name for name, value in asdict(request).items() if value is not None and name not in used]
     off: dict[str, Any] = {name: False for name, value in asdict(usual).items() if value is True}
     job = replace(usual, **off | own | {"enhance_prompt": True}, modality="text", output_format="txt", loras=())
+    job = replace(job, other_inputs=())
     return job, [f"{name} was ignored because the output is text" for name in idle]
 
 

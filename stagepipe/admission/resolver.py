@@ -11,15 +11,16 @@ from stagepipe import schema
 from stagepipe.admission import capabilities
 from stagepipe.admission.arguments import resolve_arguments, with_stage_arguments
 from stagepipe.admission.defaults import merge, size_of
+from stagepipe.admission.inputs import InputShaper, kind_fields, match_inputs, modes_of
 from stagepipe.admission.memory import check_fits
 from stagepipe.admission.modalities import as_modality, as_text, choose_modality
 from stagepipe.errors import RequestError, StartupError
+from stagepipe.protocol.inputs import InputFacts
 from stagepipe.protocol.memory import CardBudget
 from stagepipe.protocol.request import GenerationRequest, Limits, Lora, LoraFile, Modality, ResolvedRequest, Settings
-from stagepipe.protocol.rules import ModelRules, PoolFacts
+from stagepipe.protocol.rules import InputMode, ModelRules, PoolFacts
 
 _LARGEST_SEED = 2**64 - 1
-_WIDEST_ASPECT = 4
 _WARM_UP_STEPS = 2
 _WARM_UP_SIDE = 32
 _WARM_UP_SOUND_S = 1.0
@@ -38,9 +39,13 @@ def minimal_request(rules: ModelRules) -> ResolvedRequest:
     shape = {"width": side, "height": side, "num_frames": rules.frame_multiple + 1}
     length = {"audio_length": min(_WARM_UP_SOUND_S, rules.max_audio_length or math.inf)}
     steps = Settings(num_inference_steps=rules.fixed_steps or _WARM_UP_STEPS)
-    values = as_modality(merge(rules.defaults, steps) | shape | length, modality := rules.modalities[0])
-    values["has_image"] = f"image-to-{modality}" in rules.tasks
-    return _build(values | {"prompt": "warm-up", "seed": 0}, rules)
+    modality = rules.modalities[0]
+    modes = modes_of(rules, modality)
+    mode = modes[0] if rules.modes else next((mode for mode in modes if mode.needs), modes[0])
+    values = as_modality(merge(rules.defaults, mode.defaults, steps) | shape | length, modality)
+    if "strength" in values:
+        values["strength"] = 1.0  # Any less would leave out some of the few steps.
+    return _build(values | kind_fields(mode.needs) | {"prompt": "warm-up", "seed": 0}, rules)
 
 
 class Admission:
@@ -64,7 +69,7 @@ class Admission:
         self._find_loras = find_loras
         self._lora_defaults = lora_defaults
         self._budgets = budgets
-        self._layers = (rules.defaults, rules.checkpoint_defaults, defaults)
+        self._layers = (rules.checkpoint_defaults, defaults)
         self._pools = pools
         self._offers = {field: values for facts in pools.values() for field, values in facts.offers.items()}
         self.modalities: tuple[Modality, ...] = rules.modalities
@@ -82,28 +87,30 @@ class Admission:
 
     @property
     def heaviest_default_job(self) -> ResolvedRequest:
-        """The default job as a warm-up takes it: with few steps, and with an image if the model takes one."""
+        """The default job as a warm-up takes it: with few steps, and with the warm-up's inputs."""
         least, usual = minimal_request(self.rules), self.default_job
         kept = ("width", "height", "num_frames", "fps", "audio_length", "guidance_scale", "true_cfg_scale")
-        return replace(least, **{name: getattr(usual, name) for name in kept})
+        # The two may be in different modes, of which only one has a field.
+        shared = [name for name in kept if None not in (getattr(least, name), getattr(usual, name))]
+        return replace(least, **{name: getattr(usual, name) for name in shared})
 
     def resolve(
-        self, request: GenerationRequest, image_size: tuple[int, int] | None = None
+        self, request: GenerationRequest, inputs: InputFacts | None = None
     ) -> tuple[ResolvedRequest, list[str]]:
         """The request as it will run, and a warning for each thing that was rounded or ignored."""
         self._check_text(request)
         warnings: list[str] = []
-        values: dict[str, Any] = self._layered(request) | {"has_image": image_size is not None}
-        modality = choose_modality(request, self.modalities)
+        modality = choose_modality(request, self.modalities, inputs := inputs or {})
+        mode, kinds = (InputMode(), []) if modality == "text" else match_inputs(self.rules, modality, inputs)
+        values: dict[str, Any] = self._layered(request, mode) | kind_fields(kinds)
         values.setdefault("seed", secrets.randbits(32))
         if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:
             raise _invalid("seed", f"{schema.show(values['seed'])} is too large; no output's may pass {_LARGEST_SEED}")
         if modality == "text":
             return as_text(values, request, self.default_job)
-        capabilities.drop_neutral_sampling_fields(values, self.rules)
-        values = as_modality(values, modality)
-        if image_size and modality != "audio" and not (size_of(request) or request.width or request.height):
-            values["width"], values["height"] = self._size_like(image_size, values["width"], values["height"])
+        capabilities.drop_neutral_sampling_fields(values, self.rules, mode, request)
+        shaper = InputShaper(self.rules, self.limits, request, inputs, warnings)
+        values = shaper.shaped(as_modality(values, modality), mode)
         values = self._shape(values, warnings) | {"loras": self._find_loras(values["lora"])}
         resolved = _build(values, self.rules)
         capabilities.check_supported(resolved, self.rules, self._offers)
@@ -135,21 +142,24 @@ class Admission:
             has_ended |= job.modality == "text" and "enhance_prompt" in pool.offers
         return frozenset(skipped)
 
-    def _layered(self, asked: Settings) -> dict[str, Any]:
+    def _layered(self, asked: Settings, mode: InputMode) -> dict[str, Any]:
         """The adapters' defaults go between the config's and what was asked for."""
-        named = next((layer.lora for layer in (asked, *reversed(self._layers)) if layer.lora is not None), Lora())
+        layers = (self.rules.defaults, mode.defaults, *self._layers)
+        named = next((layer.lora for layer in (asked, *reversed(layers)) if layer.lora is not None), Lora())
         wanted = named if isinstance(named, list) else [] if named == Lora() else [named]
         if len(wanted) > self.limits.max_loras:
             raise _invalid("lora", f"{len(wanted)} adapters are too many; the limit is {self.limits.max_loras}")
-        values = merge(*self._layers, *self._lora_defaults(wanted).values(), asked)
+        values = merge(*layers, *self._lora_defaults(wanted).values(), asked)
         return values | {"lora": wanted}
 
     def _resolve_defaults(self, asked: Settings) -> tuple[ResolvedRequest, dict[str, Any]]:
         """The job of a request that sets nothing else, and its settings as clients are told them."""
-        rules, modality, layered = self.rules, self.modalities[0], self._layered(asked)
-        capabilities.drop_neutral_sampling_fields(layered, rules)
+        rules, modality = self.rules, self.modalities[0]
+        mode = min(modes_of(rules, modality), key=lambda mode: bool(mode.needs))
+        layered = self._layered(asked, mode)
+        capabilities.drop_neutral_sampling_fields(layered, rules, mode, asked)
         values = self._shape(as_modality(layered, modality), [])
-        blank = {"prompt": "", "seed": 0, "has_image": f"text-to-{modality}" not in rules.tasks}
+        blank = {"prompt": "", "seed": 0, **kind_fields(mode.needs)}
         job = _build(values | blank | {"loras": self._find_loras(values["lora"])}, rules)
         capabilities.check_supported(job, rules, self._offers)
         shown = {*layered, "num_frames"} if modality == "video" else layered
@@ -175,14 +185,6 @@ class Admission:
             self._check_edges(job)
         except RequestError as error:
             self.notices.append(f"a request that relies on {whose} will be refused. {error}")
-
-    def _size_like(self, image_size: tuple[int, int], usual_width: int, usual_height: int) -> tuple[int, int]:
-        """The default size's area, in the image's proportions."""
-        multiple = self.rules.side_multiple
-        aspect = min(max(image_size[0] / image_size[1], 1 / _WIDEST_ASPECT), _WIDEST_ASPECT)
-        height = math.sqrt((usual_width // multiple) * (usual_height // multiple) * multiple**2 / aspect)
-        width, height = (max(round(side) // multiple, 1) * multiple for side in (height * aspect, height))
-        return width, height
 
     def _check_text(self, request: GenerationRequest) -> None:
         if not request.prompt.strip():
@@ -225,6 +227,8 @@ class Admission:
             raise _invalid(field, f"{job.num_frames} frames are too many; the limit is {limits.max_frames}")
         if job.modality == "video" and job.num_frames < (fewest := self.rules.min_frames):
             raise _invalid(field, f"the clip is too short for this model; ask for {fewest} or more frames")
+        if job.num_frames == 1 and (job.source_frames or "last_frame" in job.other_inputs):
+            raise _invalid(field, f"no frame would follow the first; ask for {self.rules.frame_multiple + 1} or more")
         if job.audio_length and job.audio_length > (longest_s := self.max_audio_length):
             raise _invalid("audio_length", f"{job.audio_length:g} seconds is too long; the limit is {longest_s:g}")
         if job.num_inference_steps > limits.max_steps:

@@ -112,7 +112,12 @@ def dynamo(config: str, model: str | None, overrides: tuple[str, ...], listen: t
 @click.option("--negative-prompt", metavar="TEXT")
 @click.option("--enhance-prompt/--no-enhance-prompt", default=None, help="Use the config's rewriter stage.")
 @click.option("--seed", metavar="N")
-@click.option("--image", type=FILE, help="A reference image.")
+@click.option("--image", type=FILE, multiple=True, help="A reference image. Repeat it for several.")
+@click.option("--mask", type=FILE, help="What to repaint: a picture's transparent parts, or else the white ones.")
+@click.option("--last-frame", type=FILE, help="The picture that the clip should end on.")
+@click.option("--video", type=FILE, help="A clip to edit.")
+@click.option("--extend", type=FILE, help="A clip to go on from.")
+@click.option("--strength", metavar="X", help="How far an edit may stray from its input, up to 1.")
 @log_flags("warning")
 def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
     """Run one job and write its file."""

@@ -17,18 +17,14 @@ from stagepipe.config.plan import Plan
 from stagepipe.engine import JobSubscription, Submission, fitted, running_engine
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.logs import LogSettings
-from stagepipe.media.uploads import image_bytes
+from stagepipe.media.input_files import with_file_bytes
 from stagepipe.protocol.events import ProgressEvent, Result, format_of
 from stagepipe.protocol.request import GenerationRequest, OutputFormat
 
 
-def run(
-    plan: Plan, output: Path, image: Path | None, inline: bool, log_level: str, log_format: str, **fields: object
-) -> None:
+def run(plan: Plan, output: Path, inline: bool, log_level: str, log_format: str, **fields: object) -> None:
     logs.configure(log_level, log_format)
-    request = parse_fields(
-        GenerationRequest, fields | {"output_format": _format_of(output), "image": image_bytes(image)}
-    )
+    request = parse_fields(GenerationRequest, with_file_bytes(fields | {"output_format": _format_of(output)}))
     columns = (TextColumn("{task.description:<24}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:

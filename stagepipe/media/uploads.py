@@ -1,4 +1,4 @@
-"""Checks reference images cheaply at admission, and decodes them in the worker as a viewer would show them."""
+"""Checks uploaded pictures cheaply at admission, and decodes them in the worker as a viewer would show them."""
 
 import io
 import struct
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pi_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from stagepipe.errors import RequestError
 
@@ -41,7 +41,7 @@ def is_image(data: bytes) -> bool:
         return True
 
 
-def image_bytes(image: object) -> object:
+def image_bytes(image: object, param: str = _PARAM) -> object:
     """A path or a PIL image as a file's bytes. Anything else is left for the request's schema to judge."""
     if isinstance(image, Image.Image):
         image.save(file := io.BytesIO(), "JPEG" if image.mode == "CMYK" else "PNG", exif=image.getexif(), quality=100)
@@ -49,17 +49,17 @@ def image_bytes(image: object) -> object:
     try:
         return Path(image).read_bytes() if isinstance(image, str | Path) else image
     except OSError as error:
-        raise _refusal(f"cannot read {image}: {error.strerror}") from None
+        raise _refusal(f"cannot read {image}: {error.strerror}", param) from None
 
 
-def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
+def inspect_image(data: bytes, max_pixels: int, param: str = _PARAM) -> tuple[int, int]:
     """The upright size of a whole, allowed image. It decodes as little as the format allows."""
     too_large = f"is too large; the limit is {max_pixels} pixels (limits.max_image_pixels)"
     try:
         with _open(data) as image:
             width, height = image.size
             if width * height > max_pixels:
-                raise _refusal(f"an image of {width}x{height} {too_large}")
+                raise _refusal(f"an image of {width}x{height} {too_large}", param)
             orientation = _orientation(image)
             if image.format == "PNG":
                 image.verify()
@@ -67,29 +67,41 @@ def inspect_image(data: bytes, max_pixels: int) -> tuple[int, int]:
                 image.draft(None, (1, 1))
                 image.load()
     except UnidentifiedImageError:
-        raise _refusal("is not a whole PNG, JPEG, WebP, HEIC, AVIF, GIF, BMP or TIFF image") from None
+        raise _refusal("is not a whole PNG, JPEG, WebP, HEIC, AVIF, GIF, BMP or TIFF image", param) from None
     except Image.DecompressionBombError:
-        raise _refusal(f"the image {too_large}") from None
+        raise _refusal(f"the image {too_large}", param) from None
     except _DAMAGED as error:
-        raise _refusal(f"the image is truncated or damaged ({error})") from None
+        raise _refusal(f"the image is truncated or damaged ({error})", param) from None
     return (height, width) if orientation in _QUARTER_TURNS else (width, height)
 
 
-def decode_image(path: Path) -> Image.Image:
+def is_transparent(data: bytes) -> bool:
+    """Whether any pixel is less than opaque. Many programs save an alpha channel that is not used."""
+    try:
+        with _open(data) as image:
+            return _alpha_of(image) is not None
+    except _DAMAGED as error:
+        raise _refusal(f"the image is truncated or damaged ({error})") from None
+
+
+def decode_image(path: Path, param: str = _PARAM) -> Image.Image:
     """Upright sRGB, with anything transparent laid over white."""
     data = path.read_bytes()
     try:
-        with _open(data) as opened:
-            turn = _TURNS.get(_orientation(opened))
-            image = opened.copy() if turn is None else opened.transpose(turn)
-        profile = image.info.get("icc_profile")
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-        colours = _to_srgb(image, profile)
+        image, profile = _upright(data)
+        alpha, colours = _alpha_of(image), _to_srgb(image, profile)
     except _DAMAGED as error:
-        raise _refusal(f"the image is truncated or damaged ({error})") from None
+        raise _refusal(f"the image is truncated or damaged ({error})", param) from None
     return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha) if alpha else colours
+
+
+def decode_mask(data: bytes) -> Image.Image:
+    """Upright grey, in which white means repaint: where the file is transparent or, if it is opaque, white."""
+    try:
+        image, _ = _upright(data)
+        return ImageOps.invert(alpha) if (alpha := _alpha_of(image)) else _to_srgb(image, None).convert("L")
+    except _DAMAGED as error:
+        raise _refusal(f"the image is truncated or damaged ({error})", "mask") from None
 
 
 def crop_to_aspect(image: Image.Image, width: int, height: int) -> Image.Image:
@@ -107,6 +119,25 @@ def _open(data: bytes) -> Image.Image:
     # With the marker, any file that was cut short would pass. Only a progressive one cannot be read without it.
     ending = _JPEG_END if image.info.get("progressive") else bytes(16)
     return Image.open(io.BytesIO(data + ending), formats=_FORMATS)
+
+
+def _upright(data: bytes) -> tuple[Image.Image, bytes | None]:
+    """The picture, with 8 bits a channel, and its colour profile."""
+    with _open(data) as opened:
+        turn = _TURNS.get(_orientation(opened))
+        image = opened.copy() if turn is None else opened.transpose(turn)
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    return image, profile
+
+
+def _alpha_of(image: Image.Image) -> Image.Image | None:
+    """None if every pixel is opaque."""
+    if not image.has_transparency_data:
+        return None
+    alpha = (image if image.mode == "RGBA" else image.convert("RGBA")).getchannel("A")
+    return None if alpha.getextrema() == (255, 255) else alpha
 
 
 def _orientation(image: Image.Image) -> int:
@@ -131,5 +162,5 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return image.convert("RGB")
 
 
-def _refusal(problem: str) -> RequestError:
-    return RequestError(f"{_PARAM}: {problem}", param=_PARAM, code="invalid_image")
+def _refusal(problem: str, param: str = _PARAM) -> RequestError:
+    return RequestError(f"{param}: {problem}", param=param, code="invalid_image")

@@ -9,7 +9,7 @@ from stagepipe.protocol.jobs import FileInfo
 from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.rules import PoolFacts
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 """Raise it when a worker of the last release could no longer serve this front process, or the other way round."""
 
 FailureKind = Literal["stage_error", "invalid_request", "out_of_memory", "input_lost", "storage"]

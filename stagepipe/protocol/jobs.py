@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Struct, field
 
 from stagepipe.protocol.files import FILE_KINDS, FileKind
-from stagepipe.protocol.request import FORMATS, INPUT_FIELDS, MOST_OUTPUTS, ResolvedRequest
+from stagepipe.protocol.inputs import INPUT_NAMES
+from stagepipe.protocol.request import FORMATS, MOST_OUTPUTS, ResolvedRequest
 
 ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
 """After the modality come microseconds since 1970, so that ids sort by age, and then random digits."""
@@ -134,7 +135,7 @@ class JobRecord(Struct, kw_only=True):
     stream: Stream | None = None
     """Kept only if someone listened."""
     inputs: dict[str, int] = {}
-    """The size of each input file that came with the request, by the name of its field."""
+    """The size of each input file that came with the request, by one of `INPUT_NAMES`."""
     remixed_from: str | None = None
     usage: Usage = field(default_factory=Usage)
     revised_prompt: str | None = None
@@ -158,8 +159,9 @@ class JobRecord(Struct, kw_only=True):
         """The names to delete with the job. A damaged record no longer knows its own, so all are tried."""
         if self.failure != DAMAGED:
             return list(self.stored_files())
-        endings = [*FORMATS[self.request.modality], *FILE_KINDS, *INPUT_FIELDS]
-        return [f"{self.part(index)}.{ending}" for index in range(MOST_OUTPUTS) for ending in endings]
+        endings = [*FORMATS[self.request.modality], *FILE_KINDS]
+        results = [f"{self.part(index)}.{ending}" for index in range(MOST_OUTPUTS) for ending in endings]
+        return [*results, *map(self.input_name, INPUT_NAMES)]
 
     def stored_files(self) -> dict[str, int]:
         """The sizes of the files that are kept with an ended job, by name."""

@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs, to_builtins
 
+from stagepipe.errors import RequestError
+from stagepipe.protocol.inputs import IMAGE_NAMES, INPUT_FIELDS, MOST_IMAGES
+
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Guidance = Annotated[float, Meta(ge=0, le=1000)]
@@ -24,8 +27,6 @@ FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
     "text": ("txt",),
 }
 """The first of each is its default."""
-INPUT_FIELDS = ("image",)
-"""The fields of a GenerationRequest that hold a file. Each is stored with the job, and reaches stages by its name."""
 InputKind = Literal["image", "mask", "last_frame", "video"]
 MOST_OUTPUTS = 10
 ArgumentValue = bool | int | float | str
@@ -110,13 +111,24 @@ class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True)
 
     Text is the rewritten prompt, and nothing is made from it.
     """
-    image: bytes | None = None
-    """The reference image's file, as it was saved."""
+    image: bytes | list[bytes] | None = None
+    """The reference image's file, as it was saved, or several."""
+    mask: bytes | None = None
+    """A picture or a clip that says what to repaint."""
+    last_frame: bytes | None = None
+    video: bytes | None = None
+    """A clip to edit."""
+    extend: bytes | None = None
+    """A clip to go on from. The output is that clip and then the new frames."""
 
     @property
     def inputs(self) -> dict[str, bytes]:
-        """The files that came with the request, by the name of their field."""
-        return {name: data for name in INPUT_FIELDS if (data := getattr(self, name)) is not None}
+        """The files that came with the request, each by one of `INPUT_NAMES`."""
+        images = [self.image] if isinstance(self.image, bytes) else self.image or []
+        if len(images) > MOST_IMAGES:
+            raise RequestError(f"image: {len(images)} images are too many; the limit is {MOST_IMAGES}", param="image")
+        others = {name: data for name in INPUT_FIELDS[1:] if (data := getattr(self, name)) is not None}
+        return dict(zip(IMAGE_NAMES, images, strict=False)) | others
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -154,6 +166,8 @@ class ResolvedRequest(Sampling, frozen=True, kw_only=True):
     has_image: bool = False
     other_inputs: tuple[InputKind, ...] = ()
     """The kinds of input that it has besides images."""
+    source_frames: int = 0
+    """Of the clip that it extends. Its image is that clip's last frame."""
     n: int = 1
     enable_frame_interpolation: bool = False
     frame_interpolation_exp: int = 1
@@ -205,7 +219,7 @@ class ResolvedRequest(Sampling, frozen=True, kw_only=True):
     @property
     def batch_key(self) -> tuple[object, ...]:
         """Jobs can share a step only if this is equal."""
-        return self.width, self.height, self.num_frames, self.audio_length, self.has_image, self.loras
+        return self.width, self.height, self.num_frames, self.audio_length, self.input_kinds, self.loras
 
     def value_of(self, name: str) -> Any:
         """A common field or a stage's own, by name."""
@@ -220,7 +234,7 @@ class ResolvedRequest(Sampling, frozen=True, kw_only=True):
         return structs.replace(self, seed=self.seed + index, n=1)
 
     def asked_again(self) -> dict[str, object]:
-        """The fields of a GenerationRequest that resolves to this video, less the image and the deadline."""
+        """The fields of a GenerationRequest that resolves to this video, less the inputs and the deadline."""
         unused = ["output_compression", *["video_codec_options"] * (self.output_format != "mp4")]
         unused += ["max_tokens"] * (not self.enhance_prompt)
         unused += ["negative_prompt", "guidance_scale_2"] * (not self.is_guided)
@@ -242,6 +256,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_prompt_chars: Count = 10_000
     max_upload_bytes: Count = 32 * 2**20
     max_image_pixels: Count = 50_000_000
+    max_video_pixels: Count = 3840 * 2160
+    max_video_frames: Count = 1000
     max_loras: Count = 4
     max_trajectory_bytes: Count = 4 * 2**30
     max_queue_s: Seconds = 24 * 3600.0

@@ -10,9 +10,12 @@ from msgspec import Struct
 from PIL import Image
 
 from stagepipe.media import uploads
+from stagepipe.media.clips import ClipReader
+from stagepipe.media.input_files import is_clip
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheRules
+from stagepipe.protocol.inputs import images_among
 from stagepipe.protocol.memory import Measure
 from stagepipe.protocol.request import ArgumentValue, LoraFile, ResolvedRequest
 from stagepipe.protocol.rules import Argument, ModelRules, Role, SizeRule
@@ -70,7 +73,7 @@ class Job:
     chunks_made: int = 0
     """Counted by the runtime."""
     inputs: dict[str, Path] = field(default_factory=dict)
-    """The files that came with the request, by the name of their field. A warm-up has none."""
+    """The files that came with the request, by the name of their field, or `image_2` and so on. A warm-up has none."""
     trajectory: Trajectory | None = None
     """Set if the request asks for any part of its trajectory."""
     cache: "Callable[[Job, str, Callable[[], Any]], Any] | None" = None
@@ -94,6 +97,51 @@ class Job:
         if self.image_file is None:
             return Image.new("RGB", (self.request.width, self.request.height), "grey")  # A warm-up has no file.
         return uploads.crop_to_aspect(uploads.decode_image(self.image_file), self.request.width, self.request.height)
+
+    def images(self) -> list[Image.Image]:
+        """Upright RGB, neither cropped nor resized. Like the methods below, it gives a warm-up a plain stand-in."""
+        if not self.request.has_image:
+            return []
+        return [uploads.decode_image(path) for path in images_among(self.inputs)] or [self._plain("RGB", "grey")]
+
+    def last_frame(self) -> Image.Image | None:
+        """Upright RGB, neither cropped nor resized."""
+        if "last_frame" not in self.request.other_inputs:
+            return None
+        path = self.inputs.get("last_frame")
+        return uploads.decode_image(path, "last_frame") if path else self._plain("RGB", "grey")
+
+    def video(self) -> list[Image.Image] | None:
+        """The clip's first `request.num_frames` frames, as upright RGB. They are shrunk only to bound memory."""
+        if "video" not in self.request.other_inputs:
+            return None
+        request, path = self.request, self.inputs.get("video")
+        if path is None:
+            return [self._plain("RGB", "grey")] * request.num_frames
+        return ClipReader(path.read_bytes()).pictures(request.num_frames, request.width, request.height)
+
+    def mask(self) -> Image.Image | None:
+        """Mode L, in which white means repaint. Of a clip, it is the first frame."""
+        masks = self._masks(1)
+        return masks[0] if masks else None
+
+    def mask_frames(self) -> list[Image.Image] | None:
+        """A mask for each of `request.num_frames`: a picture repeated, or a clip's frames."""
+        return self._masks(self.request.num_frames)
+
+    def _masks(self, count: int) -> list[Image.Image] | None:
+        if "mask" not in self.request.other_inputs:
+            return None
+        path = self.inputs.get("mask", self.image_file)  # With no file, the first image's transparency is the mask.
+        if path is None:
+            return [self._plain("L", "white")] * count
+        if not is_clip("mask", data := path.read_bytes()):
+            return [uploads.decode_mask(data)] * count
+        frames = ClipReader(data).pictures(count, self.request.width, self.request.height)
+        return [frame.convert("L") for frame in frames]
+
+    def _plain(self, mode: str, colour: str) -> Image.Image:
+        return Image.new(mode, (self.request.width, self.request.height), colour)
 
 
 class Stage:

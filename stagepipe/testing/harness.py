@@ -11,7 +11,7 @@ from stagepipe import schema
 from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import Plan
 from stagepipe.errors import ConfigError
-from stagepipe.media.uploads import image_bytes, inspect_image
+from stagepipe.media.input_files import inspect_inputs, with_file_bytes, write_inputs
 from stagepipe.payload import packing
 from stagepipe.payload.flat import Flat, map_tensors
 from stagepipe.payload.trajectory import Trajectory
@@ -27,7 +27,8 @@ class Case:
     """Holds a request, and what the earlier stages made of it: one input, or one for each chunk."""
 
     request: ResolvedRequest
-    image_file: Path
+    folder: Path
+    files: dict[str, Path]
     inputs: list[Flat] = field(default_factory=list)
 
 
@@ -80,12 +81,10 @@ class StageHarness:
         return runner
 
     def case(self, fields: Mapping[str, object]) -> Case:
-        request = parse_fields(GenerationRequest, {**fields, "image": image_bytes(fields.get("image"))})
-        image = request.image
-        image_size = inspect_image(image, self.admission.limits.max_image_pixels) if image else None
-        resolved, _ = self.admission.resolve(request, image_size)
-        case = Case(resolved.for_output(0), self._new_path())
-        case.image_file.write_bytes(image or b"")
+        request = parse_fields(GenerationRequest, with_file_bytes(fields))
+        files, folder = request.inputs, self._new_path()
+        resolved, _ = self.admission.resolve(request, inspect_inputs(files, self.admission.limits))
+        case = Case(resolved.for_output(0), folder, write_inputs(files, folder))
         if not (earlier := self._earlier).stages:
             case.inputs.append({})
             return case
@@ -114,9 +113,9 @@ class StageHarness:
         return HarnessRun(runner, job, [ResumePoint(0, header.step, packing.views(header.manifest, body))])
 
     def _job(self, case: Case) -> Job:
-        job = Job(f"job-{next(self._numbers)}", case.request, inputs={"image": case.image_file})
+        job = Job(f"job-{next(self._numbers)}", case.request, inputs=dict(case.files))
         if case.request.wants_trajectory:
-            job.trajectory = Trajectory(case.image_file.with_suffix(".trajectory"))
+            job.trajectory = Trajectory(case.folder / "trajectory")
         return job
 
     def _new_path(self) -> Path:

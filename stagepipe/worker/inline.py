@@ -9,7 +9,7 @@ from pathlib import Path
 from stagepipe import schema
 from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.errors import JobError
-from stagepipe.media.uploads import inspect_image
+from stagepipe.media.input_files import inspect_inputs, write_inputs
 from stagepipe.payload.trajectory import Trajectory
 from stagepipe.protocol.events import ProgressEvent, Result, result_of
 from stagepipe.protocol.files import FILE_KINDS, FileLayout
@@ -43,14 +43,12 @@ class InlinePipeline:
         self._runner.load()
 
     def generate(self, request: GenerationRequest, on_progress: OnProgress | None = None) -> Result:
-        image_size = inspect_image(request.image, self._admission.limits.max_image_pixels) if request.image else None
-        resolved, warnings = self._admission.resolve(request, image_size)
+        files = request.inputs
+        resolved, warnings = self._admission.resolve(request, inspect_inputs(files, self._admission.limits))
         record = JobRecord(id="inline", model=self._name, weights="", request=resolved, created_at=time.time())
         with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(1) as thread:
             folder = Path(temporary)
-            layout, inputs = FileLayout(folder, folder), {name: folder / name for name in request.inputs}
-            for name, data in request.inputs.items():
-                inputs[name].write_bytes(data)
+            layout, inputs = FileLayout(folder, folder), write_inputs(files, folder)
             for index in range(resolved.n):
                 job = Job(record.part(index), resolved.for_output(index), warnings, inputs=inputs)
                 job.trajectory = Trajectory(folder / job.id) if resolved.wants_trajectory else None

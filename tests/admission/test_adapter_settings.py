@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from stagepipe.config import loras
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import ConfigError, StartupError
+from stagepipe.protocol.inputs import MediaFacts
 from stagepipe.protocol.request import GenerationRequest, Lora, LoraFile
 from stagepipe.protocol.rules import ModelRules
 from tests.admission.test_admission import CLIP, pool, refusal, resolve
@@ -106,7 +107,7 @@ def test_an_adapters_defaults_lie_between_the_configs_and_the_request():
     assert sampling(admission, lora=fast) == sampling(admission, lora=Lora(path=LOW)) == (2, 1, 6)
     assert sampling(admission, lora=fast, num_inference_steps=3) == (3, 1, 6)
     assert (sampling(admission, lora=[fast, ink]), sampling(admission, lora=[ink, fast])) == ((2, 7, 6), (2, 1, 6))
-    pictured, _ = admission.resolve(GenerationRequest(prompt="a cat", lora=ink), image_size=(400, 100))
+    pictured, _ = admission.resolve(GenerationRequest(prompt="a cat", lora=ink), {"image": MediaFacts(400, 100)})
     assert (pictured.width, pictured.height) == (64, 16)
     assert refusal(admission, lora=Lora(path="owner/repo/other.safetensors")).code == "lora_not_found"
 

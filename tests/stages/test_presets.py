@@ -14,6 +14,7 @@ import stagepipe
 from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import presets
+from stagepipe.protocol.inputs import MediaFacts
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.worker.inline import InlinePipeline
 from tests.support.hub_checkpoints import HubCache
@@ -112,7 +113,9 @@ def test_it_starts_and_generates(hub, preset, model):
         assert levels_apart(pixels, pixels_of(generate(unmerged, **fields, lora={"name": "lightning"}))) <= 2
         assert levels_apart(pixels, pixels_of(generate(unmerged, **fields, **LIGHTNING[preset]))) > 10
     elif preset != "fastwan":  # Diffusers has no pipeline for it.
-        job, _ = pipeline._admission.resolve(parse_fields(GenerationRequest, fields), fields.get("image") and (64, 32))
+        job, _ = pipeline._admission.resolve(
+            parse_fields(GenerationRequest, fields), fields.get("image") and {"image": MediaFacts(64, 32)}
+        )
         assert levels_apart(pixels, stock_pixels(hub, plan.config.model, job, fields.get("image"))) <= 2
     other = {"enhance_prompt": True, "max_tokens": 8} if "enhanced" in preset else {"prompt": "a blue whale " * 9}
     changed = generate(pipeline, **fields | other)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
+from stagepipe.admission.inputs import may_mask_by_transparency
 from stagepipe.config.plan import Plan
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.handle import JobHandle
@@ -23,7 +24,7 @@ from stagepipe.engine.storage.job_store import Idempotency, JobStore, StorageUna
 from stagepipe.engine.storage.reserve import DiskReserve
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import QueueFullError
-from stagepipe.media.uploads import inspect_image
+from stagepipe.media.input_files import inspect_inputs
 from stagepipe.protocol.jobs import CANCELLED, DAMAGED, ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import Modality
 
@@ -32,11 +33,12 @@ logger = logging.getLogger(__name__)
 _EXPIRY_RETRY_S = 5.0
 _CANCEL_COMMIT_S = 10.0
 
-ImageSize = tuple[int, int] | None
-
 
 class Availability(Protocol):
     """Says whether the engine can take a job."""
+
+    @property
+    def model(self) -> ServedModel | None: ...
 
     def require_ready(self) -> ServedModel: ...
 
@@ -71,6 +73,8 @@ class JobService:
         self._engine = engine
         self._image_checker = ThreadPoolExecutor(1, "image-check")
         """It has one thread, because a small file can take hundreds of megabytes to check."""
+        self._clip_checker = ThreadPoolExecutor(1, "clip-check")
+        """A clip takes seconds, for which requests with only pictures should not wait."""
         self._admitting: dict[str, asyncio.Task[JobHandle]] = {}
         self._last_stamp = 0
 
@@ -93,8 +97,8 @@ class JobService:
     @contextlib.asynccontextmanager
     async def blocking(self, submission: Submission) -> AsyncIterator[JobHandle]:
         """A job that lasts as long as its caller waits for it. It is retried like any other, but not stored."""
-        image_size = await self._check_image(submission)
-        accepting = self._supervisor.run_to_end(self._accept(submission, image_size, durable=False))
+        await self._check_inputs(submission)
+        accepting = self._supervisor.run_to_end(self._accept(submission, durable=False))
         try:
             yield await asyncio.shield(accepting)
         finally:
@@ -105,13 +109,13 @@ class JobService:
 
     async def submit(self, submission: Submission, key: bytes | None = None) -> JobHandle:
         """A durable job. It is on disk when this returns, and a caller that leaves early cannot half-submit it."""
-        image_size = await self._check_image(submission)
+        await self._check_inputs(submission)
         if key is None:
-            return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, image_size, durable=True)))
+            return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, durable=True)))
         digest = digest_of(key)
         while (earlier := self._admitting.get(digest)) and not earlier.done():
             await asyncio.wait([earlier])
-        task = self._admitting[digest] = self._supervisor.run_to_end(self._accept_once(submission, image_size, digest))
+        task = self._admitting[digest] = self._supervisor.run_to_end(self._accept_once(submission, digest))
         return await asyncio.shield(task)
 
     async def submitted_with(self, key: bytes) -> JobHandle | None:
@@ -202,17 +206,22 @@ class JobService:
     def _has_stored_since(self, count: int) -> bool:
         return self._tracker.commit_count != count
 
-    async def _check_image(self, submission: Submission) -> ImageSize:
-        if (image := submission.inputs.get("image")) is None:
-            return None
-        max_pixels = self._plan.config.limits.max_image_pixels
-        return await asyncio.get_running_loop().run_in_executor(self._image_checker, inspect_image, image, max_pixels)
+    async def _check_inputs(self, submission: Submission) -> None:
+        if not (inputs := submission.inputs):
+            return
+        model, limits = self._engine.model, self._plan.config.limits
+        finds_transparency = model is None or may_mask_by_transparency(model.admission.rules)
+        checker = self._clip_checker if inputs.keys() & {"video", "extend"} else self._image_checker
+        with submission.in_callers_words():
+            submission.facts = await asyncio.get_running_loop().run_in_executor(
+                checker, inspect_inputs, inputs, limits, finds_transparency
+            )
 
-    async def _accept_once(self, submission: Submission, image_size: ImageSize, key: str) -> JobHandle:
+    async def _accept_once(self, submission: Submission, key: str) -> JobHandle:
         try:
             found = await self._store.find_by_key(key)
             if found is None:
-                return await self._accept(submission, image_size, True, Idempotency(key, submission.digest()))
+                return await self._accept(submission, True, Idempotency(key, submission.digest()))
             record, digest = found
             if digest != submission.digest(record.request) and record.failure != DAMAGED:
                 raise key_reused()
@@ -221,11 +230,9 @@ class JobService:
             submission.inputs.clear()
             del self._admitting[key]
 
-    async def _accept(
-        self, submission: Submission, image_size: ImageSize, durable: bool, idempotency: Idempotency | None = None
-    ) -> ActiveJob:
+    async def _accept(self, submission: Submission, durable: bool, idempotency: Idempotency | None = None) -> ActiveJob:
         model = self._engine.require_ready()
-        record = self._admit(model, submission, image_size, durable)
+        record = self._admit(model, submission, durable)
         job = self._tracker.add(record, durable)  # Takes its place in the queue while it is being written.
         try:
             await self._files.write_inputs(record, submission.inputs)
@@ -252,8 +259,9 @@ class JobService:
             self._tracker.metrics.rejections.inc()
             raise QueueFullError(message, retry_after_s=self._estimates.retry_after_s())
 
-    def _admit(self, model: ServedModel, submission: Submission, image_size: ImageSize, durable: bool) -> JobRecord:
-        resolved, adjustments = model.admission.resolve(submission.request, image_size)
+    def _admit(self, model: ServedModel, submission: Submission, durable: bool) -> JobRecord:
+        with submission.in_callers_words():
+            resolved, adjustments = model.admission.resolve(submission.request, submission.facts)
         now, skipped = time.time(), model.admission.skipped_pools(resolved)
         if durable:
             self._reserve.require_space()

@@ -1,7 +1,8 @@
 """Defines what a caller hands to the engine, and the digest by which a repeat of it is known."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from stagepipe.admission.arguments import read_like
 from stagepipe.errors import RequestError
+from stagepipe.protocol.inputs import INPUT_FIELDS, InputFacts
 from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
 
 
@@ -23,13 +25,26 @@ class Submission:
     remixed_from: str | None = None
     undecided: Mapping[str, object] = field(default_factory=dict)
     """The fields that may be arguments of a model that has not described itself yet."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """What the caller called its inputs, by the names that errors would otherwise give them."""
+    facts: InputFacts = field(init=False, default_factory=dict)
+    """The engine sets this when it has checked the inputs."""
     inputs: dict[str, bytes] = field(init=False)
     """The request's files are moved here. The engine empties it once they are on disk, so a waiting job holds none."""
 
     def __post_init__(self) -> None:
         self.inputs = self.request.inputs
         if self.inputs:
-            self.request = replace(self.request, **dict.fromkeys(self.inputs))
+            self.request = replace(self.request, **dict.fromkeys(INPUT_FIELDS))
+
+    @contextlib.contextmanager
+    def in_callers_words(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            if not error.param or (param := self.spellings.get(error.param, error.param)) == error.param:
+                raise
+            raise RequestError(param + str(error).removeprefix(error.param), param=param, code=error.code) from None
 
     def digest(self, earlier: ResolvedRequest | None = None) -> str:
         """Digests are stored, so this form must stay as it is for every request that was possible before.
@@ -39,6 +54,8 @@ class Submission:
         settings, inputs = self.request, dict(self.inputs)
         if earlier and (arguments := read_like(earlier.arguments, self.undecided)):
             settings = replace(settings, extra_params=arguments)
+        if "extend" in inputs:
+            inputs.pop("image", None)  # It was decoded from the clip, and another release may save it differently.
         first = [digest_of(inputs.pop("image", b"")), self.remixed_from]
         others = ([name, digest_of(data)] for name, data in inputs.items())
         return digest_of(msgspec.json.encode([settings, *first, *others]))

@@ -74,7 +74,12 @@ class JobFiles:
         except OSError:
             return False
         stretch = 2**request.frame_interpolation_exp if request.enable_frame_interpolation else 1
-        pixels = request.n * request.width * request.height * ((request.num_frames - 1) * stretch + 1)
+        pixels = (
+            request.n
+            * request.width
+            * request.height
+            * ((request.num_frames - 1) * stretch + 1 + request.source_frames)
+        )
         # A trajectory's steps are joined into a second copy, and sound is at most 48 kHz stereo in float32.
         uncompressed = 3 * pixels + 2 * steps + 384_000 * request.n * (request.audio_length or 0)
         room = disk.free + steps + sum(map(_size, staged.values()))

@@ -22,6 +22,7 @@ from stagepipe.gateway.responses.sse import event_stream
 from stagepipe.gateway.routes.route import EVENTS, Route, query_of
 from stagepipe.media import pictures
 from stagepipe.protocol.events import ChunkEvent, LiveEvent, PreviewEvent, ProgressEvent, TextEvent
+from stagepipe.protocol.inputs import as_fields
 from stagepipe.protocol.jobs import ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import GenerationRequest
 
@@ -108,7 +109,9 @@ class VideoRoutes:
             inputs = await request[BUFFER].process(source.read_inputs, sum(source.record.inputs.values()))
         except FileNotFoundError:
             raise results.gone() from None
-        again = parse_fields(GenerationRequest, source.record.request.asked_again() | {"prompt": prompt, **inputs})
+        again = parse_fields(
+            GenerationRequest, source.record.request.asked_again() | {"prompt": prompt} | as_fields(inputs)
+        )
         warnings = ["a remix takes only a prompt; the other fields were ignored"] if ignored else []
         return self._reply(
             engine, await engine.jobs.submit(Submission(again, warnings, remixed_from=source.record.id), key)

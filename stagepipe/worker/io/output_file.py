@@ -12,8 +12,9 @@ import torch
 from msgspec.structs import replace
 
 from stagepipe.errors import PayloadError, StorageError
+from stagepipe.media.extension import ClipJoiner
 from stagepipe.media.fragments import LiveCopy
-from stagepipe.media.sound import AudioBuffer, write_sound
+from stagepipe.media.sound import AudioBuffer, Samples, write_sound
 from stagepipe.media.writers import ClipWriter, open_writer
 from stagepipe.payload.flat import Flat
 from stagepipe.payload.types import MOST_ACTION_VALUES
@@ -48,7 +49,9 @@ class OutputFile:
         on_fragment: Callable[[int], None] | None = None,
     ) -> None:
         self._path = partial(layout.output, attempt)
+        self._job = job
         self._request = job.request
+        self._joiner: ClipJoiner | None = None
         self._trajectory = job.trajectory
         self._sound = AudioBuffer()
         self._action: Action | None = None
@@ -67,6 +70,9 @@ class OutputFile:
             names = [name for name in TokenCounts.__struct_fields__ if f"tokens.{name}" in output]
             self._tokens = TokenCounts(**{name: output[f"tokens.{name}"] for name in names})
             return
+        if self._request.source_frames and self._joiner is None:
+            # A remote worker has its copy of the file only while the task computes.
+            self._joiner = ClipJoiner(self._job.inputs["extend"].read_bytes(), self._request)
         if (action := output.get("action")) is not None:
             self._action = _as_plain_data(action)
         if (audio := output.get("media.audio")) is not None:
@@ -104,7 +110,13 @@ class OutputFile:
             raise PayloadError(f"media.sample_rate: expected {_SAMPLE_RATES[0]} to {_SAMPLE_RATES[-1]} Hz, got {rate}")
         if audio.numel():
             samples = np.ascontiguousarray(audio.clamp(-1, 1).cpu())  # A copy, so it outlives the chunk's slot.
-            self._writes.append(self._thread.submit(self._sound.add, samples, rate))
+            self._writes.append(self._thread.submit(self._add_sound, samples, rate))
+
+    def _add_sound(self, samples: Samples, rate: int) -> None:
+        if self._joiner:
+            self._sound = self._joiner.joined_sound(self._sound, samples, rate)
+        else:
+            self._sound.add(samples, rate)
 
     def _finish_media(self) -> FileInfo:
         if self._writer:
@@ -128,7 +140,8 @@ class OutputFile:
                 self._writer = open_writer(
                     with_folder(self._path()), self._request, frames.shape[2], frames.shape[1], fps, self._live
                 )
-            self._writer.write(frames)
+            for chunk in self._joiner.joined_frames(frames, self._sound) if self._joiner else (frames,):
+                self._writer.write(chunk)
 
 
 def _as_plain_data(action: torch.Tensor) -> Action:
