@@ -78,14 +78,14 @@ def _wan_ti2v():
     return diffusers.WanPipeline(**_parts(**vae), transformer=_transformer(), expand_timesteps=True)
 
 
-def _wan_i2v():
+def _wan_i2v(**transformer):
     size = {"height": 32, "width": 32}
     clip = transformers.CLIPVisionConfig(
         hidden_size=WIDTH, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=8
     )
     return diffusers.WanImageToVideoPipeline(
         **_parts(),
-        transformer=_transformer(12, image_dim=WIDTH, added_kv_proj_dim=WIDTH),
+        transformer=_transformer(12, image_dim=WIDTH, added_kv_proj_dim=WIDTH, **transformer),
         image_encoder=transformers.CLIPVisionModelWithProjection(clip),
         image_processor=transformers.CLIPImageProcessorPil(size=size, crop_size=size),
     )
@@ -101,6 +101,7 @@ _PIPELINES = {
     "wan22": _wan22,
     "wan_ti2v": _wan_ti2v,
     "wan_i2v": _wan_i2v,
+    "wan_flf2v": lambda: _wan_i2v(pos_embed_seq_len=2 * 17),
     "wan22_i2v": _wan22_i2v,
     "fastwan": _wan21,
     "fastwan_ti2v": _wan_ti2v,

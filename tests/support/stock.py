@@ -18,9 +18,10 @@ START = ResumePoint(0, 0, {})
 
 
 class Stock(StockPipeline):
-    def frames(self, prompt, seed, size, image=None, **fields):
-        """`image` is a file."""
-        return super().frames(prompt, seed, size, **fields, **({"image": _read_picture(image)} if image else {}))
+    def frames(self, prompt, seed, size, image=None, last_frame=None, **fields):
+        """`image` and `last_frame` are files."""
+        pictures = {name: _read_picture(path) for name, path in (("image", image), ("last_image", last_frame)) if path}
+        return super().frames(prompt, seed, size, **fields, **pictures)
 
 
 class Ours:

@@ -5,11 +5,15 @@ import torch
 from stagepipe.stages.wan.family import WanFamily
 
 
-def transformer_input(family: WanFamily, latents: torch.Tensor, image: torch.Tensor | None) -> torch.Tensor:
+def transformer_input(
+    family: WanFamily, latents: torch.Tensor, image: torch.Tensor | None, has_last_frame: bool
+) -> torch.Tensor:
     if image is None or family.image_input != "channels":
         return with_first_frame(family, latents, image)
     is_given = image.new_zeros(1, family.temporal_ratio, *image.shape[2:])
     is_given[:, :, 0] = 1
+    if has_last_frame:
+        is_given[:, -1, -1] = 1  # Each later latent frame stands for several frames, with a channel for each.
     return torch.cat([latents, is_given, image], dim=1)
 
 

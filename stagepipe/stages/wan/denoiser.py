@@ -165,7 +165,7 @@ class WanDenoiser(Stage):
     def _blank_input(self, job: Job) -> OmniPayload:
         family, device = self._family, self.context.device
         text = torch.zeros(1, 2, family.text_width, device=device)
-        image = torch.zeros(1, *family.clip_shape, device=device) if family.clip_shape else None
+        image = torch.zeros(family.clip_images, *family.clip_shape, device=device) if family.clip_shape else None
         clip = torch.zeros(family.latent_shape(job.request), device=device)
         image_latent = clip[:, :, :1] if family.image_input == "first_frame" else clip
         return OmniPayload(embed=Embed(prompt=text, negative_prompt=text, image=image), image_latent=image_latent)
@@ -201,7 +201,7 @@ class WanDenoiser(Stage):
     def _step_input(self, job: Job, state: DenoiserState, index: int, expert: Expert) -> StepInput:
         family, latents, image = self._family, state.latents, state.image_latent
         return StepInput(
-            conditioning.transformer_input(family, latents, image),
+            conditioning.transformer_input(family, latents, image, "last_frame" in job.request.other_inputs),
             conditioning.transformer_timestep(family, self._sampler(job).timesteps[index], latents, image),
             job.request.guidance_scale_2 if expert.name == "low_noise" else job.request.guidance_scale,
         )

@@ -1,9 +1,11 @@
-"""Turns a prompt and a reference image to what the denoiser is conditioned on."""
+"""Turns a prompt and the given frames to what the denoiser is conditioned on."""
 
 from typing import Any
 
 import torch
+from PIL import Image
 
+from stagepipe.media.uploads import crop_to_aspect
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.memory import OFFLOAD_ENCODER, Measure
 from stagepipe.protocol.rules import SizeRule
@@ -60,14 +62,14 @@ class WanEncoder(TextModelEncoder):
     def trace(self, job: Job) -> None:
         ids = torch.ones(1, TEXT_TOKENS, dtype=torch.long, device=self.context.device)
         self._hidden_states(ids, ids)
-        if self._images and (image := job.reference_image()):
-            self._images.latent(image, job.request)
+        if self._images and (frames := _given_frames(job)):
+            self._images.latent(frames, job.request)
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
         output = super().run(job, payload)
-        if self._images and (image := job.reference_image()):
-            output.embed.image = self._images.embedding(image)
-            output.image_latent = self._images.latent(image, job.request)
+        if self._images and (frames := _given_frames(job)):
+            output.embed.image = self._images.embedding(frames)
+            output.image_latent = self._images.latent(frames, job.request)
         return output
 
     def encode(self, job: Job, field: str, text: str) -> torch.Tensor:
@@ -84,3 +86,10 @@ class WanEncoder(TextModelEncoder):
             words = {"input_ids": ids.to(device)}
         hidden: torch.Tensor = self._model(**words, attention_mask=mask.to(device))[0]
         return hidden
+
+
+def _given_frames(job: Job) -> list[Image.Image]:
+    first, last = job.reference_image(), job.last_frame()
+    if first is None:
+        return []
+    return [first] if last is None else [first, crop_to_aspect(last, job.request.width, job.request.height)]

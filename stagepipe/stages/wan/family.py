@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from stagepipe.errors import StartupError
 from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.protocol.request import ResolvedRequest, Settings
-from stagepipe.protocol.rules import ModelRules, SizeRule, Task
+from stagepipe.protocol.rules import InputMode, ModelRules, SizeRule, Task
 from stagepipe.stages.diffusion.checkpoint import read_index, read_scheduler
 from stagepipe.stages.diffusion.internals import UNIPC
 from stagepipe.stages.loading.known_checkpoints import with_authors_settings
@@ -41,6 +40,8 @@ class WanFamily:
     """How the image's latent reaches the transformer: beside the noise, or in place of the noise's first frame."""
     clip_shape: tuple[int, int] | None
     """The tokens and width of the image's CLIP embedding, for a model that attends to one."""
+    clip_images: int
+    """How many embeddings it attends to: the first frame's, and maybe the last's."""
     scheduler: dict[str, Any]
     rules: ModelRules
 
@@ -58,7 +59,7 @@ class WanFamily:
             latents += self.image_input == "channels"
             single_frames += self.image_input == "first_frame"
             clip_tokens, clip_width = self.clip_shape or (0, 0)
-            fixed += (2 * TEXT_TOKENS * self.text_width + clip_tokens * clip_width) * _FLOAT_BYTES
+            fixed += (2 * TEXT_TOKENS * self.text_width + self.clip_images * clip_tokens * clip_width) * _FLOAT_BYTES
             fixed += (latents + 4) * ALIGNMENT
         size = _latents_size(self.channels * latents, self.spatial_ratio, self.temporal_ratio)
         single_frame_bytes = single_frames * self.channels * _FLOAT_BYTES / self.spatial_ratio**2
@@ -69,8 +70,7 @@ def read_family(model: ModelFiles) -> WanFamily:
     index = read_index(model, "Wan", *_PIPELINES)
     pipeline = index["_class_name"]
     vae, transformer = model.read_json("vae/config.json"), model.read_json("transformer/config.json")
-    if transformer.get("pos_embed_seq_len"):
-        raise StartupError("this checkpoint needs a first and a last frame, but a request holds only one image")
+    needs_last_frame, has_clip = bool(transformer.get("pos_embed_seq_len")), bool(transformer.get("image_dim"))
 
     # Checkpoints from before Wan 2.2 leave the ratios out, and Diffusers then uses these.
     spatial, temporal = vae.get("scale_factor_spatial") or 8, vae.get("scale_factor_temporal") or 4
@@ -84,7 +84,8 @@ def read_family(model: ModelFiles) -> WanFamily:
     rules = ModelRules(
         defaults=defaults,
         checkpoint_defaults=model.own_defaults(),
-        tasks=_TASKS[image_input],
+        tasks=("image-to-video",) if needs_last_frame else _TASKS[image_input],
+        modes=_modes(image_input, has_clip, needs_last_frame),
         side_multiple=spatial * patch_side,
         max_side=min(spatial * patch_side * transformer.get("rope_max_seq_len", 1024), 8192),
         frame_multiple=temporal,
@@ -101,9 +102,19 @@ def read_family(model: ModelFiles) -> WanFamily:
         patch_side=patch_side,
         text_width=transformer.get("text_dim", 4096),
         image_input=image_input,
-        clip_shape=_clip_shape(model) if transformer.get("image_dim") else None,
+        clip_shape=_clip_shape(model) if has_clip else None,
+        clip_images=2 if needs_last_frame else 1,
         scheduler=scheduler,
         rules=_with_dmd(rules) if pipeline == "WanDMDPipeline" else _with_solvers(model, rules, scheduler),
+    )
+
+
+def _modes(image_input: ImageInput | None, has_clip: bool, needs_last_frame: bool) -> tuple[InputMode, ...]:
+    """A transformer with CLIP embeddings attends to a fixed number of them, so only one without has the choice."""
+    if needs_last_frame:
+        return (InputMode(needs=("image", "last_frame")),)
+    return (
+        (InputMode(needs=("image",), may_have=("last_frame",)),) if image_input == "channels" and not has_clip else ()
     )
 
 

@@ -1,4 +1,4 @@
-"""Turns a reference image to its VAE latent and, for Wan 2.1, its CLIP embedding."""
+"""Turns a clip's first frame, and maybe its last, to a VAE latent and, for Wan 2.1, CLIP embeddings."""
 
 import torch
 from PIL import Image
@@ -13,7 +13,7 @@ from stagepipe.stages.wan.family import WanFamily
 
 
 class ImageEncoder:
-    """Encodes a job's reference image."""
+    """Encodes a job's given frames: the first, or the first and the last."""
 
     def __init__(self, context: StageContext, family: WanFamily) -> None:
         self._context = context
@@ -43,18 +43,18 @@ class ImageEncoder:
             except (OSError, ValueError) as error:
                 raise StartupError(f"cannot load {folder}: {error}") from None
 
-    def embedding(self, image: Image.Image) -> torch.Tensor | None:
+    def embedding(self, frames: list[Image.Image]) -> torch.Tensor | None:
         if not self._clip_component:
             return None
-        inputs = self._clip_processor(images=image, return_tensors="pt").to(self._context.device)
+        inputs = self._clip_processor(images=frames, return_tensors="pt").to(self._context.device)
         penultimate: torch.Tensor = self._clip(**inputs, output_hidden_states=True).hidden_states[-2]
         return penultimate
 
-    def latent(self, image: Image.Image, request: ResolvedRequest) -> torch.Tensor:
-        """Of the image alone, or of a clip that starts with it and goes on grey."""
-        pixels = self._resizer.preprocess(image, height=request.height, width=request.width)
-        clip = pixels.to(self._context.device, torch.float32).unsqueeze(2)
+    def latent(self, frames: list[Image.Image], request: ResolvedRequest) -> torch.Tensor:
+        """Of the first frame alone, or of a clip that is grey wherever no frame is given."""
+        resized = (self._resizer.preprocess(frame, height=request.height, width=request.width) for frame in frames)
+        clip, *last = (pixels.to(self._context.device, torch.float32).unsqueeze(2) for pixels in resized)
         if self._family.image_input == "channels":
-            grey = clip.new_zeros(1, 3, request.num_frames - 1, request.height, request.width)
-            clip = torch.cat([clip, grey], dim=2)
+            grey = clip.new_zeros(1, 3, request.num_frames - len(frames), request.height, request.width)
+            clip = torch.cat([clip, grey, *last], dim=2)
         return self._scale.normalised(internals.encode_video(self._vae, clip.to(self._vae.dtype)))
