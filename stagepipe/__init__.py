@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         TextEvent,
     )
     from stagepipe.protocol.request import GenerationRequest, Settings
-    from stagepipe.protocol.rules import Argument, ModelRules, SizeRule
+    from stagepipe.protocol.rules import Argument, InputMode, ModelRules, SizeRule
     from stagepipe.stages.base import Job, Stage, StageContext
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "Embed",
     "Event",
     "GenerationRequest",
+    "InputMode",
     "Job",
     "JobError",
     "Media",

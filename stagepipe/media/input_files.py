@@ -27,6 +27,11 @@ def is_clip(name: str, data: bytes) -> bool:
     return name in ("video", "extend") or (name == "mask" and bool(clip_format(data)) and not uploads.is_image(data))
 
 
+def may_have_clip(inputs: Mapping[str, bytes]) -> bool:
+    """It reads only a few bytes, so an event loop can ask."""
+    return "video" in inputs or "extend" in inputs or bool(clip_format(inputs.get("mask", b"")))
+
+
 def inspect_inputs(inputs: dict[str, bytes], limits: Limits, finds_transparency: bool = True) -> dict[str, MediaFacts]:
     """Refuses a file that is damaged or too large. For an extension it adds the clip's last frame to `inputs`."""
     if "extend" in inputs and (other := next((name for name in ("image", "video", "mask") if name in inputs), None)):

@@ -11,7 +11,7 @@ import pytest
 from stagepipe import RequestError
 from stagepipe.config.keys import AccessConfig, Config, Http
 from stagepipe.gateway.parsing.budget import SMALL_BYTES, BodyBudget, BodyBuffer
-from stagepipe.gateway.parsing.references import load_image
+from stagepipe.gateway.parsing.references import load_inputs
 from stagepipe.protocol.proxies import proxy_for
 
 
@@ -45,7 +45,7 @@ def fetch(host, tmp_path):
 
     async def fetch(url):
         with contextlib.closing(BodyBuffer(BodyBudget(Http(), tmp_path))) as buffer:
-            return (await load_image({"image": url}, config, buffer, [])).decode()
+            return (await load_inputs({"image": {"image": url}}, config, buffer, [])).files["image"][0].decode()
 
     return fetch
 
@@ -82,7 +82,7 @@ async def test_large_requests_that_wait_for_a_silent_host_hold_up_no_other(tmp_p
             with contextlib.closing(BodyBuffer(budget)) as buffer:
                 buffer.append(bytes(2 * SMALL_BYTES))
                 await buffer.process(buffer.read)
-                await load_image({"image": f"http://{name}/"}, config, buffer, [])
+                await load_inputs({"image": {"image": f"http://{name}/"}}, config, buffer, [])
 
         requests = [asyncio.create_task(request()) for _ in range(4)]
         async with asyncio.timeout(10):

@@ -24,7 +24,7 @@ from stagepipe.engine.storage.job_store import Idempotency, JobStore, StorageUna
 from stagepipe.engine.storage.reserve import DiskReserve
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import QueueFullError
-from stagepipe.media.input_files import inspect_inputs
+from stagepipe.media.input_files import inspect_inputs, may_have_clip
 from stagepipe.protocol.jobs import CANCELLED, DAMAGED, ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import Modality
 
@@ -211,7 +211,7 @@ class JobService:
             return
         model, limits = self._engine.model, self._plan.config.limits
         finds_transparency = model is None or may_mask_by_transparency(model.admission.rules)
-        checker = self._clip_checker if inputs.keys() & {"video", "extend"} else self._image_checker
+        checker = self._clip_checker if may_have_clip(inputs) else self._image_checker
         with submission.in_callers_words():
             submission.facts = await asyncio.get_running_loop().run_in_executor(
                 checker, inspect_inputs, inputs, limits, finds_transparency

@@ -26,6 +26,8 @@ _MAX_FORM_TEXT_BYTES = 2**20
 _LONGEST_NAME = 256
 _READ_BYTES = 256 * 1024
 _FORM_KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])*)")
+_REPEATABLE = ("image", "url")
+"""vLLM-Omni's clients send several images under one plain name."""
 _UNREADABLE = (ValueError, AssertionError, LookupError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
 
 _Span = tuple[int, int, str]
@@ -139,7 +141,10 @@ def _value_of(buffer: BodyBuffer, start: int, end: int, charset: str) -> str | b
 
 def _nest(pairs: Sequence[tuple[str, object]]) -> dict[str, Any]:
     """`a[b]=1` gives {"a": {"b": "1"}}. `a[]=1` and `a[0]=1` give {"a": ["1"]}, and `a[][b]=1` a list of objects."""
-    _refuse_ragged_lists(Counter(name for name, _ in pairs))
+    counts = Counter(name for name, _ in pairs)
+    _refuse_ragged_lists(counts)
+    repeated = [name for name in _REPEATABLE if counts[name] + counts[f"{name}[]"] > 1]
+    pairs = [(f"{name}[]" if name in repeated else name, value) for name, value in pairs]
     fields: dict[str, Any] = {}
     seen: Counter[str] = Counter()
     for name, value in pairs:

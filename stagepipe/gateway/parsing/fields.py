@@ -13,9 +13,11 @@ from stagepipe.engine import Engine, Submission
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import MAX_VALUES, parse_json, read_fields, too_large
 from stagepipe.gateway.parsing.budget import BUFFER, BodyBuffer
-from stagepipe.gateway.parsing.references import load_image
+from stagepipe.gateway.parsing.references import LoadedInputs, load_inputs
 from stagepipe.gateway.parsing.schemas import GenerationBody
+from stagepipe.gateway.parsing.sources import find_source
 from stagepipe.gateway.registry import ModelRegistry
+from stagepipe.protocol.inputs import param_of
 from stagepipe.protocol.request import CodecOptions, GenerationRequest, Settings
 from stagepipe.protocol.rules import ModelRules
 
@@ -39,6 +41,8 @@ _LORA_ALIASES = {
     "local_path": "path",
     "lora_path": "path",
 }
+_INPUTS_OF_OTHERS = ("audio_reference", "markup", "encrypted_edit_state", "previous_request_id")
+"""OpenAI's and vLLM-Omni's fields for inputs that nothing here takes."""
 _MOST_WARNINGS = 10
 
 
@@ -83,12 +87,16 @@ async def parse_request(
     """`nbytes` is the size of the body, which is held to the limit of the model that it names."""
     warnings: list[str] = []
     fields = _renamed(flatten_fields(fields, warnings), cls.aliases)
-    engine = models.named(parse_fields(_ModelName, {"model": fields.get("model")}).model)
+    source, model = await find_source(fields, models), parse_fields(_ModelName, {"model": fields.get("model")}).model
+    engine = source.engine if source and model is None else models.named(model)
     if nbytes > (limit := engine.plan.config.limits.max_upload_bytes):
         raise too_large(limit)
     if engine.model and (arguments := _take_arguments(fields, engine.model.admission.rules)):
         fields["extra_params"] = arguments
     _refuse_unsupported(fields)
+    if source:
+        fields[source.param] = await source.read(buffer, limit)
+        fields.setdefault("fps", source.missing_fps)
     unknown: list[str] = []
     body = parse_fields(cls, _normalized(fields, cls), unknown)
     idle = {name for name in unknown if name in _OfOtherRoutes.__struct_fields__}
@@ -97,14 +105,33 @@ async def parse_request(
         idle.add("partial_images")
     warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(idle)]
     settings = {name: getattr(body, name) for name in Settings.__struct_fields__} | body.request_fields()
-    image = await load_image(body.images(), engine.plan.config, buffer, warnings)
+    _refuse_unknown_inputs(fields, unknown)
+    inputs = await load_inputs(body.uploads(), engine.plan.config, buffer, warnings)
+    if cls.edits and cls.edits[0] not in inputs.files:
+        raise RequestError(f"{cls.edits[1]}: is required, as an upload or a reference to one", param=cls.edits[1])
     unknown = [name for name in unknown if name not in idle and name.partition(".")[0] not in cls.structured]
     warnings += [f"unknown field {schema.show(name)} was ignored" for name in unknown]
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
-    request = GenerationRequest(**settings, modality=cls.modality, image=image)
+    request = GenerationRequest(**settings | inputs.request_fields(), modality=cls.modality)
     undecided = {} if engine.model else {name: fields[name] for name in unknown if name in fields}
-    return ParsedRequest(body.without_uploads(), engine, Submission(request, warnings, undecided=undecided))
+    submission = Submission(request, warnings, undecided=undecided, spellings=_spellings(cls, inputs))
+    return ParsedRequest(body.without_uploads(), engine, submission)
+
+
+def _spellings(cls: type[GenerationBody], inputs: LoadedInputs) -> dict[str, str]:
+    """An error names an input as the client did. Only images keep one name, since several fields can hold them."""
+    spellings = {"video": "video_reference"} | {kind: name for kind, name in inputs.sent_as.items() if kind != "image"}
+    return spellings | ({param_of(cls.edits[0]): cls.edits[1]} if cls.edits else {})
+
+
+def _refuse_unknown_inputs(fields: dict[str, Any], unknown: list[str]) -> None:
+    """A job that lacks one of its files is not the job that was asked for, so a warning would not do."""
+    for name in unknown:
+        values = fields[name] if isinstance(fields.get(name), list) else [fields.get(name)]
+        if name in _INPUTS_OF_OTHERS or any(isinstance(value, bytes) for value in values):
+            message = f"{name[:80]}: no model here can use this input; leave the field out"
+            raise RequestError(message, param=name[:80], code="unsupported_parameter")
 
 
 def _normalized(fields: dict[str, Any], cls: type[GenerationBody]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ Prompt = Annotated[str, Meta(extra_json_schema={"minLength": 1})]
 """Admission refuses a blank one, with a better message than a schema could give."""
 SoundFormat = Literal["wav", "flac", "mp3", "opus", "pcm", "npy"]
 
-# An image comes in many shapes, which `references.py` tells apart. Only the usual one of each field is published.
+# A file comes in many shapes, which `references.py` tells apart. Only the usual one of each field is published.
 _Upload = Annotated[
     Any,
     Meta(
@@ -32,6 +32,26 @@ _Link = Annotated[
         },
     ),
 ]
+_Clip = Annotated[
+    Any,
+    Meta(
+        description="An uploaded clip, its data URL, an object with a video_url, or one with a completed job's id.",
+        extra_json_schema={"type": ["string", "object", "null"]},
+    ),
+]
+_Uploads = Annotated[
+    Any,
+    Meta(
+        description="One image or several, each an upload, a data URL, or an object with an image_url.",
+        extra_json_schema={"type": ["string", "array", "null"]},
+    ),
+]
+_INPUTS = {
+    "image": ("input_reference", "reference_url", "image_reference", "image"),
+    "mask": ("mask", "mask_image"),
+    "last_frame": ("last_frame", "last_image"),
+    "video": ("video_reference", "video"),
+}
 
 
 class GenerationBody(Settings, frozen=True, kw_only=True):
@@ -43,21 +63,32 @@ class GenerationBody(Settings, frozen=True, kw_only=True):
     structured: ClassVar[tuple[str, ...]] = ()
     """Its fields that a form sends as JSON text, and within which unknown keys are no cause for a warning."""
     ignored: ClassVar[tuple[str, ...]] = ("user", "stream_options")
+    input_fields: ClassVar[dict[str, tuple[str, ...]]] = _INPUTS
+    """Its fields that hold files, by the field of a GenerationRequest that they fill, in the order of their use."""
+    edits: ClassVar[tuple[str, str] | None] = None
+    """The input that the route cannot do without: its field in a GenerationRequest, and its name here."""
 
     model: str | None = None
     input_reference: _Upload = None
     image_reference: _Link = None
-    image: _Upload = None
+    reference_url: _Upload = None
+    image: _Uploads = None
+    mask: _Upload = None
+    mask_image: _Upload = None
+    last_frame: _Upload = None
+    last_image: _Upload = None
+    video_reference: _Clip = None
+    video: _Clip = None
 
     def request_fields(self) -> dict[str, Any]:
         """The prompt, and any other field of a GenerationRequest that this route has its own name for."""
         raise NotImplementedError
 
-    def images(self) -> dict[str, object]:
-        return {"input_reference": self.input_reference, "image_reference": self.image_reference, "image": self.image}
+    def uploads(self) -> dict[str, dict[str, object]]:
+        return {kind: {name: getattr(self, name) for name in names} for kind, names in self.input_fields.items()}
 
     def without_uploads(self) -> Self:
-        return replace(self, input_reference=None, image_reference=None, image=None)
+        return replace(self, **{name: None for names in self.input_fields.values() for name in names})
 
 
 class _PromptBody(GenerationBody, frozen=True, kw_only=True):
@@ -74,6 +105,21 @@ class VideoBody(_PromptBody, frozen=True, kw_only=True):
 
     modality = "video"
     stream: bool = False
+
+
+class VideoEditBody(VideoBody, frozen=True, kw_only=True):
+    """Asks for a stored job that changes the clip in `video`."""
+
+    edits = ("video", "video")
+
+
+class VideoExtensionBody(VideoBody, frozen=True, kw_only=True):
+    """Asks for a stored job that goes on from the clip in `video`, for `seconds` more."""
+
+    input_fields: ClassVar[dict[str, tuple[str, ...]]] = {
+        "extend" if kind == "video" else kind: names for kind, names in _INPUTS.items()
+    }
+    edits = ("extend", "video")
 
 
 class SyncVideoBody(_PromptBody, frozen=True, kw_only=True):
@@ -93,6 +139,18 @@ class ImageBody(_PromptBody, frozen=True, kw_only=True):
     response_format: Literal["b64_json", "url", "file"] = "b64_json"
     stream: bool = False
     partial_images: Annotated[int, Meta(ge=0, le=3)] = 0
+
+
+class ImageEditBody(ImageBody, frozen=True, kw_only=True):
+    """Asks for images that are made from those given."""
+
+    input_fields: ClassVar[dict[str, tuple[str, ...]]] = _INPUTS | {
+        "image": (*_INPUTS["image"], "images", "url", "reference_image")
+    }
+    edits = ("image", "image")
+    images: _Uploads = None
+    url: _Uploads = None
+    reference_image: _Upload = None
 
 
 class AudioBody(GenerationBody, frozen=True, kw_only=True):
@@ -156,10 +214,13 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
             raise RequestError("messages: there is no user message with text to take the prompt from", param="messages")
         return {"prompt": prompt}
 
-    def images(self) -> dict[str, object]:
+    def uploads(self) -> dict[str, dict[str, object]]:
         found = [part.image_url for part in self._parts() if part.image_url]
         urls = [image.url if isinstance(image, Url) else image for image in found]
-        return super().images() | ({"image": urls} if urls else {})
+        uploads = super().uploads()
+        if urls:
+            uploads["image"]["image"] = [*(self.image if isinstance(self.image, list) else [self.image]), *urls]
+        return uploads
 
     def without_uploads(self) -> Self:
         return replace(super().without_uploads(), messages=[])

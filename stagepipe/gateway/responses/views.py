@@ -215,6 +215,8 @@ def _shape_of(record: JobRecord) -> FileInfo | ResolvedRequest:
     if record.files:
         return record.files[0]
     request = record.request
+    if request.source_frames:
+        return replace(request, num_frames=request.source_frames + request.num_frames - 1)
     factor = 2**request.frame_interpolation_exp if request.enable_frame_interpolation else 1
     return replace(request, num_frames=(request.num_frames - 1) * factor + 1, fps=request.fps * factor)
 

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from stagepipe.engine import JobHandle, JobSubscription
 from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.fields import read_request
-from stagepipe.gateway.parsing.schemas import ImageBody
+from stagepipe.gateway.parsing.schemas import ImageBody, ImageEditBody
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import results, views
 from stagepipe.gateway.responses.base64_json import Base64Json
@@ -50,11 +50,18 @@ class ImageRoutes:
             Route(
                 "POST", "/v1/images/generations", self.generate, "Make images", results.DataReply, replies, ImageBody
             ),
+            Route("POST", "/v1/images/edits", self.edit, "Edit images", results.DataReply, replies, ImageEditBody),
             Route("GET", "/v1/images/{id}/content", self.content, "An image's URL", None, _PICTURES, query=ImageQuery),
         ]
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        parsed = await read_request(request, ImageBody, self._models)
+        return await self._answer(request, ImageBody, "image_generation")
+
+    async def edit(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, ImageEditBody, "image_edit")
+
+    async def _answer(self, request: web.Request, cls: type[ImageBody], event_prefix: str) -> web.StreamResponse:
+        parsed = await read_request(request, cls, self._models)
         body, response_format = parsed.body, parsed.body.response_format
         results.refuse_trajectory(parsed.submission.request)
         if body.stream and response_format != "b64_json":
@@ -64,7 +71,7 @@ class ImageRoutes:
         base = _base_url(request) if response_format == "url" else None
         async with results.client_job(parsed.engine, request, parsed.submission, stored=base is not None) as job:
             if body.stream:
-                return await _stream(request, job, body.partial_images)
+                return await _stream(request, job, body.partial_images, event_prefix)
             await results.succeeded(job)
             if base:
                 self._models.expected_clients.note_look(job.record)
@@ -95,7 +102,7 @@ def _url_reply(record: JobRecord, base: str) -> web.Response:
     return json_reply(results.data_reply(record, items))
 
 
-async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> web.StreamResponse:
+async def _stream(request: web.Request, job: JobHandle, partial_images: int, prefix: str) -> web.StreamResponse:
     asked = job.record.request
     common = {
         "created_at": int(job.record.created_at),
@@ -112,13 +119,13 @@ async def _stream(request: web.Request, job: JobHandle, partial_images: int) -> 
                 if isinstance(event, PreviewEvent) and sent < partial_images and event.progress >= due_at:
                     shape = (asked.width, asked.height, asked.output_format)
                     picture = await asyncio.to_thread(pictures.enlarge, event.output.data, *shape)
-                    partial = {"type": "image_generation.partial_image", "partial_image_index": sent}
+                    partial = {"type": f"{prefix}.partial_image", "partial_image_index": sent}
                     await stream.send({**partial, "b64_json": picture, **common})
                     sent += 1
             await results.succeeded(job)
             for index in range(asked.n):
                 output = results.inlined_output(inliner := Base64Json(), job, index)
                 summary = views.summary_of(job.record) | views.own_to_output(job.record, index) | {"usage": _NO_TOKENS}
-                done = {"type": "image_generation.completed", "b64_json": output, **common, **summary}
+                done = {"type": f"{prefix}.completed", "b64_json": output, **common, **summary}
                 await stream.send(done, inliner=inliner)
     return stream.response

@@ -4,17 +4,28 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from aiohttp import web
-from msgspec import Struct, field
+from msgspec import Struct, field, to_builtins
 from msgspec.structs import replace
 
 from stagepipe.admission.arguments import declared_arguments
+from stagepipe.admission.inputs import modes_of
 from stagepipe.engine import Engine, Health, HealthState, StageHealth, metrics_of
 from stagepipe.errors import UnavailableError
 from stagepipe.gateway.registry import ModelRegistry, require_all_ready, unbroken
 from stagepipe.gateway.responses.replies import json_reply, without_paths
 from stagepipe.gateway.routes.route import Route
-from stagepipe.protocol.request import Limits, Modality
+from stagepipe.protocol.request import InputKind, Limits, Modality
 from stagepipe.protocol.rules import Argument
+
+
+class ModelInputs(Struct):
+    """Describes one combination of input files that a model takes."""
+
+    needs: tuple[InputKind, ...]
+    may_have: tuple[InputKind, ...]
+    max_images: int
+    defaults: dict[str, Any]
+    """The model's own, where they differ for these inputs."""
 
 
 class Model(Struct, kw_only=True):
@@ -26,6 +37,7 @@ class Model(Struct, kw_only=True):
     owned_by: str = "stagepipe"
     tasks: tuple[str, ...] = ()
     modalities: tuple[Modality, ...] = ()
+    inputs: tuple[ModelInputs, ...] = ()
     makes_sound: bool = False
     max_audio_length: float | None = None
     defaults: dict[str, Any] = {}
@@ -108,6 +120,15 @@ def model_of(engine: Engine) -> Model:
         admission, rules = served.admission, served.admission.rules
         model.tasks, model.modalities, model.samplers = rules.tasks, admission.modalities, rules.samplers
         model.makes_sound, model.arguments = rules.makes_sound, declared_arguments(rules)
+        model.inputs = tuple(
+            ModelInputs(
+                mode.needs,
+                mode.may_have,
+                mode.max_images if "image" in (*mode.needs, *mode.may_have) else 0,
+                to_builtins(mode.defaults),
+            )
+            for mode in modes_of(rules, *rules.modalities)
+        )
         model.max_audio_length = admission.max_audio_length if "audio" in admission.modalities else None
         # A default adapter may be given by its path.
         model.defaults = {name: value for name, value in admission.defaults.items() if name != "lora"}

@@ -67,6 +67,16 @@ class VideoRoutes:
             Route(
                 "POST", "/v1/videos/sync", self.sync, "Make a clip", results.DataReply, _CLIPS, schemas.SyncVideoBody
             ),
+            Route("POST", "/v1/videos/edits", self.edit, "Edit a clip", views.Video, [EVENTS], schemas.VideoEditBody),
+            Route(
+                "POST",
+                "/v1/videos/extensions",
+                self.extend,
+                "Extend a clip",
+                views.Video,
+                [EVENTS],
+                schemas.VideoExtensionBody,
+            ),
             Route("GET", "/v1/videos", self.page, "List jobs", views.VideoList, query=ListQuery, takes_model=True),
             Route("GET", one, self.retrieve, "Look at a job", views.Video),
             Route("DELETE", one, self.delete, "Cancel a job and remove it", views.VideoDeleted),
@@ -77,7 +87,16 @@ class VideoRoutes:
         ]
 
     async def create(self, request: web.Request) -> web.StreamResponse:
-        parsed = await read_request(request, schemas.VideoBody, self._models)
+        return await self._submit(request, schemas.VideoBody)
+
+    async def edit(self, request: web.Request) -> web.StreamResponse:
+        return await self._submit(request, schemas.VideoEditBody)
+
+    async def extend(self, request: web.Request) -> web.StreamResponse:
+        return await self._submit(request, schemas.VideoExtensionBody)
+
+    async def _submit(self, request: web.Request, cls: type[schemas.VideoBody]) -> web.StreamResponse:
+        parsed = await read_request(request, cls, self._models)
         engine = parsed.engine
         if not parsed.body.stream:
             return self._reply(engine, await engine.jobs.submit(parsed.submission, results.idempotency_key(request)))
