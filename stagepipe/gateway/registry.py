@@ -13,6 +13,9 @@ from stagepipe.gateway.lingering import ExpectedClients
 from stagepipe.gateway.responses.replies import HttpError
 from stagepipe.protocol.request import Modality
 
+_ANY_MODEL = ("", "default")
+"""What SGLang's and vLLM-Omni's tools send when their user has named no model."""
+
 
 def index_by_name(plans: Sequence[Plan]) -> dict[str, int]:
     """Two configs may load the same `model`. As a name, that then means the first, unless another is served as it."""
@@ -41,6 +44,8 @@ class ModelRegistry:
 
     def named(self, name: str | None) -> Engine:
         """With no name it is the first."""
+        if name in _ANY_MODEL and name not in self._index:
+            name = None
         if name is not None and name not in self._index:
             advice = (
                 f"one of: {', '.join(self.names)}" if self.has_several else f"'{self.names[0]}' or leave the field out"

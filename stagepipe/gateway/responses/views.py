@@ -90,6 +90,8 @@ class Video(Sampling, frozen=True, kw_only=True):
     extra_params: dict[str, Any]
     lora: list[LoraUsed]
     n: int
+    num_outputs: int
+    """It is `n`, under SGLang's name."""
     output_format: str
     sample_rate: int | None
     action: Action | None
@@ -145,6 +147,7 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         action=record.files[0].action if record.files else None,
         lora=[LoraUsed(lora.name, lora.scale, lora.expert) for lora in request.loras],
         n=request.n,
+        num_outputs=request.n,
         remixed_from_video_id=record.remixed_from,
         output_format=request.output_format,
         warnings=record.warnings,

@@ -54,6 +54,12 @@ class ModelList(Struct):
     object: Literal["list"] = "list"
 
 
+class ModelInfo(Struct):
+    """Names a served model, as SGLang's tools expect. `model_path` is its served name, and never a path."""
+
+    model_path: str
+
+
 class Probe(Struct):
     """Answers a probe that has passed."""
 
@@ -77,6 +83,7 @@ class ServiceRoutes:
         return [
             Route("GET", "/v1/models", self.models, "List the served models", ModelList, takes_model=True),
             Route("GET", "/v1/models/{id:.+}", self.model, "A served model, by name or alias", Model),
+            Route("GET", "/v1/model_info", self.model_info, "A model's name, for SGLang", ModelInfo, takes_model=True),
             Route("GET", "/health", self.health, "The state of each stage", health, takes_model=True),
             Route("GET", "/ready", self.ready, "Whether jobs are accepted", Probe, takes_model=True),
             Route("GET", "/liveness", self.liveness, "Whether the orchestrator runs", Probe, takes_model=True),
@@ -88,6 +95,9 @@ class ServiceRoutes:
 
     async def model(self, request: web.Request) -> web.Response:
         return json_reply(model_of(self._models.named(request.match_info["id"])))
+
+    async def model_info(self, request: web.Request) -> web.Response:
+        return json_reply(ModelInfo(self._models.selected(request)[0].plan.served_name))
 
     async def health(self, request: web.Request) -> web.Response:
         each = {engine.plan.served_name: _public_health(engine) for engine in self._models.selected(request)}

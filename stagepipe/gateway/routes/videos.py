@@ -27,6 +27,7 @@ from stagepipe.protocol.jobs import ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import GenerationRequest
 
 _POLL_MS = (100, 5000)
+_SCANNED_AT_ONCE = 256
 _CLIPS = (views.MEDIA_TYPES["mp4"], views.MEDIA_TYPES["npy"])
 _POSTERS = {"thumbnail": (pictures.thumbnail, "image/webp"), "spritesheet": (pictures.spritesheet, "image/jpeg")}
 _TRAJECTORY = views.MEDIA_TYPES["trajectory"]
@@ -38,6 +39,7 @@ class ListQuery(Struct):
     after: Annotated[str, Meta(pattern=f"^video{ID_SUFFIX}$", extra={"expected": "a video's id"})] | None = None
     limit: Annotated[int, Meta(ge=0, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
+    status: views.Status | None = None
 
 
 class ContentQuery(Struct):
@@ -142,13 +144,10 @@ class VideoRoutes:
     async def page(self, request: web.Request) -> web.Response:
         """Ids sort by age in every pipeline, so one cursor serves them all."""
         query = query_of(request, ListQuery)
-        newest_first = query.order == "desc"
         found = [
-            (engine, record)
-            for engine in self._models.selected(request)
-            for record in await engine.jobs.page("video", query.after, query.limit + 1, newest_first)
+            (engine, record) for engine in self._models.selected(request) for record in await _listed(engine, query)
         ]
-        found.sort(key=lambda entry: entry[1].id, reverse=newest_first)
+        found.sort(key=lambda entry: entry[1].id, reverse=query.order == "desc")
         data = [_view(engine, record) for engine, record in found[: query.limit]]
         first, last = (data[0].id, data[-1].id) if data else (None, None)
         return json_reply(views.VideoList(data=data, first_id=first, last_id=last, has_more=len(found) > query.limit))
@@ -214,6 +213,18 @@ class VideoRoutes:
         response = await _stream_events(request, engine, job)
         self._models.expected_clients.note_look(job.record)
         return response
+
+
+async def _listed(engine: Engine, query: ListQuery) -> list[JobRecord]:
+    """More than a page, if there is more. The store cannot filter, since it does not know which jobs have begun."""
+    found: list[JobRecord] = []
+    after, count = query.after, _SCANNED_AT_ONCE if query.status else query.limit + 1
+    while True:
+        records = await engine.jobs.page("video", after, count, query.order == "desc")
+        found += [record for record in records if query.status in (None, views.STATUS[record.state])]
+        if len(found) > query.limit or len(records) < count:
+            return found
+        after = records[-1].id
 
 
 def _view(engine: Engine, record: JobRecord) -> views.Video:
