@@ -4,9 +4,12 @@ import re
 import secrets
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.support.checkpoints import edit_json, tiny
+from tests.support.clips import load_npy
+from tests.support.editing import STAGES, encode_clip, png, ramp
 from tests.support.outside import KEY, WITH_KEY, Worker, probe
 from tests.support.server import Server, free_port, run_cli, wait_for
 from tests.support.steering import Steering, steered
@@ -135,6 +138,20 @@ def test_an_outside_worker_gets_the_reference_image_and_one_with_other_weights_i
         assert first.status_code == 200 and first.content == second.content
         assert twin.entry(server)["steps_run"] > 0
         assert stranger.exit_status() == 1 and "its model's weights are not the pipeline's" in stranger.log
+
+
+@slow
+def test_a_stored_extension_outlasts_a_restart_and_is_joined_by_an_outside_worker(tmp_path):
+    (config := tmp_path / "one.yaml").write_text(
+        f"model: editing\nstages: [{{name: all, uses: {STAGES}, replicas: 0}}]"
+    )
+    server = listening(tmp_path, config, "stages.all.options.step_ms=20")
+    fields = {"prompt": "a", "seed": 1, "output_format": "npy", "num_inference_steps": 100}
+    files = {"video": encode_clip(ramp(6)), "last_frame": png("white")}
+    with server.outside("all"), server:
+        job = server.post("/v1/videos/extensions", data=fields, files=files).json()["id"]
+        frames = load_npy(server.restart().content(job))
+    assert len(frames) == 6 + 8 and np.abs(frames[:6].astype(int) - ramp(6)).max() <= 2 and frames[-1].min() == 255
 
 
 def test_listening_beyond_loopback_needs_a_key(tmp_path):
