@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from stagepipe.config.keys import Http
 from stagepipe.errors import UnavailableError
-from stagepipe.gateway.responses.replies import HttpError
+from stagepipe.gateway.responses.replies import RELEASE_BODY, HttpError
 from stagepipe.protocol.files import with_folder
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class BodyBudget:
         if request.method != "POST":
             return await handler(request)
         with contextlib.closing(BodyBuffer(self)) as request[BUFFER]:
+            request[RELEASE_BODY] = request[BUFFER].close
             return await handler(request)
 
     def charge(self, buffer: "BodyBuffer", nbytes: int) -> None:

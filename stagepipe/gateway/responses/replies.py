@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from aiohttp import hdrs, web
@@ -13,6 +13,9 @@ from stagepipe.errors import QueueFullError, RequestError, StagepipeError, Unava
 from stagepipe.protocol.jobs import Failure
 
 logger = logging.getLogger(__name__)
+
+RELEASE_BODY: web.RequestKey[Callable[[], None]] = web.RequestKey("release_body")
+"""Gives a POST's share of the body budget back, before its handler has returned."""
 
 _FOLDERS = re.compile(r"""(?<![\w/:.])/(?:[^\s/'"]+/)+""")
 _UNKNOWN_IN_PATH = ("stage_not_found", "worker_not_found", "device_not_found")

@@ -8,10 +8,9 @@ from msgspec import Struct
 
 from stagepipe.engine import Engine, JobHandle, Submission
 from stagepipe.errors import RequestError
-from stagepipe.gateway.parsing.budget import BUFFER
 from stagepipe.gateway.responses import views
 from stagepipe.gateway.responses.base64_json import Base64Json
-from stagepipe.gateway.responses.replies import HttpError, failure_error, without_paths
+from stagepipe.gateway.responses.replies import RELEASE_BODY, HttpError, failure_error, without_paths
 from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.jobs import Action, JobRecord
 from stagepipe.protocol.request import GenerationRequest
@@ -51,11 +50,11 @@ async def client_job(
     key = idempotency_key(request)
     if not (stored or key):
         async with engine.jobs.blocking(submission) as job:
-            request[BUFFER].close()
+            request[RELEASE_BODY]()
             yield job
         return
     job = await engine.jobs.submit(submission, key)
-    request[BUFFER].close()
+    request[RELEASE_BODY]()
     try:
         yield job
     finally:
