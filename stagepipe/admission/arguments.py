@@ -14,7 +14,7 @@ from stagepipe.protocol.rules import Argument, ModelRules, PoolFacts
 _LONGEST_TEXT = 1000
 _LARGEST_INTEGER = 2**62
 _COMMON_FIELDS = {*GenerationRequest.__struct_fields__, *dir(ResolvedRequest), "model", "stream", "response_format"}
-_COMMON_FIELDS -= {"strength", "mask", "last_frame", "video", "extend"}
+_COMMON_FIELDS -= {"strength", "mask", "last_frame", "video", "extend", "aspect_ratio"}
 """Stages of earlier releases were free to declare these. Where one does, its own meaning holds."""
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from stagepipe import schema
+from stagepipe.admission.defaults import size_of
 from stagepipe.admission.inputs import mode_for
 from stagepipe.errors import RequestError
 from stagepipe.protocol.request import ResolvedRequest, Sampling, Settings
@@ -66,6 +67,8 @@ def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
     unguided = "this model has no use for it" if least is None else f"{scale} is not above {least:g}"
     reasons = [
         (("width", "height"), "size was given", (asked.size or "auto").strip() != "auto"),
+        (("aspect_ratio",), "the size was given", bool(size_of(asked) or (asked.width and asked.height))),
+        (("aspect_ratio",), "the output is sound", job.modality == "audio"),
         (("seconds",), "num_frames was given", asked.num_frames is not None),
         (("num_inference_steps",), "sigmas was given", asked.num_inference_steps != job.num_inference_steps),
         (("flow_shift",), "sigmas are used as given", asked.sigmas is not None),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from stagepipe.admission.defaults import size_of
+from stagepipe.admission.defaults import WIDEST_ASPECT, aspect_of, size_of, size_with_aspect
 from stagepipe.errors import RequestError
 from stagepipe.protocol.inputs import InputFacts, MediaFacts, images_among, param_of
 from stagepipe.protocol.request import InputKind, Limits, Modality, Settings
@@ -17,7 +17,6 @@ _NOUNS: dict[InputKind, str] = {
     "video": "video",
 }
 _SOURCES: dict[str, tuple[InputKind, ...]] = {"text": (), "image": ("image",), "video": ("video",)}
-_WIDEST_ASPECT = 4
 _ASPECT_TOLERANCE = 0.05
 
 
@@ -88,7 +87,7 @@ class InputShaper:
         if main is None or values["modality"] == "audio":
             return values
         values = dict(values)
-        if not (size_of(asked) or asked.width or asked.height):
+        if not (size_of(asked) or asked.width or asked.height or aspect_of(asked.aspect_ratio)):
             keeps_size = mode.keeps_size or "extend" in inputs
             size = self._own_size(main) if keeps_size else self._size_like(main, values["width"], values["height"])
             values["width"], values["height"] = size
@@ -103,11 +102,8 @@ class InputShaper:
 
     def _size_like(self, source: MediaFacts, usual_width: int, usual_height: int) -> tuple[int, int]:
         """The default size's area, in the input's proportions."""
-        multiple = self._rules.side_multiple
-        aspect = min(max(_aspect(source), 1 / _WIDEST_ASPECT), _WIDEST_ASPECT)
-        height = math.sqrt((usual_width // multiple) * (usual_height // multiple) * multiple**2 / aspect)
-        width, height = (max(round(side) // multiple, 1) * multiple for side in (height * aspect, height))
-        return width, height
+        aspect = min(max(_aspect(source), 1 / WIDEST_ASPECT), WIDEST_ASPECT)
+        return size_with_aspect(aspect, usual_width, usual_height, self._rules.side_multiple)
 
     def _own_size(self, source: MediaFacts) -> tuple[int, int]:
         multiple, sides = self._rules.side_multiple, (source.width, source.height)
@@ -123,7 +119,7 @@ class InputShaper:
         step, asked = self._rules.frame_multiple, self._asked
         lengths = {name: clip.num_frames or 0 for name, clip in clips.items()}
         name = min(lengths, key=lengths.__getitem__)
-        fps = asked.fps or self._whole_fps(clips.get("video", clips[name])) or values["fps"]
+        fps = round(asked.fps or 0) or self._whole_fps(clips.get("video", clips[name])) or values["fps"]
         wanted = asked.num_frames or (asked.seconds and max(1, round(asked.seconds * fps)))
         if wanted and wanted > lengths[name]:
             raise _invalid(name, f"the clip has {lengths[name]} frames, fewer than the {wanted} that were asked for")
@@ -148,7 +144,7 @@ class InputShaper:
         if asked.enable_frame_interpolation:
             raise _invalid("enable_frame_interpolation", "an extension keeps the frame rate of its clip")
         fps = self._whole_fps(clip) or values["fps"]
-        if asked.fps not in (None, fps):
+        if asked.fps and round(asked.fps) != fps:
             raise _invalid("fps", f"an extension keeps the frame rate of its clip, which is {fps}")
         num_frames = values.get("num_frames") or max(1, round(values["seconds"] * fps)) + 1
         if clip.has_sound and clip.fps is None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stagepipe import schema
 from stagepipe.admission import capabilities
 from stagepipe.admission.arguments import resolve_arguments, with_stage_arguments
-from stagepipe.admission.defaults import merge, size_of
+from stagepipe.admission.defaults import merge, size_of, with_aspect
 from stagepipe.admission.inputs import InputShaper, kind_fields, match_inputs, modes_of
 from stagepipe.admission.memory import check_fits
 from stagepipe.admission.modalities import as_modality, as_text, choose_modality
@@ -109,6 +109,8 @@ class Admission:
         if modality == "text":
             return as_text(values, request, self.default_job)
         capabilities.drop_neutral_sampling_fields(values, self.rules, mode, request)
+        if request.fps and request.fps != values["fps"] and modality == "video":
+            warnings.append(f"fps {request.fps:g} was rounded to {values['fps']}: frame rates are whole numbers")
         shaper = InputShaper(self.rules, self.limits, request, inputs, warnings)
         values = shaper.shaped(as_modality(values, modality), mode)
         values = self._shape(values, warnings) | {"loras": self._find_loras(values["lora"])}
@@ -150,7 +152,7 @@ class Admission:
         if len(wanted) > self.limits.max_loras:
             raise _invalid("lora", f"{len(wanted)} adapters are too many; the limit is {self.limits.max_loras}")
         values = merge(*layers, *self._lora_defaults(wanted).values(), asked)
-        return values | {"lora": wanted}
+        return with_aspect(values, asked, self.rules.side_multiple) | {"lora": wanted}
 
     def _resolve_defaults(self, asked: Settings) -> tuple[ResolvedRequest, dict[str, Any]]:
         """The job of a request that sets nothing else, and its settings as clients are told them."""

@@ -72,11 +72,28 @@ def why_no_gpu(cards: Sequence[Gpu]) -> str | None:
     return "this build of torch has no CUDA support" if metadata.version("torch").endswith("+cpu") else None
 
 
+def listed_devices(given: str | int | Sequence[str | int], ranks: int) -> list[str]:
+    """One entry for each replica. `0,1` is a list, and a range such as `cuda:0-7` is all the cards that they take."""
+    entries = []
+    for text in [given] if isinstance(given, str | int) else given:
+        for entry in map(str.strip, str(text).split(",")):
+            if not (found := re.fullmatch(r"(?:cuda:)?([0-9]{1,4})\s*-\s*(?:cuda:)?([0-9]{1,4})", entry)):
+                entries.append(entry)
+                continue
+            indices = range(int(found[1]), int(found[2]) + 1)
+            if not indices:
+                raise ValueError(f"{entry} is no range of cards; write the lower number first")
+            if len(indices) % ranks:
+                raise ValueError(f"{entry} is {len(indices)} cards, but each replica takes {ranks} in a row")
+            entries += [f"cuda:{index}" for index in indices[::ranks]]
+    return entries
+
+
 def resolve_device(entry: str, cards: Sequence[Gpu]) -> str:
     """`cpu` or `cuda:N` for a config entry, or ValueError."""
     if entry == "cpu":
         return entry
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", entry):
+    if match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", entry):
         found = [index for index in range(len(cards)) if index == int(match[1] or 0)]
     elif re.fullmatch(r"(cuda:)?(GPU|MIG)-\S+", entry):
         uuid = entry.removeprefix("cuda:")

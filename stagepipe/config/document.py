@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from stagepipe import schema
-from stagepipe.config.presets import expand
+from stagepipe.config.presets import expand, with_variables
 from stagepipe.errors import ConfigError
 from stagepipe.schema import KeyPath
 
@@ -67,14 +67,19 @@ class Document:
     def find(self, name: str, key: KeyPath) -> Path | None:
         """A relative path in the file is looked for beside it first; one from a flag, only in the current folder."""
         bases = [self.path.parent, Path()] if self._origin_of(key).startswith(f"{self.path}:") else [Path()]
-        found = filter(os.path.exists, (base / expand(name) for base in bases))
+        # A file whose name really has a `$` in it wins. An empty variable must not stand for the folder itself.
+        spellings = [name] * ("$" in name) + [str(expand(name))] * bool(os.path.expandvars(name))
+        found = filter(os.path.exists, (base / spelling for spelling in spellings for base in bases))
         # Only folders are resolved: a file in the hub's cache is a link to a blob that has lost its extension.
         return next((path.resolve() if path.is_dir() else path.absolute() for path in found), None)
 
     def locate(self, name: str, key: KeyPath) -> Path:
-        if (path := self.find(name, key)) is None:
-            raise self.error(key, f"there is no {name}")
-        return path
+        if path := self.find(name, key):
+            return path
+        try:
+            raise self.error(key, f"there is no {with_variables(name, key)}")
+        except schema.FieldError as error:
+            raise self.error(key, error.problem) from None
 
     def _origin_of(self, key: KeyPath) -> str:
         return next(self._origins[key[:end]] for end in range(len(key), -1, -1) if key[:end] in self._origins)

@@ -10,6 +10,7 @@ from stagepipe.protocol.request import Count, Limits, Seconds, Settings
 from stagepipe.protocol.to_worker import DtypeName, Numerics, Parallel
 
 Text = Annotated[str, Meta(min_length=1, extra={"expected": "text that is not empty"})]
+Device = Text | Annotated[int, Meta(ge=0)]
 Duration = Annotated[float, Meta(ge=0, le=1e9)]
 StageName = Annotated[
     str,
@@ -38,7 +39,7 @@ class StageConfig(Struct, frozen=True, kw_only=True):
     name: StageName
     uses: Text | Annotated[list[Text], Meta(min_length=1)]
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] | None = None
-    devices: Text | Annotated[list[Text], Meta(min_length=1)] = "auto"
+    devices: Device | Annotated[list[Device], Meta(min_length=1)] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     dtype: DtypeName = "auto"
     max_batch: Annotated[int, Meta(ge=1, le=64)] = 1
@@ -60,7 +61,7 @@ class StageConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def is_cpu_only(self) -> bool:
-        return self.devices == "cpu" or set(self.devices) == {"cpu"}
+        return set(self.devices if isinstance(self.devices, list) else [self.devices]) == {"cpu"}
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
@@ -139,6 +140,12 @@ class Http(Struct, frozen=True, kw_only=True):
     """A load balancer must be the one to close, and the most patient ones wait for ten minutes."""
 
 
+class Chat(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `chat`."""
+
+    content: Literal["parts", "markdown"] = "parts"
+
+
 class Cluster(Struct, frozen=True, kw_only=True):
     """Holds the keys under `cluster`."""
 
@@ -162,6 +169,7 @@ class Config(Struct, frozen=True, kw_only=True):
     lora: LoraConfig = LoraConfig()
     access: AccessConfig = AccessConfig()
     http: Http = Http()
+    chat: Chat = Chat()
     scheduling: Scheduling = Scheduling()
     cache: Cache = Cache()
     timeouts: Timeouts = Timeouts()

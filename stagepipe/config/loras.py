@@ -150,8 +150,8 @@ def _read_adapter(name: str, entry: str | dict[str, Any], document: Document) ->
 
 def _locate(path: str, key: schema.KeyPath, document: Document) -> str:
     """A file's absolute path, or a hub id as it is. What is on the disk wins."""
-    if _HUB_FILE.fullmatch(path) and not document.find(path.partition("/")[0], key):
-        return path
+    if _HUB_FILE.fullmatch(name := os.path.expandvars(path)) and not document.find(name.partition("/")[0], key):
+        return name
     if (file := _weights_in(document.locate(path, key))) is None:
         raise schema.FieldError(key, f"{path} is neither a {_SUFFIX} file nor a folder with one")
     return str(file)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from stagepipe import schema
 from stagepipe.config.document import Document
-from stagepipe.config.presets import DEMO_MODEL, expand
+from stagepipe.config.presets import DEMO_MODEL, expand, with_variables
 from stagepipe.errors import StartupError
-from stagepipe.schema import FieldError, KeyPath
+from stagepipe.schema import FieldError
 
 if TYPE_CHECKING:
     from stagepipe.config.hub import HubRepository
@@ -45,12 +45,12 @@ def locate_model(model: str | None, document: Document, revision: str | None) ->
     """An absolute path for a folder; a hub id stays as it is."""
     if model is None:
         return None
-    if model == "demo":
+    if os.path.expandvars(model) == "demo":
         return str(DEMO_MODEL)
     key = ("model",)
     if (found := document.find(model, key)) and found.is_dir():
         return str(found)
-    name = _with_variables(model, key)
+    name = with_variables(model, key)
     if is_weights_file(name):
         raise FieldError(key, f"{name} is {ONE_FILE}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -71,7 +71,7 @@ def locate_weights(weights: Mapping[str, str], document: Document) -> dict[str, 
     located = {}
     for component, given in weights.items():
         key = ("weights", component)
-        found, name = document.find(given, key), _with_variables(given, key)
+        found, name = document.find(given, key), with_variables(given, key)
         if name.lower().endswith(_PICKLES):
             raise FieldError(key, f"{name} is a pickle, which is never loaded; use a .safetensors or .gguf copy of it")
         if found and not found.is_file():
@@ -151,15 +151,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return data
-
-
-def _with_variables(name: str, key: KeyPath) -> str:
-    expanded = os.path.expandvars(name)
-    if unset := re.search(r"\$\{(\w+)\}|^\$(\w+)", expanded):
-        raise FieldError(key, f"the environment variable {unset[1] or unset[2]} is not set")
-    if not expanded:
-        raise FieldError(key, f"{name} is empty in this environment")
-    return expanded
 
 
 def _how_to_convert(model: str) -> str | None:

@@ -15,6 +15,7 @@ from stagepipe import schema
 from stagepipe.admission.resolver import Admission
 from stagepipe.config import cluster, devices, models
 from stagepipe.config.document import Document
+from stagepipe.config.hints import misplaced_key
 from stagepipe.config.keys import Config, StageConfig, Text
 from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import config_named, find_config, presets
@@ -128,6 +129,8 @@ def load_plan(
     _override(document, model, overrides)
     try:
         return _compile(schema.parse(Config, document.data), document, cards)
+    except schema.UnknownKeyError as error:
+        raise document.error(error.path, misplaced_key(error.path) or error.problem) from None
     except schema.FieldError as error:
         raise document.error(error.path, error.problem) from None
 
@@ -212,7 +215,7 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
         )
         scheduling = stage.credits, stage.routing, stage.autoscale
         pools.append(PoolPlan(settings, tuple(placement[index]), *scheduling, not stage.is_cpu_only, stage.resources))
-    is_own_folder = model is not None and Path(model).is_absolute() and config.model != "demo"
+    is_own_folder = model is not None and Path(model).is_absolute() and os.path.expandvars(config.model or "") != "demo"
     # Clients are not told the server's paths.
     public_name = Path(str(model)).name if is_own_folder else config.model and os.path.expandvars(config.model)
     served_name = config.served_name or public_name or document.path.stem
@@ -262,10 +265,12 @@ def _named_devices(stage: StageConfig, index: int, cards: Sequence[devices.Gpu])
     key = ("stages", index, "devices")
     if stage.devices == "auto" or stage.replicas == 0:
         return []
-    entries = [stage.devices] * (stage.replicas or 1) if isinstance(stage.devices, str) else stage.devices
-    if stage.replicas not in (None, len(entries)):
-        raise schema.FieldError(key, f"lists {len(entries)} devices for {stage.replicas} replicas; give one for each")
     try:
+        entries = devices.listed_devices(stage.devices, stage.parallel.ranks)
+        if len(entries) == 1 and not isinstance(stage.devices, list):
+            entries *= stage.replicas or 1
+        if stage.replicas not in (None, len(entries)):
+            raise ValueError(f"lists {len(entries)} devices for {stage.replicas} replicas; give one for each")
         named = [devices.resolve_device(entry, cards) for entry in entries]
     except ValueError as error:
         raise schema.FieldError(key, str(error)) from None

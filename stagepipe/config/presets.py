@@ -1,6 +1,7 @@
 """Finds the packaged presets and the demo model."""
 
 import os
+import re
 from pathlib import Path
 
 from stagepipe import schema
@@ -20,6 +21,16 @@ def presets() -> dict[str, Path]:
 def expand(name: str) -> Path:
     # Path.expanduser raises for an unknown user.
     return Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111
+
+
+def with_variables(name: str, key: schema.KeyPath) -> str:
+    """Only paths and models are read like this. A `$` in any other value is just a character."""
+    expanded = os.path.expandvars(name)
+    if unset := re.search(r"\$\{(\w+)\}|^\$(\w+)", expanded):
+        raise schema.FieldError(key, f"the environment variable {unset[1] or unset[2]} is not set")
+    if not expanded:
+        raise schema.FieldError(key, f"{name} is empty in this environment")
+    return expanded
 
 
 def find_config(name: str) -> Path:

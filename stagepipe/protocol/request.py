@@ -16,8 +16,21 @@ Sigmas = Annotated[
 ]
 Size = Annotated[
     str,
-    Meta(pattern=r"^\s*(auto|[0-9]{1,9}\s*[xX*]\s*[0-9]{1,9})\s*$", extra={"expected": "WIDTHxHEIGHT or 'auto'"}),
+    Meta(pattern=r"^\s*(auto|[0-9]{1,9}\s*[xX*\u00d7]\s*[0-9]{1,9})\s*$", extra={"expected": "WIDTHxHEIGHT or 'auto'"}),
 ]
+AspectRatio = Annotated[
+    str,
+    Meta(
+        pattern=r"^\s*(auto|[0-9]{1,9}(\.[0-9]{1,9})?\s*[:/xX]\s*[0-9]{1,9}(\.[0-9]{1,9})?)\s*$",
+        extra={"expected": "WIDTH:HEIGHT, such as 16:9"},
+    ),
+]
+# A whole rate stays an integer, because the digests of requests are stored.
+FrameRate = Annotated[
+    Annotated[int, Meta(ge=1, le=240)] | Annotated[float, Meta(ge=1, le=240)],
+    Meta(extra={"expected": "a number that is at least 1 and at most 240"}),
+]
+RANDOM_SEED = -1
 Modality = Literal["video", "image", "audio", "text"]
 OutputFormat = Literal["mp4", "npy", "png", "jpeg", "webp", "wav", "flac", "mp3", "opus", "pcm", "txt"]
 FORMATS: dict[Modality, tuple[OutputFormat, ...]] = {
@@ -67,9 +80,10 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     size: Size | None = None
     width: Count | None = None
     height: Count | None = None
+    aspect_ratio: AspectRatio | None = None
     num_frames: Count | None = None
     seconds: Seconds | None = None
-    fps: Annotated[int, Meta(ge=1, le=240)] | None = None
+    fps: FrameRate | None = None
     audio_length: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     num_inference_steps: Count | None = None
     guidance_scale: Guidance | None = None
@@ -93,7 +107,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     return_trajectory_latents: bool | None = None
     return_trajectory_decoded: bool | None = None
     return_trajectory_log_probs: bool | None = None
-    seed: Annotated[int, Meta(ge=0)] | None = None
+    seed: Annotated[int, Meta(ge=RANDOM_SEED)] | None = None
     output_format: OutputFormat | None = None
     output_compression: Annotated[int, Meta(ge=0, le=100)] | None = None
     video_codec_options: CodecOptions | None = None

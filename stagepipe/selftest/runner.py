@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stagepipe.config import devices
+from stagepipe.config.devices import listed_devices
 from stagepipe.config.plan import Plan, PoolPlan, load_plan
 from stagepipe.engine import running_engine, thread_variables
 from stagepipe.errors import StagepipeError
@@ -180,7 +181,7 @@ def _on_this_host(plan: Plan) -> list[str]:
     settings: dict[str, object] = {"launcher": "local", "cluster": {}}
     settings |= {"recovery.checkpoint_interval_s": 0, "recovery.max_crashes": 3}
     for stage in plan.config.stages:
-        device = stage.devices if isinstance(stage.devices, str) else stage.devices[0]
+        device = listed_devices(stage.devices, stage.parallel.ranks)[0]
         alone: dict[str, object] = {"replicas": 1, "devices": device, "autoscale": None, "resources": {}}
         settings |= {f"stages.{stage.name}.{key}": value for key, value in alone.items()}
     return [f"{key}={json.dumps(value)}" for key, value in settings.items()]

@@ -29,7 +29,7 @@ def error_of(reply, status):
         ("guidance_scale", float("inf")),
         ("flow_shift", 0),
         ("seed", 2**64),
-        ("seed", -1),
+        ("seed", -2),
         ("fps", 0),
         ("deadline_s", 1e-9),
         ("size", "0x0"),

@@ -18,7 +18,7 @@ from stagepipe.gateway.parsing.schemas import GenerationBody
 from stagepipe.gateway.parsing.sources import find_source
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.protocol.inputs import param_of
-from stagepipe.protocol.request import CodecOptions, GenerationRequest, Settings
+from stagepipe.protocol.request import CodecOptions, GenerationRequest, Modality, Settings
 from stagepipe.protocol.rules import ModelRules
 
 Body = TypeVar("Body", bound=GenerationBody)
@@ -32,6 +32,9 @@ _ALIASES = {
     "cfg_scale": "true_cfg_scale",
     "max_completion_tokens": "max_tokens",
 }
+_BLANK_IS_ABSENT = {*Settings.__struct_fields__, *_ALIASES, "model", "response_format", "stream", "steps", "duration"}
+_BLANK_IS_ABSENT -= {"negative_prompt", "lora", "affinity_key"}
+"""Forms send "" for a box that was left empty. Where that can be meant, as in "no negative prompt", it is a value."""
 _SOLVERS = {"euler": "euler_linear"}
 """Our names for the values of vLLM-Omni's `sample_solver`, where they differ."""
 _LORA_ALIASES = {
@@ -93,6 +96,7 @@ async def parse_request(
         raise too_large(limit)
     if engine.model and (arguments := _take_arguments(fields, engine.model.admission.rules)):
         fields["extra_params"] = arguments
+    _take_loose_names(fields, cls.modality or _chat_modality(fields, engine), warnings)
     _refuse_unsupported(fields)
     if source:
         fields[source.param] = await source.read(buffer, limit)
@@ -153,16 +157,38 @@ def _normalized(fields: dict[str, Any], cls: type[GenerationBody]) -> dict[str, 
 
 def flatten_fields(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
     """A field's own name beats its aliases, and the top level beats the groups."""
-    fields = _without_nulls(fields)
+    fields = {name: value for name, value in _without_nulls(fields).items() if not _is_blank(name, value)}
     if isinstance(solver := fields.get("sample_solver"), str):
         fields["sample_solver"] = _SOLVERS.get(solver, solver)
     aliased = [{name: fields.pop(alias)} for alias, name in _ALIASES.items() if alias in fields]
     nested = [flatten_fields(as_object(fields.pop(name), name), warnings) for name in _GROUPS if name in fields]
     for source in [*aliased, *nested]:
         for name, value in source.items():
-            if schema.show(fields.setdefault(name, value)).strip("'") != schema.show(value).strip("'"):
-                warnings.append(f"{schema.show(name)} was given twice, and {schema.show(value)} was ignored")
+            _fill_in(fields, name, value, warnings)
     return fields
+
+
+def _fill_in(fields: dict[str, Any], name: str, value: object, warnings: list[str]) -> None:
+    if schema.show(fields.setdefault(name, value)).strip("'") != schema.show(value).strip("'"):
+        warnings.append(f"{schema.show(name)} was given twice, and {schema.show(value)} was ignored")
+
+
+def _is_blank(name: str, value: object) -> bool:
+    return name in _BLANK_IS_ABSENT and isinstance(value, str) and not value.strip()
+
+
+def _take_loose_names(fields: dict[str, Any], modality: Modality | None, warnings: list[str]) -> None:
+    """These aliases are read after a model's own arguments, since a stage is free to give them another meaning."""
+    length = "seconds" if modality == "video" else "audio_length" if modality == "audio" else None
+    for alias, name in (("steps", "num_inference_steps"), ("duration", length)):
+        if name and alias in fields and (value := fields.pop(alias)) != "auto":
+            _fill_in(fields, name, value, warnings)
+
+
+def _chat_modality(fields: dict[str, Any], engine: Engine) -> Modality | None:
+    """It is only a first look. The chat route judges `modalities`."""
+    made, asked = engine.model.admission.modalities if engine.model else (), str(fields.get("modalities", ""))
+    return next((name for name in made if name in asked), next(iter(made), None))
 
 
 def _take_arguments(fields: dict[str, Any], rules: ModelRules) -> dict[str, object]:

@@ -97,12 +97,13 @@ class ChatRoutes:
             asked = replace(asked, output_format="pcm" if audio.format == "pcm16" else audio.format)
         results.refuse_trajectory(asked)
         parsed.submission.request = asked
+        as_markdown = parsed.engine.plan.config.chat.content == "markdown"
         async with results.client_job(parsed.engine, request, parsed.submission) as job:
             if parsed.body.stream:
-                return await _stream(request, job)
+                return await _stream(request, job, as_markdown)
             record = (await results.succeeded(job)).record
             inliner = Base64Json()
-            choices = [_choice(inliner, job, index) for index in range(_count_choices(record))]
+            choices = [_choice(inliner, job, index, as_markdown) for index in range(_count_choices(record))]
             completion = ChatCompletion(
                 **views.summary_of(record), id=_id_of(job), choices=choices, usage=_usage(record)
             )
@@ -131,7 +132,7 @@ def _count_choices(record: JobRecord) -> int:
     return record.request.n if record.request.modality in ("text", "audio") else 1
 
 
-def _choice(inliner: Base64Json, job: JobHandle, index: int) -> Choice:
+def _choice(inliner: Base64Json, job: JobHandle, index: int, as_markdown: bool) -> Choice:
     record, asked, file = job.record, job.record.request, job.record.files[index]
     if file.tokens:
         return Choice(Answer(file.revised_prompt), index, "length" if file.tokens.is_cut else "stop")
@@ -140,6 +141,9 @@ def _choice(inliner: Base64Json, job: JobHandle, index: int) -> Choice:
         return Choice(Answer(audio=sound), index)
     prefix = f"data:{views.MEDIA_TYPES[asked.output_format]};base64,"
     urls = [Url(prefix + results.inlined_output(inliner, job, output)) for output in range(asked.n)]
+    if as_markdown:
+        mark = "!" if views.MEDIA_TYPES[asked.output_format].startswith("image/") else ""
+        return Choice(Answer("\n\n".join(f"{mark}[{asked.modality}]({url.url})" for url in urls)))
     if asked.modality == "image":
         return Choice(Answer([MediaPart("image_url", image_url=url) for url in urls]))
     return Choice(Answer([MediaPart("video_url", video_url=url) for url in urls]))
@@ -160,7 +164,7 @@ def _rest_of(answer: Answer, sent: str) -> dict[str, object]:
     return {"content": answer.content.removeprefix(sent)}
 
 
-async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
+async def _stream(request: web.Request, job: JobHandle, as_markdown: bool) -> web.StreamResponse:
     record, modality = job.record, job.record.request.modality
     head = {
         "id": _id_of(job),
@@ -186,7 +190,7 @@ async def _stream(request: web.Request, job: JobHandle) -> web.StreamResponse:
                     await stream.send(chunk({}, progress=(progress := job.record.progress)))
             record = (await results.succeeded(job)).record
             for index in range(count):
-                choice = _choice(inliner := Base64Json(), job, index)
+                choice = _choice(inliner := Base64Json(), job, index, as_markdown)
                 rest = _rest_of(choice.message, "" if index else sent)
                 await stream.send(chunk(rest, index, modality=modality), inliner=inliner)
                 summary = views.summary_of(record) | {"usage": _usage(record)} if index == count - 1 else {}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stagepipe.config.presets import with_variables
 from stagepipe.errors import StartupError
 from stagepipe.payload.packing import ALIGNMENT
 from stagepipe.schema import FieldError
@@ -29,6 +30,7 @@ class LanguageModel:
     """Wraps a model and its tokenizer. Nothing is read until it is asked for, and the weights only by `load`."""
 
     def __init__(self, context: StageContext, name: str, revision: str | None, instructions: str) -> None:
+        name = with_variables(name, ("options", "model"))
         self._context = context
         self._name, self._revision = name, revision
         self._instructions = instructions
