@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS ?= $(VENV)/clients
 SEEDS ?= 10000
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runtime-installed
 READY := $(VENV)/.installed
 PEERS := $(VENV)/.peers-installed
 CLUSTER := $(VENV)/.cluster-installed
@@ -9,13 +11,17 @@ CLUSTER := $(VENV)/.cluster-installed
 # Tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-cluster test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate front-door
+.PHONY: install demo test test-slow test-cluster test-clients test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate front-door
 .PHONY: wheels offline-test offline-compare offline-bench offline-rehearsal
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(RUNNABLE): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(READY): $(RUNNABLE)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -27,18 +33,29 @@ $(CLUSTER): $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ray,dynamo]'
 	touch $@
 
-demo: $(READY)
+demo: $(RUNNABLE)
 	$(BIN)/stagepipe generate demo "a red circle moving left" --seed 1 -o demo.mp4
 
 # Tests wait on servers for a third of their time, so three of them keep two cores busy.
 test: $(READY)
-	$(BIN)/pytest -m 'not gpu and not install and not slow and not cluster' --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -m 'not gpu and not install and not slow and not cluster and not clients' --numprocesses 3 --dist loadfile
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 test-cluster: $(CLUSTER)
 	$(BIN)/pytest -m cluster
+
+# The clients bring many packages of their own, so they are installed apart from ours. They need Node.js 20 or later.
+$(CLIENTS)/.installed: tests/clients/requirements.txt tests/clients/package.json
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	cd $(CLIENTS) && npm install --silent --no-audit --no-fund --no-update-notifier --ignore-scripts
+	touch $@
+
+test-clients: $(READY) $(CLIENTS)/.installed
+	STAGEPIPE_TEST_CLIENTS=$(abspath $(CLIENTS)) $(BIN)/pytest -m clients tests/clients
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -8,9 +8,13 @@ import click
 from stagepipe.cli.flags import (
     DEFAULT_URL,
     FILE,
+    client_flags,
+    complete_config,
     config_flags,
     gpu_memory_flag,
     log_flags,
+    override_flags,
+    request_flags,
     served_model_flag,
     server_flags,
     serving_flags,
@@ -48,12 +52,12 @@ def _plan(config: str, model: str | None, overrides: tuple[str, ...]) -> "Plan":
 def main() -> None:
     """Serve diffusion models with a pool of worker processes for each stage.
 
-    CONFIG is a YAML file or a preset, such as demo, wan_t2v or synthetic.
+    CONFIG is a YAML file, a model's hub id or folder, or one of the presets that `stagepipe presets` lists.
     """
 
 
 @main.command()
-@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
+@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True, shell_complete=complete_config)
 @serving_flags
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option(
@@ -79,7 +83,7 @@ main.add_command(launch, "serve")
 
 
 @main.command()
-@click.argument("config")
+@click.argument("config", shell_complete=complete_config)
 @serving_flags
 @click.option("--port", type=click.IntRange(0, 65535), help="Also run the gateway, for probes, metrics and /admin.")
 @click.option("--namespace", envvar="DYN_NAMESPACE", default="dynamo", show_default=True, show_envvar=True)
@@ -93,8 +97,10 @@ def dynamo(config: str, model: str | None, overrides: tuple[str, ...], listen: t
 
 
 @main.command()
-@config_flags
-@click.argument("prompt")
+@click.argument("config", metavar="[CONFIG]", shell_complete=complete_config)
+@click.argument("prompt", metavar="PROMPT", required=False)
+@override_flags
+@client_flags
 @click.option(
     "-o",
     "--output",
@@ -104,26 +110,61 @@ def dynamo(config: str, model: str | None, overrides: tuple[str, ...], listen: t
     "or .pcm for sound; .npy for the model's usual output as an array; .txt for the rewritten prompt alone.",
 )
 @click.option("--inline", is_flag=True, help="Run the stages in this process, with no workers.")
-@click.option("--size", metavar="WxH")
-@click.option("--num-frames", metavar="N")
-@click.option("--audio-length", metavar="SECONDS", help="For a model that makes sound alone.")
-@click.option("--steps", "num_inference_steps", metavar="N")
-@click.option("--guidance-scale", metavar="X")
-@click.option("--negative-prompt", metavar="TEXT")
-@click.option("--enhance-prompt/--no-enhance-prompt", default=None, help="Use the config's rewriter stage.")
-@click.option("--seed", metavar="N")
+@request_flags
 @click.option("--image", type=FILE, multiple=True, help="A reference image. Repeat it for several.")
 @click.option("--mask", type=FILE, help="What to repaint: a picture's transparent parts, or else the white ones.")
 @click.option("--last-frame", type=FILE, help="The picture that the clip should end on.")
 @click.option("--video", type=FILE, help="A clip to edit.")
 @click.option("--extend", type=FILE, help="A clip to go on from.")
-@click.option("--strength", metavar="X", help="How far an edit may stray from its input, up to 1.")
 @log_flags("warning")
-def generate(config: str, model: str | None, overrides: tuple[str, ...], **flags: Any) -> None:
-    """Run one job and write its file."""
-    from stagepipe.cli import generate
+def generate(
+    config: str,
+    prompt: str | None,
+    model: str | None,
+    overrides: tuple[str, ...],
+    url: str | None,
+    api_key_file: Path | None,
+    wait_s: int,
+    **flags: Any,
+) -> None:
+    """Run one job and write its file. With --url it runs on that server, and CONFIG is left out."""
+    if url is None and prompt is None:
+        raise click.UsageError("give both CONFIG and PROMPT, or PROMPT and --url")
+    if url is not None and flags.pop("inline"):
+        raise click.UsageError("--inline runs the job here, and --url on a server; give one of them")
+    from stagepipe.cli import api_client, generate
 
-    generate.run(_plan(config, model, overrides), **flags)
+    if url is None:
+        generate.run(_plan(config, model, overrides), prompt=prompt, **flags)
+        return
+    del flags["log_level"], flags["log_format"]
+    asked = {"prompt": config, "model": model} if prompt is None else {"prompt": prompt, "model": model or config}
+    generate.run_on_server(api_client.client_for(url, api_key_file, wait_s), overrides, **asked, **flags)
+
+
+@main.command()
+@click.argument("file", type=FILE)
+@click.option(
+    "-o", "--output", "folder", type=click.Path(file_okay=False, path_type=Path), help="For the files and the manifest."
+)
+@client_flags
+@click.option("--config", metavar="CONFIG", shell_complete=complete_config, help="Start these pools, with no server.")
+@override_flags
+@click.option("-j", "--concurrency", type=click.IntRange(1, 512), default=8, show_default=True, help="Rows at a time.")
+@click.option("--encoding", default="utf-8", show_default=True, metavar="NAME", help="Of FILE.")
+@click.option("--dry-run", is_flag=True, help="Print each row as it is read, and make nothing.")
+@request_flags
+@log_flags("warning")
+def batch(**flags: Any) -> None:
+    """Make every row of a prompt list once. A second run makes only what is missing.
+
+    FILE has a prompt on each line, or is JSON Lines, or is CSV whose header names generation fields. Flags such as
+    --size apply to the rows that do not set that field. It exits with 1 if any row has failed.
+    """
+    from stagepipe.cli.batch import command
+
+    if not command.run(**flags):
+        raise click.exceptions.Exit(1)
 
 
 @main.command()
@@ -191,7 +232,7 @@ def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
 
 
 @main.command()
-@click.argument("config", required=False)
+@click.argument("config", required=False, shell_complete=complete_config)
 @click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key. Repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for a bug report.")
@@ -207,7 +248,15 @@ def selftest(**flags: Any) -> None:
 
 
 @main.command()
-@click.argument("preset")
+def presets() -> None:
+    """List the presets, each with its model and what it is for."""
+    from stagepipe.cli.presets import print_presets
+
+    print_presets()
+
+
+@main.command()
+@click.argument("preset", shell_complete=complete_config)
 @click.argument("file", required=False, type=FILE)
 def init(preset: str, file: Path | None) -> None:
     """Write a preset to FILE (default: PRESET.yaml) for editing."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.shell_completion import CompletionItem
 
 if TYPE_CHECKING:
     from stagepipe.planner.workload import Workload
@@ -18,11 +19,19 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 served_model_flag = click.option("--model", metavar="NAME", help="Which of the server's models, if it has several.")
 
 
+def complete_config(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    """A shell can offer either our words or its own files, so the files come once no preset matches."""
+    from stagepipe.config.presets import presets
+
+    names = [CompletionItem(name) for name in presets() if name.startswith(incomplete)]
+    return names or [CompletionItem(incomplete, type="file")]
+
+
 def config_flags(command: Command) -> Command:
-    return click.argument("config")(_override_flags(command))
+    return click.argument("config", shell_complete=complete_config)(override_flags(command))
 
 
-def _override_flags(command: Command) -> Command:
+def override_flags(command: Command) -> Command:
     set_help = "Override a config key, e.g. stages.denoiser.replicas=2. Repeatable."
     command = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help=set_help)(command)
     return click.option("--model", metavar="ID_OR_FOLDER", help="A hub id, a folder, or 'demo'.")(command)
@@ -32,7 +41,7 @@ def serving_flags(command: Command) -> Command:
     listen_help = "Take outside workers here: short for --set cluster.listen=ADDRESS. One for each CONFIG, in order."
     command = click.option("--host", default="127.0.0.1", show_default=True)(command)
     command = click.option("--listen", multiple=True, metavar="ADDRESS", help=listen_help)(command)
-    return _override_flags(command)
+    return override_flags(command)
 
 
 def log_flags(level: str) -> Callable[[Command], Command]:
@@ -46,6 +55,39 @@ def server_flags(command: Command) -> Command:
     command = click.option("--admin-key-file", type=FILE, help="Or set STAGEPIPE_ADMIN_KEY.")(command)
     command = served_model_flag(command)
     return click.option("--url", default=DEFAULT_URL, show_default=True)(command)
+
+
+def request_flags(command: Command) -> Command:
+    flags = [
+        click.option("--size", metavar="WxH"),
+        click.option("--num-frames", metavar="N"),
+        click.option("--audio-length", metavar="SECONDS", help="For a model that makes sound alone."),
+        click.option("--steps", "num_inference_steps", metavar="N"),
+        click.option("--guidance-scale", metavar="X"),
+        click.option("--negative-prompt", metavar="TEXT"),
+        click.option("--enhance-prompt/--no-enhance-prompt", default=None, help="Use the config's rewriter stage."),
+        click.option("--seed", metavar="N"),
+        click.option("-n", metavar="N", help="How many outputs to make, with a seed and a file for each."),
+        click.option("--strength", metavar="X", help="How far an edit may stray from its input, up to 1."),
+    ]
+    return reduce(lambda inner, flag: flag(inner), reversed(flags), command)
+
+
+def client_flags(command: Command) -> Command:
+    flags = [
+        click.option("--url", help="Use the server that is running there. --model then names one of its models."),
+        click.option("--api-key-file", type=FILE, help="Or set STAGEPIPE_API_KEY."),
+        click.option(
+            "--wait",
+            "wait_s",
+            type=click.IntRange(0),
+            default=900,
+            show_default=True,
+            metavar="SECONDS",
+            help="How long to wait for a server that is restarting or loading.",
+        ),
+    ]
+    return reduce(lambda inner, flag: flag(inner), reversed(flags), command)
 
 
 class Positive(click.ParamType):  # type: ignore[type-arg]

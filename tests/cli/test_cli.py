@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from stagepipe.cli import main
 from stagepipe.config.presets import presets
-from tests.support.server import free_port, run_cli
+from tests.support.server import ROOT, free_port, run_cli
 
 
 def invoke(*arguments, env=None):
@@ -97,3 +97,28 @@ def test_status(synthetic):
 
 def test_launch_prints_a_line_to_try(synthetic):
     assert f"curl {synthetic.url}/v1/videos/sync" in synthetic.log
+
+
+def test_presets_are_listed_with_their_models():
+    _, *lines = invoke("presets").output.strip().splitlines()
+    rows = {name: rest for name, *rest in (line.split(maxsplit=2) for line in lines)}
+    assert rows.keys() == presets().keys()
+    assert rows["wan_t2v"] == ["Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "Wan 2.1 text-to-video."]
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [("bat", "plain,batch"), ("launch synth", "plain,synthetic"), ("check ./my", "file,./my")],
+)
+def test_a_shell_completes_commands_presets_and_files(words, offered):
+    env = {
+        "_STAGEPIPE_COMPLETE": "bash_complete",
+        "COMP_WORDS": f"stagepipe {words}",
+        "COMP_CWORD": str(len(words.split())),
+    }
+    assert CliRunner().invoke(main, prog_name="stagepipe", env=env).output.split() == [offered]
+
+
+def test_make_demo_installs_no_development_tools(tmp_path):
+    steps = subprocess.run(["make", "-n", "demo", f"VENV={tmp_path}"], capture_output=True, text=True, cwd=ROOT).stdout
+    assert [line.split()[-1] for line in steps.splitlines() if "pip install" in line] == ["."]

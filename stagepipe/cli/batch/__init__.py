@@ -1,0 +1,1 @@
+"""Implements `stagepipe batch`, which makes every row of a prompt list once."""
