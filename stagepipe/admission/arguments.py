@@ -49,7 +49,12 @@ def resolve_arguments(rules: ModelRules, given: Mapping[str, object]) -> dict[st
 
 def read_like(known: Mapping[str, ArgumentValue], given: Mapping[str, object]) -> dict[str, ArgumentValue]:
     """Those of the given fields that `known` has, each read as the type that it has there."""
-    return {name: _read(name, Argument(value), given[name]) for name, value in known.items() if name in given}
+    rules = {
+        name: Argument(value, is_json=isinstance(value, str) and not isinstance(given[name], str))
+        for name, value in known.items()
+        if name in given
+    }
+    return {name: _read(name, rule, given[name]) for name, rule in rules.items()}
 
 
 def _read(name: str, rule: Argument, given: object) -> ArgumentValue:
@@ -58,9 +63,15 @@ def _read(name: str, rule: Argument, given: object) -> ArgumentValue:
     param = f"extra_params.{name}"
     kind: Any = type(rule.default)
     try:
+        if rule.is_json and not isinstance(given, str):
+            given = msgspec.json.encode(given).decode()
         holder = schema.parse(_holder(kind, rule.minimum, rule.maximum), {"value": given})
+        if rule.is_json and holder.value:
+            msgspec.json.decode(holder.value)
     except schema.FieldError as error:
         raise RequestError(f"{param}: {error.problem}", param=param) from None
+    except (msgspec.MsgspecError, TypeError, RecursionError):
+        raise RequestError(f"{param}: expected a JSON value, got {schema.show(given)}", param=param) from None
     value: ArgumentValue = holder.value
     if rule.choices and value not in rule.choices:
         choices = ", ".join(map(str, rule.choices))

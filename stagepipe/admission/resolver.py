@@ -86,9 +86,14 @@ class Admission:
         self._check_adapters()
 
     @property
+    def minimal_job(self) -> ResolvedRequest:
+        """It has the config's values for the model's own arguments, without which a model may not run at all."""
+        return replace(minimal_request(self.rules), arguments=self.default_job.arguments)
+
+    @property
     def heaviest_default_job(self) -> ResolvedRequest:
         """The default job as a warm-up takes it: with few steps, and with the warm-up's inputs."""
-        least, usual = minimal_request(self.rules), self.default_job
+        least, usual = self.minimal_job, self.default_job
         kept = ("width", "height", "num_frames", "fps", "audio_length", "guidance_scale", "true_cfg_scale")
         # The two may be in different modes, of which only one has a field.
         shared = [name for name in kept if None not in (getattr(least, name), getattr(usual, name))]
@@ -236,6 +241,9 @@ class Admission:
         if job.num_inference_steps > limits.max_steps:
             field, noun = ("sigmas", " steps") if job.sigmas else ("num_inference_steps", "")
             raise _invalid(field, f"{job.num_inference_steps}{noun} is above the limit, {limits.max_steps}")
+        if job.strength and job.strength * job.num_inference_steps < 1:
+            problem = f"{job.strength:g} of {job.num_inference_steps} steps is less than one; raise either"
+            raise _invalid("strength", problem)
         if job.wants_trajectory and self.rules.trajectory_step:
             step_bytes = self.rules.trajectory_step.bytes_of(job)
             step_bytes += 3 * job.width * job.height * job.num_frames * job.return_trajectory_decoded
@@ -246,7 +254,7 @@ class Admission:
     def _check_edges(self, job: ResolvedRequest) -> None:
         skipped = self.skipped_pools(job)
         for name, facts in [pool for pool in self._pools.items() if pool[0] not in skipped][:-1]:
-            if (needed := facts.output_size.bytes_of(job)) > facts.slot_bytes:
+            if (needed := facts.output_size.bytes_of(job)) > facts.slot_bytes and not facts.output_size.is_generous:
                 field, shape = "size", f"{job.width}x{job.height} and {job.num_frames} frames"
                 if job.audio_length:
                     field, shape = "audio_length", f"{job.audio_length:g} seconds"

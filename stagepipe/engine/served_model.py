@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import Plan
 from stagepipe.protocol.caching import CacheUse, uses_of
 from stagepipe.protocol.request import ResolvedRequest
@@ -32,7 +31,7 @@ class ServedModel:
         self.facts = {pool.name: facts[pool.name] for pool in plan.pools}
         self.admission = plan.admission(facts)
         every_pool: dict[str, Any] = {pool.only_if: True for pool in facts.values() if pool.only_if}
-        self.warm_up = minimal_request(self.admission.rules).with_values(every_pool)
+        self.warm_up = self.admission.minimal_job.with_values(every_pool)
         # On a GPU only the default shape shows that a job fits, and builds the kernels' plans for it.
         usual = self.warm_up if self.admission.notices else self.admission.heaviest_default_job
         self._gpu_warm_up = usual.with_values(every_pool)

@@ -20,6 +20,7 @@ class Measure(Struct, frozen=True):
 OFFLOAD_ENCODER = Measure("offload the text encoder", {"offload": True}, order=1)
 SWAP_EXPERTS = Measure("hold one expert at a time", {"swap_experts": True}, order=2)
 OFFLOAD_BLOCKS = Measure("offload the transformer's blocks", {"offload": True}, order=3)
+FP8_WEIGHTS = Measure("store the transformer in fp8", {"fp8_weights": True})
 
 
 class Footprint(Struct, frozen=True):

@@ -20,6 +20,8 @@ class SizeRule(Struct, frozen=True, kw_only=True):
     per_pixel_and_frame: float = 0
     per_second: float = 0
     """Of sound: `audio_length`, or a video's duration at the request's fps."""
+    is_generous: bool = False
+    """Payloads are usually far smaller, so no job is refused by this rule alone."""
 
     def bytes_for(self, pixels: int, frames: int, seconds: float = 0) -> int:
         pictures = pixels * (self.per_pixel + self.per_pixel_and_frame * frames)
@@ -43,6 +45,8 @@ class Argument(Struct, frozen=True, omit_defaults=True):
     choices: tuple[ArgumentValue, ...] = ()
     minimum: float | None = None
     maximum: float | None = None
+    is_json: bool = False
+    """It takes any JSON value, such as a list, and stages get that as JSON text. Empty text means none."""
 
 
 class InputMode(Struct, frozen=True, kw_only=True):

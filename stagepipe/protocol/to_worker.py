@@ -53,6 +53,7 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
     """0 in a worker, and above in the processes that it starts. With none, as in an inline run, it computes alone."""
     weights: dict[str, str] = {}
     """By component: a file that takes the place of the checkpoint's weights."""
+    pipeline: str | None = None
     adapters: tuple[LoraFile, ...] = ()
     """Every file that the config lists, so that each can be checked at start-up."""
     merged_adapters: tuple[LoraFile, ...] = ()

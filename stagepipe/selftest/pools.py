@@ -70,8 +70,12 @@ def small_job(engine: Engine) -> dict[str, object]:
     fields["size"] = f"{side}x{side}"
     if usual.modality == "video":
         chunks = max(2, math.ceil((rules.min_frames - 1) / rules.frame_multiple))
-        fields["num_frames"] = min(usual.num_frames, chunks * rules.frame_multiple + 1)
-    return fields | ({"image": _picture(side)} if usual.has_image else {})
+        fields["num_frames"] = frames = min(usual.num_frames, chunks * rules.frame_multiple + 1)
+    inputs: dict[str, object] = dict.fromkeys(usual.input_kinds, _picture(side))
+    if "video" in inputs:
+        np.save(clip := io.BytesIO(), np.full((frames, side, side, 3), 128, np.uint8))
+        inputs["video"] = clip.getvalue()
+    return fields | inputs
 
 
 async def try_recovery(name: str, engine: Engine, fields: Fields, first: Result) -> Check:

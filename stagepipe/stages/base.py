@@ -51,6 +51,8 @@ class StageContext:
     """Every adapter that the config lists."""
     merged_adapters: tuple[LoraFile, ...] = ()
     """Those that belong in the weights."""
+    uses: str = ""
+    """The name by which the config asks for the stage."""
 
     @property
     def is_counting(self) -> bool:
@@ -84,6 +86,11 @@ class Job:
     @property
     def image_file(self) -> Path | None:
         return self.inputs.get("image")
+
+    def warn(self, text: str) -> None:
+        """Adds a warning, unless the job has it already."""
+        if text not in self.warnings:
+            self.warnings.append(text)
 
     def cached(self, name: str, make: Callable[[], T]) -> T:
         """The payload value that `cache_rules` lists under this name: an earlier job's on any replica, or made now."""
@@ -235,6 +242,10 @@ class Stage:
     def run(self, job: Job, payload: Any) -> OmniPayload | None:
         """None is allowed for any chunk of a streamed input but the last."""
         raise NotImplementedError(f"{type(self).__name__} implements neither run() nor step()")
+
+    def migrate_checkpoint(self, job: Job, values: dict[str, Any], step: int) -> dict[str, Any]:
+        """Brings the flat values of an input (step 0) or a state that an older version saved to today's form."""
+        return values
 
     def count_steps(self, job: Job) -> int:
         return 1

@@ -17,14 +17,28 @@ from stagepipe.protocol.request import Settings
 if TYPE_CHECKING:
     from stagepipe.config.hub import HubRepository
 
-_CONFIG_FILES = ("model_index.json", "stagepipe.json", "*/config.json", "*/scheduler_config.json")
+_CONFIG_FILES = (
+    "model_index.json",
+    "stagepipe.json",
+    "*/config.json",
+    "*/scheduler_config.json",
+    "*/guider_config.json",
+)
 _SAMPLES, _SAMPLE_BYTES = 64, 16 * 1024
 
 
 class ModelFiles:
     """Gives a stage its checkpoint's config files, folders and identities."""
 
-    def __init__(self, model: str | None, revision: str | None, weights: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        model: str | None,
+        revision: str | None,
+        weights: Mapping[str, str] | None = None,
+        pipeline: str | None = None,
+    ) -> None:
+        self.pipeline = pipeline
+        """The Diffusers class that the config names in the place of the checkpoint's own."""
         self.weights = dict(weights or {})
         self._model = model
         self._revision = revision

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from stagepipe.admission.resolver import minimal_request
 from stagepipe.config.plan import load_plan
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.testing import differences
@@ -103,7 +102,7 @@ class _StageChecker:
 
     def _check_leaks(self, jobs: list[tuple[Case, dict[str, object]]]) -> None:
         rig, runner = self._rig, self._rig.fresh()
-        runner.warm_up(minimal_request(rig.admission.rules))
+        runner.warm_up(rig.admission.minimal_job)
         turns = ("a job after the warm-up", "a job after another job", "a job that is run a second time")
         for turn, (case, expected) in zip(turns, itertools.cycle(jobs)):
             with self._blaming("state_leaks", turn):

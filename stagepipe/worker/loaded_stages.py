@@ -36,7 +36,7 @@ class LoadedStages:
 
     def adapt_to(self, setup: Setup) -> None:
         """Limits, edges and the like may change with no new load."""
-        for name in (*_BUILT_INTO_STAGES, "parallel", "weights"):
+        for name in (*_BUILT_INTO_STAGES, "parallel", "weights", "pipeline"):
             if (ours := getattr(self._pool, name)) != (theirs := getattr(setup.pool, name)):
                 raise StartupError(f"it was loaded with {name} {ours!r}, but the pipeline has {theirs!r}; restart it")
         self.runner = StageRunner([dataclasses.replace(bound, pool=setup.pool) for bound in self.runner.stages])

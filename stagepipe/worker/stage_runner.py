@@ -1,5 +1,6 @@
 """Runs the step loop over one or more stages in one process. Workers and inline runs both use it."""
 
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -89,14 +90,14 @@ def build_stages(pool: PoolSettings, ranks: Ranks | None = None) -> list[BoundSt
     if pool.ranks > 1 and pool.max_batch > 1:
         raise schema.FieldError(("max_batch",), "cannot be used with `parallel`, whose ranks share one job's passes")
     ranks = ranks or Ranks(pool.parallel, pool.rank, pool.device)
-    model, device = ModelFiles(pool.model, pool.revision, pool.weights), torch.device(pool.device)
+    model, device = ModelFiles(pool.model, pool.revision, pool.weights, pool.pipeline), torch.device(pool.device)
     folders = tuple(map(Path, pool.import_paths[:2]))
     context = StageContext(
         model, device, pool.dtype, pool.numerics, None, max_batch=pool.max_batch, search_folders=folders
     )
     context = replace(context, ranks=ranks, adapters=pool.adapters, merged_adapters=pool.merged_adapters)
     return [
-        BoundStage(name, cls(replace(context, options=own_options, published={})), pool)
+        BoundStage(name, cls(replace(context, options=own_options, published={}, uses=name)), pool)
         for name, cls, own_options in zip(pool.uses, classes, options, strict=True)
     ]
 
@@ -171,7 +172,9 @@ class StageRunner:
 
     def counts_as_inference_step(self, result: StepResult) -> bool:
         stage = self.stages[result.stage_index].stage
-        return stage.State is not None and result.state is not None and not stage.ends_early
+        return (
+            stage.State is not None and result.state is not None and (stage.role == "denoiser" or not stage.ends_early)
+        )
 
     def jobs_per_stage(self, job: Job) -> list[Job]:
         """The job for each stage: one list of warnings, but scratch of its own."""
@@ -203,14 +206,14 @@ class StageRunner:
             state, is_last_input = self._begin(at, job, start)
         steps = stage.count_steps(job)
         is_batched = bound.pool.max_batch > 1 and _can_batch(type(stage)) and not self.follows_a_stream(at + 1)
-        for index in range(start.step, steps):
+        for index in itertools.count(start.step) if stage.ends_early else range(start.step, steps):
             if is_batched:
                 yield PendingStep(at, job, state, index)
             _apply_threads_and_device(bound)
             with torch.inference_mode():
                 payload = stage.step(job, state, index)
-                if stage.ends_early and payload is not None:
-                    steps = index + 1
+                if stage.ends_early:  # Its bound may have changed with what the step has shown.
+                    steps = stage.count_steps(job) if payload is None else index + 1
                 last = is_last_input and index == steps - 1
                 output = self._check_output(bound, job, payload, index == steps - 1, last)
             if last:
@@ -249,6 +252,7 @@ class StageRunner:
         values = map_tensors(start.values, lambda tensor: tensor.to(stage.context.device).contiguous())
         if (revised := values.pop(_REVISED_IN_STATE, values.get(_REVISED))) is not None:
             job.revised_prompt, job.request = revised, msgspec.structs.replace(job.request, prompt=revised)
+        values = stage.migrate_checkpoint(job, values, start.step)
         if start.step:
             assert stage.State is not None
             return unflatten(values, stage.State), True

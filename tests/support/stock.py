@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image
 
-from stagepipe.admission.resolver import minimal_request, parse_fields
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.config.plan import load_plan
 from stagepipe.media.input_files import inspect_inputs
 from stagepipe.payload.trajectory import Trajectory
-from stagepipe.protocol.inputs import INPUT_FIELDS
+from stagepipe.protocol.inputs import INPUT_NAMES
 from stagepipe.protocol.request import GenerationRequest
 from stagepipe.selftest.stock import StockPipeline
 from stagepipe.stages.base import Job
@@ -38,11 +38,11 @@ class Ours:
         self.runner.load()
 
     def warm_up(self):
-        return self.runner.warm_up(minimal_request(self.admission.rules))
+        return self.runner.warm_up(self.admission.minimal_job)
 
     def jobs(self, trajectory=None, **fields):
         """One job, as each stage sees it. Each input is a file, and `trajectory` a folder."""
-        inputs = {name: path for name in INPUT_FIELDS if (path := fields.pop(name, None))}
+        inputs = {name: path for name in INPUT_NAMES if (path := fields.pop(name, None))}
         facts = inspect_inputs({name: path.read_bytes() for name, path in inputs.items()}, self.admission.limits)
         request, warnings = self.admission.resolve(parse_fields(GenerationRequest, fields), facts)
         job = Job("job", request, warnings, inputs=inputs, trajectory=trajectory and Trajectory(trajectory))

@@ -1,10 +1,12 @@
 """Decodes latents to uint8 frames, in one call of the VAE."""
 
-from dataclasses import replace
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Media, OmniPayload
@@ -21,7 +23,6 @@ VaeDtype = Literal["float32", "bfloat16", "float16"]
 _LARGEST_TILE = 256
 _COPIES_WHILE_TILING = 4
 """Diffusers holds the overlapping tiles, their blended rows, and the joined result."""
-_CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
 
 
 class DecoderOptions(Struct, frozen=True):
@@ -30,6 +31,41 @@ class DecoderOptions(Struct, frozen=True):
     vae_dtype: VaeDtype | None = None
     vae_tile: Annotated[int, Meta(ge=1, le=8192)] | None = None
     """The side of a tile, in pixels."""
+
+
+class Tiling:
+    """Decides the tiles in which a job is decoded: those of the options, or smaller ones after a lack of memory."""
+
+    def __init__(self, side: int | None, spatial_ratio: int) -> None:
+        self._side, self._spatial_ratio = side, spatial_ratio
+        self._unit = 4 * spatial_ratio  # Tiles overlap by a quarter, in whole latent pixels.
+        if side and side % self._unit:
+            raise FieldError(("options", "vae_tile"), f"must be a multiple of {self._unit} for this model, got {side}")
+        self.measure = Measure("decode in tiles", {"vae_tile": max(_LARGEST_TILE // self._unit, 1) * self._unit})
+
+    def side_for(self, job: Job) -> int | None:
+        side = max(job.request.width, job.request.height)
+        configured = self._side if self._side and self._side < side else None
+        if not job.low_memory:
+            return configured
+        return max(min((configured or side) // 2, _LARGEST_TILE) // self._unit, 1) * self._unit
+
+    @contextmanager
+    def applied(self, vae: Any, job: Job) -> Iterator[None]:
+        with internals.decoding(vae, self.side_for(job), self._spatial_ratio):
+            yield
+        if job.low_memory:
+            made = "image" if job.request.modality == "image" else "clip"
+            job.warn(f"the VAE ran out of memory, so the {made} was decoded in tiles, which changes it slightly")
+
+    @contextmanager
+    def one_tile_of(self, job: Job, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Iterator[Job]:
+        """All of a tiled decode would take minutes to trace, so one tile is decoded while the others are held."""
+        request, tile = job.request, self.side_for(job)
+        copies = (_COPIES_WHILE_TILING if tile else 0, 3, request.num_frames, request.height, request.width)
+        held = torch.empty(copies, dtype=dtype, device=device)
+        yield with_shape(job, tile, tile, request.num_frames) if tile else job
+        del held
 
 
 class PictureDecoder(Stage):
@@ -44,11 +80,7 @@ class PictureDecoder(Stage):
         super().__init__(context)
         self._component = Component(context, "vae", self.recommended_dtype, dtype=context.options.vae_dtype)
         self._channels, self._spatial_ratio, self._temporal_ratio = channels, spatial_ratio, temporal_ratio
-        self._tile: int | None = context.options.vae_tile
-        self._tile_unit = 4 * spatial_ratio  # Tiles overlap by a quarter, in whole latent pixels.
-        if self._tile and self._tile % self._tile_unit:
-            problem = f"must be a multiple of {self._tile_unit} for this model, got {self._tile}"
-            raise FieldError(("options", "vae_tile"), problem)
+        self._tiling = Tiling(context.options.vae_tile, spatial_ratio)
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         """The denoiser's (n, channels, frames, height, width) to (n, 3, frames, height, width) in -1..1."""
@@ -70,24 +102,17 @@ class PictureDecoder(Stage):
         self.frames(job, self._blank_latents(job))
 
     def trace(self, job: Job) -> None:
-        """All of a tiled decode would take minutes to trace, so one tile is decoded while the others are held."""
-        request, tile = job.request, self._tile_for(job)
-        copies = (_COPIES_WHILE_TILING if tile else 0, 3, request.num_frames, request.height, request.width)
-        held = torch.empty(copies, dtype=self._vae.dtype, device=self.context.device)
-        self.warm_up(replace(job, request=structs.replace(request, width=tile, height=tile)) if tile else job)
-        del held
+        with self._tiling.one_tile_of(job, self.context.device, self._vae.dtype) as small:
+            self.warm_up(small)
 
     def memory_measures(self) -> tuple[Measure, ...]:
-        tile = max(_LARGEST_TILE // self._tile_unit, 1) * self._tile_unit
-        return (Measure("decode in tiles", {"vae_tile": tile}),)
+        return (self._tiling.measure,)
 
     def publish(self) -> dict[str, Any]:
         def decode_stills(latents: torch.Tensor) -> torch.Tensor:
             return self.decode(latents.unsqueeze(2).to(self.context.device))[:, :, 0].clamp(-1, 1)
 
-        # Larger swatches are less skewed by their edges, but a real VAE on a CPU would take minutes over them.
-        pixels = _CPU_SWATCH_PIXELS if self.context.device.type == "cpu" else _GPU_SWATCH_PIXELS
-        side = max(-(-pixels // self._spatial_ratio), 2)  # Reflected padding needs two.
+        side = previews.swatch_side(self.context.device, self._spatial_ratio)
         return {previews.COLOUR_MAP: previews.fit_colour_map(self._channels, side, decode_stills)}
 
     def run(self, job: Job, payload: OmniPayload) -> OmniPayload:
@@ -98,27 +123,19 @@ class PictureDecoder(Stage):
 
     def pixels(self, job: Job, latents: torch.Tensor) -> torch.Tensor:
         """In tiles if the options ask for them, or if the job has run out of memory before."""
-        with internals.decoding(self._vae, self._tile_for(job), self._spatial_ratio):
+        with self._tiling.applied(self._vae, job):
             pixels = self.decode(latents)
-        if not job.low_memory:
-            return pixels
-        made = "image" if job.request.modality == "image" else "clip"
-        warning = f"the VAE ran out of memory, so the {made} was decoded in tiles, which changes it slightly"
-        if warning not in job.warnings:
-            job.warnings.append(warning)
-        return pixels.cpu()
+        return pixels.cpu() if job.low_memory else pixels
 
     def _blank_latents(self, job: Job) -> torch.Tensor:
         request, ratio = job.request, self._spatial_ratio
         shape = (request.num_frames - 1) // self._temporal_ratio + 1, request.height // ratio, request.width // ratio
         return torch.zeros(1, self._channels, *shape, device=self.context.device)
 
-    def _tile_for(self, job: Job) -> int | None:
-        side = max(job.request.width, job.request.height)
-        configured = self._tile if self._tile and self._tile < side else None
-        if not job.low_memory:
-            return configured
-        return max(min((configured or side) // 2, _LARGEST_TILE) // self._tile_unit, 1) * self._tile_unit
+
+def with_shape(job: Job, width: int, height: int, num_frames: int) -> Job:
+    shape = {"width": width, "height": height, "num_frames": num_frames}
+    return dataclasses.replace(job, request=job.request.with_values(shape))
 
 
 def latent_of(payload: OmniPayload) -> torch.Tensor:

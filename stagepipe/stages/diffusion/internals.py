@@ -2,6 +2,7 @@
 fits.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,7 +52,9 @@ def decoding(vae: Any, tile: int | None, spatial_ratio: int) -> Iterator[None]:
         vae.enable_tiling()
     elif tile:
         sizes = {"min": tile, "stride": tile * 3 // 4}
-        vae.enable_tiling(**{f"tile_sample_{key}_{side}": sizes[key] for key in sizes for side in ("height", "width")})
+        given = {f"tile_sample_{key}_{side}": sizes[key] for key in sizes for side in ("height", "width")}
+        taken = inspect.signature(vae.enable_tiling).parameters
+        vae.enable_tiling(**{name: size for name, size in given.items() if name in taken})
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ import importlib
 import json
 import logging
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 _LIBRARIES = ("diffusers", "transformers")
 _USUAL_CLASSES = (["diffusers", "ModelMixin"], ["transformers", "PreTrainedModel"])
 _SMALL_PARAMETERS = 10**9
-_BLOCK = re.compile(r".*?blocks?\.[0-9]+\.")
+_BLOCK = re.compile(r".*?(blocks?|layers?)\.[0-9]+\.")
 """The start of a parameter's name, up to its place in a list of blocks."""
 
 Parts = str | tuple[str, ...]
@@ -57,6 +58,9 @@ def import_model_classes(model: str, revision: str | None) -> None:
     entries = json.loads(index.read_bytes()).values() if index.is_absolute() else _USUAL_CLASSES
     for entry in entries:
         match entry:
+            case str(pipeline) if pipeline.endswith("Pipeline") and "stagepipe.stages.replay" in sys.modules:
+                importlib.import_module("diffusers.pipelines.auto_pipeline")
+                getattr(library("diffusers"), pipeline, None)
             case [str(source), str(class_name)] if source in _LIBRARIES:
                 getattr(importlib.import_module(source), class_name, None)
 
@@ -66,6 +70,11 @@ def component_class(context: StageContext, name: str) -> Any:
     match context.model.read_json("model_index.json").get(name):
         case [str(source), str(class_name)] if source in _LIBRARIES and hasattr(library(source), class_name):
             return getattr(library(source), class_name)
+        # Any other source is the name of a package among Diffusers' pipelines.
+        case [str(source), str(class_name)] if hasattr(
+            getattr(library("diffusers").pipelines, source, None), class_name
+        ):
+            return getattr(getattr(library("diffusers").pipelines, source), class_name)
         case entry:
             raise StartupError(f"model_index.json: '{name}' must name a Diffusers or Transformers class, got {entry}")
 
@@ -127,7 +136,7 @@ class Component:
         `prepare` gets the model while it is on the host, and before offloading wraps its blocks.
         """
         is_counted = self._context.device.type == "meta"
-        model = self._without_values(without) if is_counted else self._read(without)
+        model = self.without_values(without) if is_counted else self._read(without)
         for part in _each(without):
             parent, _, name = part.rpartition(".")
             setattr(model.get_submodule(parent), name, None)
@@ -140,8 +149,7 @@ class Component:
             model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype, skip_modules_classes=(QuantizedLayer,))
         if not self._offload:
             return model if stays_on_host else model.to(self._context.device)
-        # Transformers keeps the blocks one level down.
-        _offload_blocks(model if self._is_diffusers else model.get_encoder(), self._context.device)
+        _offload_blocks(model, self._context.device)
         return model
 
     def _read(self, without: Parts) -> Any:
@@ -185,7 +193,7 @@ class Component:
             return None
         return MatchedWeights(self._skeleton(), tensors, folder)
 
-    def _without_values(self, without: Parts) -> Any:
+    def without_values(self, without: Parts = ()) -> Any:
         """The model on the meta device, in the dtypes that loading gives it. It reads only configs and headers."""
         model = self._skeleton()
         for name, parameter in model.named_parameters():
@@ -211,7 +219,7 @@ class Component:
         return not set(kept or ()).isdisjoint(parameter.split("."))
 
     def _resident_bytes(self, without: Parts) -> dict[str, int]:
-        model, sizes = self._without_values(without), {}
+        model, sizes = self.without_values(without), {}
         for name, parameter in model.named_parameters():
             layer = model.get_submodule(name.rpartition(".")[0])
             if isinstance(layer, QuantizedLayer):
@@ -232,7 +240,7 @@ class Component:
 
     @property
     def _is_diffusers(self) -> bool:
-        return bool(self._class.__module__.startswith("diffusers"))
+        return hasattr(self._class, "from_config")
 
     @cached_property
     def _parameter_counts(self) -> dict[str, int]:
@@ -268,7 +276,17 @@ def _offload_blocks(model: Any, device: torch.device) -> None:
     from diffusers.hooks import apply_group_offloading
 
     has_streams = device.type == "cuda"
-    apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=has_streams, record_stream=has_streams)
+    if any(isinstance(child, torch.nn.ModuleList) for child in model.children()):
+        apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=has_streams, record_stream=has_streams)
+        return
+    # Diffusers looks for blocks one level down only, and Transformers keeps them deeper.
+    for child in model.children():
+        if any(isinstance(module, torch.nn.ModuleList) for module in child.modules()):
+            _offload_blocks(child, device)
+        else:
+            child.to(device)
+    for tensor in (*model.parameters(recurse=False), *model.buffers(recurse=False)):
+        tensor.data = tensor.data.to(device)
 
 
 def cpu_has_bfloat16() -> bool:

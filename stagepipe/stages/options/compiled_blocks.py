@@ -19,7 +19,8 @@ VaryingSizes = Callable[..., Iterable[tuple[torch.Tensor, int]]]
 class CompiledBlocks:
     """Switches a model's blocks between their compiled and their plain form."""
 
-    def __init__(self, blocks: Iterable[Any], varying_sizes: VaryingSizes) -> None:
+    def __init__(self, blocks: Iterable[Any], varying_sizes: VaryingSizes | None) -> None:
+        """Without `varying_sizes` any size may vary, which makes for one graph and somewhat slower kernels."""
         from torch import _dynamo, _inductor  # Slow to import.
 
         # Each shape takes up to two of the eight graphs that are allowed by default.
@@ -30,7 +31,9 @@ class CompiledBlocks:
         # Otherwise GPU kernels are chosen by timing them, and two replicas may round differently.
         options: dict[str, Any] = {"deterministic": True} if "deterministic" in _inductor.list_options() else {}
         for block in blocks:
-            compiled = torch.compile(block.forward, fullgraph=True, dynamic=False, options=options)
+            compiled = torch.compile(
+                block.forward, fullgraph=bool(varying_sizes), dynamic=not varying_sizes, options=options
+            )
             block.forward = partial(self._forward, block.forward, compiled)
 
     @contextmanager
@@ -41,9 +44,9 @@ class CompiledBlocks:
         finally:
             self._is_on = False
 
-    def _forward(self, eager: Forward, compiled: Forward, *arguments: object) -> torch.Tensor:
+    def _forward(self, eager: Forward, compiled: Forward, *arguments: object, **keywords: object) -> torch.Tensor:
         if not self._is_on:
-            return eager(*arguments)
-        for tensor, dimension in self._varying_sizes(*arguments):
+            return eager(*arguments, **keywords)
+        for tensor, dimension in self._varying_sizes(*arguments) if self._varying_sizes else ():
             self._mark_varying(tensor, dimension)
-        return compiled(*arguments)
+        return compiled(*arguments, **keywords)

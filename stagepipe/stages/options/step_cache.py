@@ -1,6 +1,8 @@
 """Implements step caches, which skip transformer passes whose result can be guessed from earlier steps."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal
 
 import torch
 from msgspec import Meta, Struct
@@ -22,8 +24,8 @@ class StepCache(Struct, frozen=True):
             raise ValueError(f"the method {self.method} needs `{needed}`, and takes no `{foreign}`")
 
 
-Residuals = tuple[torch.Tensor, torch.Tensor]
-"""What the first block added to its input in the last full pass, and what all the others added."""
+Residuals = tuple[torch.Tensor, ...]
+"""What the first block added to its input in the last full pass, and what all the others added to each stream."""
 
 
 class StepCacheMemory(Struct, frozen=True, kw_only=True):
@@ -65,5 +67,27 @@ class Taylor:
         return replace(memory, velocity=velocity, slope=slope, computed_step=index)
 
 
-def report(memory: StepCacheMemory, passes: int) -> str:
-    return f"the step cache skipped {memory.skipped_passes} of {passes} transformer passes"
+@contextmanager
+def first_block_cache(model: Any, residuals: Residuals | None) -> Iterator[Callable[[], tuple[Residuals, bool]]]:
+    """Lends a job's residuals to Diffusers' private hooks for one pass. Yields a way to get them, and if it skipped."""
+    from diffusers.hooks.hooks import CacheContext
+
+    registries = (registry for module in model.modules() if (registry := getattr(module, "_diffusers_hook", None)))
+    manager = next(filter(None, (registry.get_hook("fbc_leader_block_hook") for registry in registries))).state_manager
+    manager.set_context(CacheContext("pass"))
+    try:
+        state = manager.get_state()
+        state.head_block_residual = residuals[0] if residuals else None
+        state.tail_block_residuals = (*residuals[1:], None)[:2] if residuals else None
+
+        def outcome() -> tuple[Residuals, bool]:
+            tail = (residual for residual in state.tail_block_residuals if residual is not None)
+            return (state.head_block_residual, *tail), not state.should_compute
+
+        yield outcome
+    finally:
+        manager.reset()
+
+
+def report(skipped: int, passes: int) -> str:
+    return f"the step cache skipped {skipped} of {passes} transformer passes"

@@ -42,16 +42,19 @@ class Ulysses:
         self._processors = [each for each in model.attn_processors.values() if hasattr(each, "_parallel_config")]
 
     @contextmanager
-    def splitting(self, tokens: int, splits_arguments: bool) -> Iterator[None]:
-        """For one pass. `splits_arguments` says whether the model's own arguments have a value for each token."""
+    def splitting(self, tokens: int | None, splits_arguments: bool) -> Iterator[None]:
+        """For one pass. `splits_arguments` says whether the model's own arguments have a value for each token.
+
+        If the number of `tokens` is not known, the ranks tell each other the sizes of their parts.
+        """
         from diffusers.hooks.context_parallel import apply_context_parallel, remove_context_parallel
 
-        if tokens < _FEWEST_TOKENS_PER_RANK * self._degree:
+        if tokens is not None and tokens < _FEWEST_TOKENS_PER_RANK * self._degree:
             yield  # Every rank takes the whole pass.
             return
         plan = {name: entry for name, entry in self._model._cp_plan.items() if name or splits_arguments}
         inputs = {name: entry for name, entry in plan.items() if isinstance(entry, dict)}
-        self._splitting.ulysses_anything = tokens % self._degree != 0  # It costs further exchanges.
+        self._splitting.ulysses_anything = tokens is None or tokens % self._degree != 0  # It costs further exchanges.
         with ExitStack() as undo:
             apply_context_parallel(self._model, self._splitting, inputs)
             undo.callback(remove_context_parallel, self._model, inputs)
@@ -69,11 +72,15 @@ class Ulysses:
     def _own_part(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.tensor_split(self._degree, dim=1)[self._group.rank()]
 
-    def _gather_first(self, tokens: int, module: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _gather_first(self, tokens: int | None, module: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return self._gather(arguments[0], tokens), *arguments[1:]
 
-    def _gather(self, part: torch.Tensor, tokens: int) -> torch.Tensor:
+    def _gather(self, part: torch.Tensor, tokens: int | None) -> torch.Tensor:
         """Tensors are (batch, tokens, width)."""
+        if tokens is None:
+            total = torch.tensor(part.shape[1], device=part.device)
+            dist.all_reduce(total, group=self._group)
+            tokens = int(total)
         sizes = [tokens // self._degree + (rank < tokens % self._degree) for rank in range(self._degree)]
         padded = torch.nn.functional.pad(part, (0, 0, 0, sizes[0] - part.shape[1])).contiguous()
         parts = [torch.empty_like(padded) for _ in sizes]

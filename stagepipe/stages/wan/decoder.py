@@ -86,7 +86,7 @@ class WanDecoder(PictureDecoder):
 
     def _chunks(self, job: Job, latents: torch.Tensor) -> Iterator[torch.Tensor]:
         """The frames of each latent frame in turn."""
-        if self._tile_for(job):
+        if self._tiling.side_for(job):
             pixels = self.pixels(job, latents)
             chunks = iter(pixels.tensor_split(list(range(1, pixels.shape[2], self._family.temporal_ratio)), dim=2))
         else:

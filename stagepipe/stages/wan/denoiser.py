@@ -6,7 +6,7 @@ import torch
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Embed, OmniPayload
-from stagepipe.protocol.memory import OFFLOAD_BLOCKS, SWAP_EXPERTS, Measure
+from stagepipe.protocol.memory import FP8_WEIGHTS, OFFLOAD_BLOCKS, SWAP_EXPERTS, Measure
 from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.diffusion.solver import Noise
@@ -76,7 +76,7 @@ class WanDenoiser(Stage):
         return max(sizes) if self._swapper else sum(sizes)
 
     def memory_measures(self) -> tuple[Measure, ...]:
-        return SWAP_EXPERTS, OFFLOAD_BLOCKS, Measure("store the transformer in fp8", {"fp8_weights": True})
+        return SWAP_EXPERTS, OFFLOAD_BLOCKS, FP8_WEIGHTS
 
     def load(self) -> None:
         for expert in self._experts.values():
@@ -134,7 +134,7 @@ class WanDenoiser(Stage):
             return preempt(state)
         if self._step_cache or state.step_cache.skipped_passes:
             passes = job.request.num_inference_steps * (2 if job.request.is_guided else 1)
-            job.warnings.append(step_cache.report(state.step_cache, passes))
+            job.warnings.append(step_cache.report(state.step_cache.skipped_passes, passes))
         return OmniPayload(latent=conditioning.with_first_frame(self._family, state.latents, state.image_latent))
 
     def preview(self, job: Job, state: DenoiserState) -> torch.Tensor | None:

@@ -8,20 +8,20 @@ import torch
 
 from stagepipe.stages import lora
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.loading.components import Component, library
+from stagepipe.stages.loading.components import Component
+from stagepipe.stages.options import model_options
 from stagepipe.stages.options.compiled_blocks import CompiledBlocks
 from stagepipe.stages.options.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, WanFamily
 from stagepipe.stages.wan.lora_keys import LAYOUT
-from stagepipe.stages.wan.options import WanDenoiserOptions, check_parallel, compiled_latent_sizes, refusal
+from stagepipe.stages.wan.options import WanDenoiserOptions, check_parallel, compiled_latent_sizes
 from stagepipe.stages.wan.self_attention import RotaryAttention
 from stagepipe.stages.wan.shared_passes import SharedPasses
 from stagepipe.stages.wan.text_attention import Attended, CachedTextAttention, ImageContext, TextContext, supply_keys
 
 _FEW_TOKENS = 2048
 _TRIAL_PROMPT_TOKENS = 22
-_UNUSABLE = (RuntimeError, ValueError, TypeError, AssertionError, ImportError, OSError)
 
 
 class Expert:
@@ -36,9 +36,10 @@ class Expert:
         swapper: ModelSwapper | None,
     ) -> None:
         options: WanDenoiserOptions = context.options
-        if (parallel := context.ranks.parallel).ranks > 1:
+        model_options.check(options, parallel := context.ranks.parallel)
+        if parallel.ranks > 1:
             heads = context.model.read_json(f"{EXPERT_FOLDERS[name]}/config.json").get("num_attention_heads", 40)
-            check_parallel(parallel, options, family, heads)
+            check_parallel(parallel, family, heads)
         self.name = name
         self.shared_passes: SharedPasses | None = None
         self.component = Component(
@@ -67,8 +68,8 @@ class Expert:
             self._use_attention_backend(backend)
         for size, shape in self._compiled_sizes.items():
             self._compile_for(size, shape)
-        if self.caches_first_block:
-            self.model.enable_cache(library("diffusers").FirstBlockCacheConfig(self._first_block_threshold))
+        if self._first_block_threshold is not None:
+            model_options.enable_first_block_cache(self.model, self._first_block_threshold)
         if not self._context.ranks.is_alone:
             self.shared_passes = SharedPasses(self._context, self.name, self.model, self.forward)
 
@@ -104,20 +105,16 @@ class Expert:
 
     def _use_attention_backend(self, backend: str) -> None:
         """Only a pass shows whether it suits this device, dtype and size of head."""
-        try:
+        with model_options.refusing("attention_backend", f"'{backend}' does not work here"):
             self.model.set_attention_backend(backend)
             self._trial_pass((1, 4 * self._family.patch_side, 4 * self._family.patch_side), prompts=1)
-        except _UNUSABLE as error:
-            raise refusal("attention_backend", f"'{backend}' does not work here: {_gist(error)}") from None
 
     def _compile_for(self, size: tuple[int, ...], shape: str) -> None:
         """One graph serves a single prompt, and another any number above that."""
         is_batched = self._context.max_batch > 1 and not self.caches_first_block
-        try:
+        with model_options.refusing("compile", f"failed for {shape}"):
             for prompts in (1, 2) if is_batched or self.joins_branches(size) else (1,):
                 self._trial_pass(size, prompts)
-        except _UNUSABLE as error:
-            raise refusal("compile", f"failed for {shape}: {_gist(error)}") from None
 
     @torch.inference_mode()
     def _trial_pass(self, size: tuple[int, ...], prompts: int) -> None:
@@ -127,7 +124,7 @@ class Expert:
         family = self._family
         latents = zeros(prompts, self.model.config.in_channels, *size)
         timestep = conditioning.transformer_timestep(family, zeros().float(), latents, None)
-        image = ImageContext(zeros(prompts, *family.clip_shape)) if family.clip_shape else None
+        image = ImageContext(zeros(prompts * family.clip_images, *family.clip_shape)) if family.clip_shape else None
         text = TextContext([zeros(1, _TRIAL_PROMPT_TOKENS, family.text_width)] * prompts, image, self.folds)
         self.forward(latents, torch.cat([timestep] * prompts), text, ())
 
@@ -140,8 +137,3 @@ def _varying_sizes(
     yield from ((tensor, 0) for tensor in (tokens, timestep, *client_job))
     if isinstance(to, Attended) and to.bias is not None:
         yield from ((to.bias, 0), (to.bias, 3), (to.text[0], 1), (to.text[1], 1))
-
-
-def _gist(error: Exception) -> str:
-    """torch.compile follows its first paragraph with advice for its own developers."""
-    return " ".join(str(error).strip().partition("\n\n")[0].split())[:500] or type(error).__name__

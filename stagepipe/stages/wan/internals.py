@@ -1,13 +1,9 @@
 """Holds every use of Diffusers' private API for Wan. pyproject.toml pins the versions that this fits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-
-from stagepipe.stages.options.step_cache import Residuals
 
 
 def clean_prompt(text: str) -> str:
@@ -23,28 +19,6 @@ def attend(
 
     result: torch.Tensor = dispatch_attention_fn(query, key, value, attn_mask=bias, backend=backend)
     return result
-
-
-def attention_backends() -> list[str]:
-    from diffusers.models.attention_dispatch import AttentionBackendName
-
-    return [backend.value for backend in AttentionBackendName]
-
-
-@contextmanager
-def first_block_cache(model: Any, residuals: Residuals | None) -> Iterator[Callable[[], tuple[Residuals, bool]]]:
-    """Lend a job's residuals to Diffusers' hooks for one pass. Yields a way to read them back, and if it skipped."""
-    from diffusers.hooks.hooks import CacheContext
-
-    manager = model.blocks[0]._diffusers_hook.get_hook("fbc_leader_block_hook").state_manager
-    manager.set_context(CacheContext("pass"))
-    try:
-        state = manager.get_state()
-        if residuals:
-            state.head_block_residual, state.tail_block_residuals = residuals[0], (residuals[1], None)
-        yield lambda: ((state.head_block_residual, state.tail_block_residuals[0]), not state.should_compute)
-    finally:
-        manager.reset()
 
 
 def speed_up_decoder(decoder: Any) -> None:

@@ -7,8 +7,7 @@ import torch
 
 from stagepipe.payload.types import Embed
 from stagepipe.stages import lora
-from stagepipe.stages.options.step_cache import StepCacheMemory
-from stagepipe.stages.wan import internals
+from stagepipe.stages.options.step_cache import StepCacheMemory, first_block_cache
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.text_attention import ImageContext, TextContext
 
@@ -52,7 +51,7 @@ class Predictor:
         velocities, residuals, skipped = [], [], memory.skipped_passes
         for number, branch in enumerate(self._separate_branches()):
             earlier = memory.residuals[number] if memory.residuals else None
-            with internals.first_block_cache(self.expert.model, earlier) as outcome:
+            with first_block_cache(self.expert.model, earlier) as outcome:
                 velocities.append(self._forward(step, branch))
                 latest, has_skipped = outcome()
             residuals.append(latest)
