@@ -160,6 +160,9 @@ class Config(Struct, frozen=True, kw_only=True):
     model: Text | None = None
     revision: Text | None = None
     weights: dict[str, Text] = {}
+    pipeline: (
+        Annotated[str, Meta(pattern=r"^[A-Za-z]\w*\Z", extra={"expected": "the name of a Diffusers class"})] | None
+    ) = None
     served_name: Text | None = None
     aliases: list[Text] = []
     numerics: Numerics = "fast"

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from stagepipe.config.hub import HubRepository
 
 INDEX = "model_index.json"
+ANY_PIPELINE = "diffusers"
+"""The preset that serves whatever has no other."""
 ONE_FILE = (
     "one weights file, not a whole checkpoint. Name the checkpoint that it was made from as the model, "
     "and add --set weights.transformer=FILE (or weights.text_encoder, or weights.vae)"
@@ -122,6 +124,8 @@ def open_on_hub(model: str, revision: str | None, patterns: list[str]) -> tuple[
 def require_index(model: str, folder: Path) -> Path:
     if (folder / INDEX).exists():
         return folder
+    if (folder / "modular_model_index.json").exists():
+        raise StartupError(f"{model} is a Modular Diffusers checkpoint with no {INDEX}, and those are not served")
     if (folder.parent / INDEX).exists():
         advice = f"It is one component of {folder.parent}; name that folder"
     elif inside := sorted([*folder.glob(f"*/{INDEX}"), *folder.glob(f"snapshots/*/{INDEX}")]):
@@ -134,8 +138,7 @@ def require_index(model: str, folder: Path) -> Path:
 def preset_for(model: str, revision: str | None) -> str:
     """The preset whose stages serve this checkpoint."""
     index = read_json(checkpoint_folder(model, revision) / INDEX)
-    if (preset := _PRESETS.get(pipeline := str(index.get("_class_name")))) is None:
-        raise FieldError((), f"no built-in stages serve a {pipeline}; they serve {', '.join(_PRESETS)}")
+    preset = _PRESETS.get(str(index.get("_class_name")), ANY_PIPELINE)
     if preset in _WITH_TWO_EXPERTS and index.get("expand_timesteps"):
         return "wan_ti2v"
     return _WITH_TWO_EXPERTS.get(preset, preset) if index.get("boundary_ratio") is not None else preset

@@ -19,7 +19,7 @@ from stagepipe.config.hints import misplaced_key
 from stagepipe.config.keys import Config, StageConfig, Text
 from stagepipe.config.loras import LoraCatalogue
 from stagepipe.config.presets import config_named, find_config, presets
-from stagepipe.config.stage_catalog import denoiser_pools
+from stagepipe.config.stage_catalog import denoiser_pools, is_replay
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.addresses import Address
 from stagepipe.protocol.connectors import CONNECTORS, ConnectorName
@@ -112,6 +112,7 @@ class _WhichModel(Struct):
 
     model: Text
     revision: Text | None = None
+    pipeline: Text | None = None
 
 
 def load_plan(
@@ -148,12 +149,13 @@ def _override(document: Document, model: str | None, overrides: Iterable[str] | 
 
 def _document_for_model(name: str, model: str | None, overrides: Iterable[str] | Mapping[str, object]) -> Document:
     """The stages and limits of the family's preset. Its other keys are about the preset's own checkpoint."""
-    keys = [key for key in overrides if key.partition("=")[0].strip() in ("model", "revision")]
+    keys = [key for key in overrides if key.partition("=")[0].strip() in ("model", "revision", "pipeline")]
     wanted = Document(Path(name), {"model": name})
     _override(wanted, model, {key: overrides[key] for key in keys} if isinstance(overrides, Mapping) else keys)
     try:
         which = schema.parse(_WhichModel, wanted.data)
-        preset = models.preset_for(str(models.locate_model(which.model, wanted, which.revision)), which.revision)
+        located = str(models.locate_model(which.model, wanted, which.revision))
+        preset = models.ANY_PIPELINE if which.pipeline else models.preset_for(located, which.revision)
     except schema.FieldError as error:
         raise wanted.error(error.path, error.problem) from None
     except StartupError as error:
@@ -172,6 +174,8 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
         if stage.autoscale and stage.autoscale.min > stage.autoscale.max:
             problem = f"{stage.autoscale.min} is above max, {stage.autoscale.max}"
             raise schema.FieldError(("stages", index, "autoscale", "min"), problem)
+    if config.pipeline and not any(is_replay(name) or ":" in name for stage in stages for name in stage.stage_names):
+        raise schema.FieldError(("pipeline",), "only the stages of the `diffusers` preset take another class")
     listen = cluster.check(config)
     if cards is None:
         cards = [] if config.launcher == "ray" else devices.visible_cards()
@@ -201,6 +205,7 @@ def _compile(config: Config, document: Document, cards: Sequence[devices.Gpu] | 
             model=model,
             revision=config.revision,
             weights=weights,
+            pipeline=config.pipeline,
             numerics=config.numerics,
             limits=config.limits,
             import_paths=import_paths,
@@ -295,6 +300,8 @@ def _connectors(config: Config, index: int, placement: Sequence[Sequence[str]]) 
     if config.spans_hosts:
         on_gpus = not (producer.is_cpu_only or consumer.is_cpu_only)
     if consumer.input.connector == "auto":
+        # A slot on a GPU takes its full size, and a tape has only a generous bound.
+        on_gpus &= not is_replay(producer.stage_names[-1])
         usable = {name: spec for name, spec in CONNECTORS.items() if on_gpus or not spec.on_gpu}
         return tuple(name for name, spec in usable.items() if config.spans_hosts or not spec.crosses_hosts)
     if CONNECTORS[consumer.input.connector].on_gpu and not on_gpus:

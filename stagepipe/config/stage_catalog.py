@@ -21,17 +21,18 @@ class BuiltInStage(NamedTuple):
     role: Role
 
 
-_FAMILIES = ("wan", "flux", "qwen_image", "z_image", "ltx2", "stable_audio", "cosmos")
+_REPLAY_FAMILIES = ("diffusers", "flux", "qwen_image", "z_image", "ltx2", "stable_audio", "cosmos")
+"""All but the first are older names for the same stages."""
+_REPLAY = "stagepipe.stages.replay"
 _FAMILY_ROLES: tuple[Role, ...] = ("encoder", "denoiser", "decoder")
 
 BUILT_IN_STAGES = {
     **{
-        f"{family}.{role}": BuiltInStage(
-            f"stagepipe.stages.{family}.{role}:{family.title().replace('_', '')}{role.title()}", role
-        )
-        for family in _FAMILIES
+        f"{family}.{role}": BuiltInStage(f"{_REPLAY}.{role}:Replay{role.title()}", role)
+        for family in _REPLAY_FAMILIES
         for role in _FAMILY_ROLES
     },
+    **{f"wan.{role}": BuiltInStage(f"stagepipe.stages.wan.{role}:Wan{role.title()}", role) for role in _FAMILY_ROLES},
     **{
         f"synthetic.{role}": BuiltInStage(f"stagepipe.stages.extra.synthetic:Synthetic{role.title()}", role)
         for role in _FAMILY_ROLES
@@ -39,6 +40,10 @@ BUILT_IN_STAGES = {
     "text.rewriter": BuiltInStage("stagepipe.stages.extra.rewriter:Rewriter", "other"),
     "video.interpolator": BuiltInStage("stagepipe.stages.extra.interpolator:Interpolator", "other"),
 }
+
+
+def is_replay(name: str) -> bool:
+    return name in BUILT_IN_STAGES and BUILT_IN_STAGES[name].target.startswith(_REPLAY)
 
 
 def denoiser_pools(pools: Sequence[StageConfig], import_paths: Iterable[str] | None) -> frozenset[str]:

@@ -13,7 +13,7 @@ from diffusers.loaders import FluxLoraLoaderMixin
 from diffusers.loaders.single_file_utils import convert_z_image_transformer_checkpoint_to_diffusers
 
 from stagepipe.errors import RequestError
-from stagepipe.stages.flux.lora_keys import TRANSFORMER_LAYOUT
+from stagepipe.stages.lora.flux_keys import TRANSFORMER_LAYOUT
 from stagepipe.stages.lora.reader import read_adapter
 from tests.support.adapters import KOHYA, PEFT, RANK, Draft, changed, generate, noise, wan_with_everything
 from tests.support.checkpoints import edit_json, tiny

@@ -9,7 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from stagepipe.errors import RequestError, StartupError
+from stagepipe.config.plan import load_plan
+from stagepipe.errors import RequestError
+from stagepipe.worker.stage_runner import build_stages
 from tests.support.checkpoints import edit_json
 from tests.support.families import check_family, read_npy
 from tests.support.omni_checkpoints import tiny
@@ -105,7 +107,7 @@ def test_a_picture_larger_than_its_tier_shrinks_as_in_stock_with_a_warning(folde
     case = CASE | picture(480, 160) | {"num_inference_steps": 2}
     frames, actions, warnings = run(ours, **case)
     np.testing.assert_equal((frames, actions), StockOmni(folder).policy(**case))
-    assert warnings == ["size 480x160 was shrunk to 320x96 to fit resolution_tier 256"]
+    assert warnings == ["size 480x160 was changed to 320x96 by the pipeline"]
 
 
 @pytest.mark.slow
@@ -122,19 +124,14 @@ def test_fast_changes_only_the_rounding(folder, run):
     np.testing.assert_allclose(actions, expected[1], atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [({"num_frames": 1}, "num_frames: .* 5 or more"), ({"prompt": "é" * 9000}, "prompt: .* tokens")],
-)
-@pytest.mark.slow
-def test_a_job_that_cannot_be_run_names_the_field(ours, run, fields, cause):
-    with pytest.raises(RequestError, match=cause):
-        run(ours, **CASE | fields)
+def test_a_clip_with_no_room_for_an_action_is_refused(ours, run):
+    with pytest.raises(RequestError, match=r"num_frames: .* 5 or more"):
+        run(ours, **CASE | {"num_frames": 1})
 
 
 @pytest.mark.slow
-def test_a_checkpoint_without_actions_is_refused(folder, tmp_path):
+def test_a_checkpoint_without_actions_makes_video(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "transformer/config.json", action_gen=False)
-    with pytest.raises(StartupError, match="makes no actions"):
-        Ours(copy, "cosmos_policy")
+    rules = build_stages(load_plan("diffusers", str(copy)).pools[1].settings)[0].stage.rules()
+    assert "text-to-video" in rules.tasks and "domain_name" not in rules.arguments

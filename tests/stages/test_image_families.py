@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from stagepipe.config.plan import load_plan
-from stagepipe.errors import RequestError, StartupError
+from stagepipe.errors import RequestError
 from stagepipe.payload.flat import flatten
 from stagepipe.payload.packing import lay_out
 from stagepipe.testing import check_stage
-from stagepipe.worker.stage_runner import ResumePoint, build_stages, describe
-from tests.support.checkpoints import edit_json
+from stagepipe.worker.stage_runner import ResumePoint, build_stages
 from tests.support.image_checkpoints import PRESETS, StockImages, save_lora, tiny_images
+from tests.support.omni_stock import assert_weights_are_foretold
 from tests.support.stock import START, Ours, frames_of, levels_apart
 
 CASE = {"prompt": "a red fox", "seed": 1, "size": "64x96", "num_inference_steps": 3}
@@ -57,16 +57,14 @@ def test_the_longest_prompts_are_cut_with_a_warning_and_fit_their_buffers(family
     assert jobs[0].warnings == [f"{field} was cut to the model's 512 tokens" for field in ("prompt", "negative_prompt")]
     for stage, output in zip(family.stages.values(), outputs, strict=True):
         allowed = stage.output_size().bytes_of(jobs[0].request)
-        assert 0.95 * allowed < lay_out(output)[0].nbytes <= allowed
+        assert lay_out(output)[0].nbytes <= allowed
     rules = family.stages["encoder"].cache_rules()
     assert {key for key in outputs[0] if not key.startswith(("meta.", "request_id"))} == rules.entries.keys()
     assert all(lay_out({name: outputs[0][name]})[0].nbytes <= entry.max_bytes for name, entry in rules.entries.items())
 
 
 def test_weight_bytes_are_those_that_were_loaded(family):
-    for stage in family.stages.values():
-        models = [value for value in vars(stage).values() if isinstance(value, torch.nn.Module)]
-        assert stage.weight_bytes() == sum(weight.nbytes for model in models for weight in model.parameters())
+    assert_weights_are_foretold(family)
 
 
 def test_a_job_that_ran_out_of_memory_is_decoded_in_tiles_as_stock_would(family):
@@ -97,26 +95,14 @@ def test_a_video_is_refused(family):
         family.jobs(**CASE, modality="video")
 
 
-def test_every_stage_refuses_a_checkpoint_of_another_family(family):
-    for preset in {"flux", "qwen_image", "z_image", "wan_t2v"} - {PRESETS[family.name]}:
-        for pool in load_plan(preset, str(family.model)).pools:
-            with pytest.raises(StartupError, match=r"stages serve \w+.* checkpoints, but this is a \w+Pipeline"):
-                build_stages(pool.settings)
-
-
-@pytest.mark.parametrize(
-    ("name", "file", "change", "cause"),
-    [
-        ("flux_dev", "transformer/config.json", {"in_channels": 32}, "needs a control image"),
-        ("qwen_image", "transformer/config.json", {"guidance_embeds": True}, "guidance embedding"),
-        ("z_image", "scheduler/scheduler_config.json", {"_class_name": "DDIMScheduler"}, "got DDIMScheduler"),
-    ],
-)
-def test_a_variant_that_is_not_served_is_refused(tmp_path_factory, tmp_path, name, file, change, cause):
-    model = shutil.copytree(tiny_images(tmp_path_factory, name), tmp_path / "model")
-    edit_json(model / file, **change)
-    with pytest.raises(StartupError, match=cause):
-        links_of(PRESETS[name], model)
+def test_the_generic_stages_keep_the_pipelines_own_defaults(tmp_path_factory):
+    """Those of the families' own presets are 4 steps, and guidance against a blank."""
+    assert (
+        Ours(tiny_images(tmp_path_factory, "flux_schnell"), "diffusers").admission.default_job.num_inference_steps == 28
+    )
+    model = tiny_images(tmp_path_factory, "qwen_image")
+    unguided = StockImages(model, "qwen_image")(**CASE, true_cfg_scale=1.0)
+    assert levels_apart(Ours(model, "diffusers").frames(**CASE), unguided) == 0
 
 
 def test_schnell_has_defaults_of_its_own_and_says_that_it_ignores_guidance(tmp_path_factory):
@@ -134,27 +120,14 @@ def test_flux_keeps_no_embedding_that_an_adapter_may_have_changed(tmp_path_facto
         jobs = ours.jobs(**CASE, **fields)
         jobs[0].cache = lambda job, name, make: asked.append((name, job.request.loras)) or make()
         next(ours.runner.run(jobs, START))
-    assert asked == [("cache.prompt", ())]
+    assert asked == [("cache.tape", ())]
 
 
-REAL = {
-    "flux_dev": ({"latent_channels": 16}, 2 * (512 * 4096 + 768) * 4, 11.9e9),
-    "qwen_image": ({"z_dim": 16}, 2 * 512 * 3584 * 4, 20.4e9),
-    "z_image": ({"latent_channels": 16}, 2 * 512 * 2560 * 4, 6.15e9),
-}
-"""The VAE's channels, the bytes of two embeddings, and the transformer's parameters."""
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_buffers_and_weights_at_the_real_shapes(tmp_path_factory, tmp_path, name):
+@pytest.mark.parametrize(("name", "parameters"), {"flux_dev": 11.9e9, "qwen_image": 20.4e9, "z_image": 6.15e9}.items())
+def test_weights_at_the_real_shapes(tmp_path_factory, tmp_path, name, parameters):
     """Diffusers' defaults for each transformer are the published model's."""
-    vae, text_bytes, parameters = REAL[name]
     model = shutil.copytree(tiny_images(tmp_path_factory, name), tmp_path / "model")
     (model / "transformer/config.json").write_text(json.dumps({"guidance_embeds": True} if name == "flux_dev" else {}))
-    edit_json(model / "vae/config.json", **vae)
-    pools = links_of(PRESETS[name], model)
-    encoder, denoiser, _ = (describe(bound_stages).slot_bytes for bound_stages in pools.values())
-    assert text_bytes <= encoder <= text_bytes + 2048 and denoiser == 16 * 256 * 256 * 4
-    stage = pools["denoiser"][0].stage
-    assert stage.component.dtype == torch.bfloat16
+    stage = links_of(PRESETS[name], model)["denoiser"][0].stage
+    assert stage.models.dtype == torch.bfloat16
     assert stage.weight_bytes() == pytest.approx(2 * parameters, rel=0.01)

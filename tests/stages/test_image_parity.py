@@ -69,7 +69,7 @@ def test_reference_equals_stock(tmp_path_factory, name, dtype):
 
 
 @pytest.mark.slow
-def test_z_image_without_padding_is_within_two_levels(tmp_path_factory):
+def test_fast_changes_only_the_rounding(tmp_path_factory):
     model = tiny_images(tmp_path_factory, "z_image")
     stock, ours = StockImages(model, "z_image"), Ours(model, "z_image", numerics="fast")
     assert max(levels_apart(ours.frames(**case), stock(**case)) for case in cases_of("z_image")) <= 2

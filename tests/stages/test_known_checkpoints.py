@@ -2,10 +2,11 @@
 
 import pytest
 
+from stagepipe.config.plan import load_plan
 from stagepipe.protocol.request import Settings
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.stages.wan import family as wan
-from stagepipe.stages.z_image import family as z_image
+from stagepipe.worker.stage_runner import build_stages
 from tests.admission.test_admission import admission, resolve
 from tests.support.checkpoints import edit_json
 from tests.support.hub_checkpoints import write_configs
@@ -39,8 +40,11 @@ def copy_of(hub_id, folder):
 
 
 def admitting(folder, **defaults):
-    family = z_image if "ZImage" in (folder / "model_index.json").read_text() else wan
-    return admission(family.read_family(ModelFiles(str(folder), None)).rules, Settings(**defaults))
+    if "ZImage" in (folder / "model_index.json").read_text():
+        rules = build_stages(load_plan("z_image", str(folder)).pools[1].settings)[0].stage.rules()
+    else:
+        rules = wan.read_family(ModelFiles(str(folder), None)).rules
+    return admission(rules, Settings(**defaults))
 
 
 def sampling(job):

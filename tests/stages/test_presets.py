@@ -20,7 +20,7 @@ from stagepipe.worker.inline import InlinePipeline
 from tests.support.hub_checkpoints import HubCache
 from tests.support.stock import levels_apart
 
-ELSEWHERE = ("demo", "synthetic", "ltx2", "stable_audio", "cosmos_policy")
+ELSEWHERE = ("demo", "diffusers", "synthetic", "ltx2", "stable_audio", "cosmos_policy")
 """Presets of other families. Any preset that is not named here must pass."""
 PRESETS = [name for name in presets() if name not in ELSEWHERE]
 IN_POOLS = ("wan22_t2v_experts", "wan22_t2v_parallel", "wan22_i2v_lightning", "qwen_image_lightning")

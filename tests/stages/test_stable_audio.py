@@ -82,7 +82,9 @@ def test_decoding_in_windows_changes_only_the_rounding(tmp_path_factory, name, n
     folder, case = tiny(tmp_path_factory, name), CASE | {"audio_length": 25.0}
     ours, is_rescue = Ours(folder, "stable_audio", numerics), numerics == "reference"
     lengths = []
-    ours.stages["decoder"]._vae.decoder.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[2]))
+    ours.stages["decoder"].models.models["vae"].decoder.register_forward_pre_hook(
+        lambda _, given: lengths.append(given[0].shape[2])
+    )
     samples, warnings = made_by(ours, "media.audio", low_memory=is_rescue, **case)
     np.testing.assert_allclose(samples, StockOmni(folder).sound(**case), atol=1e-4)
     assert len(lengths) == 3

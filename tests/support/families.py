@@ -20,12 +20,15 @@ def read_npy(result):
     return np.load(io.BytesIO(result.data))
 
 
-def check_family(folder, preset, checkpoint, stock, case, more_cases=(), read=read_npy, overrides=None, then=None):
+def check_family(
+    folder, preset, checkpoint, stock, case, more_cases=(), read=read_npy, overrides=None, then=None, steps=None
+):
     """In `reference` mode the preset equals stock, and a job can be cancelled, preempted and killed.
 
     `case` holds a request's fields, among them a prompt, a seed and at least four steps. `stock(**case)` and
     `read(result)` must give the same array, or the same tuple of arrays, each of which depends on prompt and seed.
-    The preset's denoiser has one replica. `then` is awaited last, with the pipeline.
+    `steps` is how many the denoiser takes, if that differs. It has one replica.
+    `then` is awaited last, with the pipeline.
     Returns our result for each of `case` and `more_cases`.
     """
     varied = [case | {"seed": case["seed"] + 1}, case | {"prompt": "something else altogether"}]
@@ -48,7 +51,7 @@ def check_family(folder, preset, checkpoint, stock, case, more_cases=(), read=re
             results = await asyncio.gather(*(pools.generate(**fields) for fields in cases))
             for result, wanted, fields in zip(results, expected, cases, strict=True):
                 np.testing.assert_equal(_parts(read(result)), _parts(wanted), err_msg=str(fields))
-            interruptions = _Interruptions(pools, Steering(folder), case)
+            interruptions = _Interruptions(pools, Steering(folder), case, steps or case["num_inference_steps"])
             for interrupted in (interruptions.cancelled, interruptions.preempted, interruptions.killed):
                 result = await interrupted()
                 np.testing.assert_equal(_parts(read(result)), _parts(expected[0]), err_msg=interrupted.__name__)
@@ -65,9 +68,9 @@ def check_family(folder, preset, checkpoint, stock, case, more_cases=(), read=re
 class _Interruptions:
     """Each holds a job in mid-denoise, does something to it, and returns a result of the same request."""
 
-    def __init__(self, pools, steering, case):
+    def __init__(self, pools, steering, case, steps):
         self._pools, self._steering, self._case = pools, steering, case
-        self._all_steps = list(range(case["num_inference_steps"]))
+        self._all_steps = list(range(steps))
         assert len(self._all_steps) > _HELD_STEP + 1
 
     async def cancelled(self):

@@ -4,12 +4,13 @@ import io
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 from msgspec.structs import replace
 from PIL import Image
 
 from stagepipe.payload import packing
-from stagepipe.stages.ltx2.decoder import Ltx2Decoder
+from stagepipe.stages.replay.decoder import ReplayDecoder
 from tests.support.stock import START
 
 
@@ -43,7 +44,7 @@ class StockOmni:
         return self.pipeline(generator=torch.Generator("cpu").manual_seed(seed), output_type="np", **arguments)
 
 
-class TappedLtx2Decoder(Ltx2Decoder):
+class TappedLtx2Decoder(ReplayDecoder):
     """A clip's sound leaves only as AAC, so for `npy` this reports the samples themselves, as the job's action."""
 
     def run(self, job, payload):
@@ -67,10 +68,12 @@ def made_by(ours, *keys, low_memory=False, **fields):
 
 
 def assert_weights_are_foretold(ours):
+    """A stand-in's weights are one value, stretched."""
     for stage in ours.stages.values():
-        parts = [*vars(stage).values(), getattr(getattr(stage, "_pipeline", None), "vae", None)]
-        loaded = [weight for part in parts if isinstance(part, torch.nn.Module) for weight in part.parameters()]
-        assert stage.weight_bytes() == sum(weight.nbytes for weight in loaded) > 0
+        weights = [weight for model in stage.models.models.values() for weight in model.parameters()]
+        real = [weight for weight in weights if weight.untyped_storage().nbytes() >= weight.nbytes > weight.itemsize]
+        assert stage.weight_bytes() == pytest.approx(sum(weight.nbytes for weight in real), abs=256)
+        assert stage.weight_bytes() > 256
 
 
 def _levels(video):

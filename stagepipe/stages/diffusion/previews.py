@@ -11,6 +11,13 @@ ColourMap = list[list[float]]
 """A row of red, green and blue for each channel, and a last row that is added."""
 
 _SPARE_SWATCHES = 16
+_CPU_SWATCH_PIXELS, _GPU_SWATCH_PIXELS = 16, 32
+
+
+def swatch_side(device: torch.device, spatial_ratio: int) -> int:
+    """Larger swatches are less skewed by their edges, but a real VAE on a CPU would take minutes over them."""
+    pixels = _CPU_SWATCH_PIXELS if device.type == "cpu" else _GPU_SWATCH_PIXELS
+    return max(-(-pixels // spatial_ratio), 2)  # Reflected padding needs two.
 
 
 def fit_colour_map(channels: int, side: int, decode: Callable[[torch.Tensor], torch.Tensor]) -> ColourMap:

@@ -86,11 +86,3 @@ def linear_sigmas(steps: int) -> np.ndarray[Any, Any]:
 def fixed_shift(shift: float) -> dict[str, object]:
     """The settings under which a scheduler shifts its sigmas by this much, and does nothing else to them."""
     return {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False} | NO_RESPACING
-
-
-def shift_for(tokens: int, config: dict[str, Any]) -> float:
-    """`mu`, for a scheduler whose shift grows with the number of tokens."""
-    few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-    low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
-    slope = (high - low) / (many - few)
-    return float(tokens * slope + (low - slope * few))

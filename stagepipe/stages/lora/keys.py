@@ -19,7 +19,7 @@ _WRAPPERS = r"(?:(?:base_model\.model|_orig_mod)\.)*"
 _PREFIXES = {
     TEXT_ENCODER: rf"{_WRAPPERS}(?:text_encoder\.|lora_te1?_|text_encoders\.clip_l\.transformer\.){_WRAPPERS}",
     "another text encoder": rf"{_WRAPPERS}(?:text_encoder_\d\.|lora_te\d_|text_encoders\.)",
-    TRANSFORMER: r"(?:(?:base_model\.model|_orig_mod|transformer|(?:model\.)?diffusion_model|pipe\.dit)\."
+    TRANSFORMER: r"(?:(?:base_model\.model|_orig_mod|transformer|unet|(?:model\.)?diffusion_model|pipe\.dit)\."
     r"|(?:lora_unet|lora_transformer|lycoris)_+)*",
 }
 _PEFT_NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"

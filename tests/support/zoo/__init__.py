@@ -5,13 +5,19 @@ import inspect
 import tempfile
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import diffusers
+import msgspec
 import numpy as np
 import PIL.Image
 import torch
 
+from stagepipe.payload import packing
+from stagepipe.protocol.inputs import IMAGE_NAMES
+from stagepipe.worker.stage_runner import ResumePoint
 from tests.support.checkpoints import _randomise
+from tests.support.stock import START
 from tests.support.zoo import images, sounds, videos
 from tests.support.zoo.parts import Entry
 
@@ -81,7 +87,7 @@ def stock(path, name, prompt, seed, inputs=None, **changes) -> np.ndarray:
     if "audio_length" in arguments:
         arguments["audio_end_in_s"] = arguments.pop("audio_length")
     # Some pipelines read these from their input instead.
-    for absent in {"width", "height", "num_frames"} - set(inspect.signature(pipeline.__call__).parameters):
+    for absent in arguments.keys() - inspect.signature(pipeline.__call__).parameters.keys():
         arguments.pop(absent, None)
     inputs = dict(inputs_for(name) if inputs is None else inputs)
     if "mask" in inputs and "video" in inputs:
@@ -122,3 +128,48 @@ def _mask(size, variant):
     mask = np.zeros((height, width), np.uint8)
     mask[height // 4 :, : width // 2] = 255
     return PIL.Image.fromarray(np.roll(mask, variant * (width // 4 + 1), axis=1))
+
+
+def overrides_for(name):
+    """The config keys with which the `diffusers` preset serves the case."""
+    entry = ZOO[name]
+    ours = {key: value for key, value in entry.extra.items() if value is not None and key != "max_area"}
+    return {"defaults.extra_params": ours} | ({"pipeline": entry.serve_as} if entry.serve_as else {})
+
+
+def files_for(name, folder, variant=0):
+    """The case's inputs as lossless files, by the names that a job has for them."""
+    inputs, files = inputs_for(name, variant), {}
+    inputs |= dict(zip(IMAGE_NAMES, inputs.pop("images", ()), strict=False))
+    for kind, value in inputs.items():
+        with (path := folder / f"{name}-{variant}-{kind}").open("wb") as file:
+            np.save(file, np.stack(value)) if kind == "video" else value.save(file, "PNG")
+        files[kind] = path
+    return files
+
+
+class SplitRun(NamedTuple):
+    made: np.ndarray
+    resumed: list[np.ndarray]
+    """What the job made when it was resumed from the checkpoint of each step."""
+    warnings: list[str]
+    has_short_tape: bool
+
+
+def run(ours, fields, resumes=slice(None)):
+    """Takes a job through the three stages, and again from its checkpoints."""
+
+    def made_by(step):
+        return step.output.get("media.frames", step.output.get("media.audio")).numpy()
+
+    jobs, saved = ours.jobs(**fields), []
+    for step in ours.runner.run(jobs, START):
+        if step.stage_index == 1 and step.last:
+            has_short_tape = step.state.tape.is_short
+        elif step.stage_index == 1:
+            manifest, pieces = packing.lay_out(ours.runner.resume_point_after(jobs, step).values)
+            packing.copy_pieces(pieces, body := torch.empty(manifest.nbytes, dtype=torch.uint8))
+            manifest = msgspec.msgpack.decode(msgspec.msgpack.encode(manifest), type=type(manifest))
+            saved.append(ResumePoint(1, step.step, packing.views(manifest, body)))
+    resumed = [made_by(list(ours.runner.run(ours.jobs(**fields), start))[-1]) for start in saved[resumes]]
+    return SplitRun(made_by(step), resumed, jobs[0].warnings, has_short_tape)

@@ -1,1 +1,0 @@
-"""This package serves FLUX.1, dev and schnell."""

@@ -1,1 +1,0 @@
-"""This package serves LTX-2, which makes video with sound from text."""

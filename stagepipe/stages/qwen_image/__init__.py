@@ -1,1 +1,0 @@
-"""This package serves Qwen-Image."""

@@ -1,1 +1,0 @@
-"""This package serves Z-Image and Z-Image-Turbo."""
