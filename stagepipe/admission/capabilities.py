@@ -1,18 +1,41 @@
 """Refuses what the served pipeline cannot do, and names the fields that have no effect on a job."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from stagepipe import schema
 from stagepipe.admission.defaults import size_of
 from stagepipe.admission.inputs import mode_for
 from stagepipe.errors import RequestError
-from stagepipe.protocol.request import ResolvedRequest, Sampling, Settings
+from stagepipe.protocol.request import GenerationRequest, ResolvedRequest, Sampling, Settings
 from stagepipe.protocol.rules import InputMode, ModelRules
 
 _NEUTRAL_VALUES = {"negative_prompt": "", "guidance_scale": 1, "true_cfg_scale": 1}
 """These ask for nothing, so even a model without the field takes them."""
 _COMES_WITH = {"guidance_scale_2": "boundary_ratio"}
 """A model supports the first field if it has a default for the second."""
+_GUIDANCE_FIELDS = ("guidance_scale", "true_cfg_scale", "guidance_scale_2", "boundary_ratio")
+"""Clients that were written for other servers send these to every model."""
+
+
+def with_models_guidance(
+    asked: GenerationRequest, rules: ModelRules, mode: InputMode, warnings: list[str]
+) -> GenerationRequest:
+    """The request without the guidance fields that the model lacks. A config that sets one is still refused."""
+    lacking = [name for name in _GUIDANCE_FIELDS if getattr(asked, name) is not None and not _takes(rules, mode, name)]
+    changes: dict[str, Any] = dict.fromkeys(lacking)
+    for name in lacking:
+        is_neutral = getattr(asked, name) == _NEUTRAL_VALUES.get(name)
+        if name != "guidance_scale" or not _takes(rules, mode, "true_cfg_scale"):
+            warnings += [] if is_neutral else [f"{name} was ignored because this model has no use for it"]
+        elif is_neutral or asked.true_cfg_scale is not None:  # A 1 is what such clients send when nobody chose.
+            warnings.append("guidance_scale was ignored because this model's guidance is true_cfg_scale")
+        else:
+            changes["true_cfg_scale"] = asked.guidance_scale
+            warnings.append("guidance_scale was used as true_cfg_scale, which is this model's guidance")
+    return replace(asked, **changes) if changes else asked
 
 
 def drop_neutral_sampling_fields(
@@ -22,7 +45,7 @@ def drop_neutral_sampling_fields(
         values.pop("guidance_scale_2", None)  # That is its default.
     for name in Sampling.__struct_fields__:
         key, neutral = _COMES_WITH.get(name, name), _NEUTRAL_VALUES.get(name)
-        if name in rules.optional or any(getattr(layer, key) is not None for layer in (rules.defaults, mode.defaults)):
+        if _takes(rules, mode, name):
             continue
         value = values.pop(name, neutral)
         is_of_other_modes = any(getattr(other.defaults, key) is not None for other in rules.modes)
@@ -86,6 +109,11 @@ def ignored_fields(asked: Settings, job: ResolvedRequest) -> list[str]:
         for name in names
         if applies and getattr(asked, name)
     ]
+
+
+def _takes(rules: ModelRules, mode: InputMode, name: str) -> bool:
+    key = _COMES_WITH.get(name, name)
+    return name in rules.optional or any(getattr(layer, key) is not None for layer in (rules.defaults, mode.defaults))
 
 
 def _choose(field: str, value: str, choices: Sequence[str], kind: str = "") -> None:

@@ -107,6 +107,8 @@ class Admission:
         warnings: list[str] = []
         modality = choose_modality(request, self.modalities, inputs := inputs or {})
         mode, kinds = (InputMode(), []) if modality == "text" else match_inputs(self.rules, modality, inputs)
+        if modality != "text":
+            request = capabilities.with_models_guidance(request, self.rules, mode, warnings)
         values: dict[str, Any] = self._layered(request, mode) | kind_fields(kinds)
         values.setdefault("seed", secrets.randbits(32))
         if values["seed"] + values.get("n", 1) - 1 > _LARGEST_SEED:

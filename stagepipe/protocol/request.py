@@ -148,7 +148,7 @@ class GenerationRequest(Settings, frozen=True, kw_only=True, omit_defaults=True)
 class Sampling(Struct, frozen=True, kw_only=True):
     """Holds a job's values for the fields that only some models take. A job's view shows them as they are.
 
-    Admission refuses each of them for a model that neither gives it a default nor lists it as optional.
+    Admission refuses or ignores each of them for a model that neither gives it a default nor lists it as optional.
     """
 
     negative_prompt: str = ""

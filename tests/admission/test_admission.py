@@ -98,16 +98,40 @@ def test_an_output_that_cannot_be_made_is_refused_with_those_that_can(rules, fie
     assert str(refusal(admission(rules), **fields)).endswith(f"it makes {made}")
 
 
+@pytest.mark.parametrize(
+    ("fields", "used", "warning"),
+    [
+        ({"guidance_scale": 3}, 3, "guidance_scale was used as true_cfg_scale"),
+        ({"guidance_scale": 7.5, "true_cfg_scale": 2}, 2, "guidance_scale was ignored"),
+        ({"guidance_scale": 1}, 4, "guidance_scale was ignored"),
+    ],
+)
+def test_guidance_scale_stands_for_true_cfg_scale_in_a_model_that_has_only_that(fields, used, warning):
+    job, (said,) = resolve(admission(pictures(true_cfg_scale=4)), **fields)
+    assert (job.true_cfg_scale, job.guidance_scale) == (used, None) and said.startswith(warning)
+
+
+@pytest.mark.parametrize("name", ["true_cfg_scale", "guidance_scale_2", "boundary_ratio"])
+def test_guidance_that_a_model_lacks_is_ignored_with_a_warning(name):
+    admitting = admission(pictures(guidance_scale=0.5))
+    job, warnings = resolve(admitting, seed=1, **{name: 0.5})
+    assert job == resolve(admitting, seed=1)[0]
+    assert warnings == [f"{name} was ignored because this model has no use for it"]
+
+
+def test_a_model_that_has_both_scales_keeps_them_apart():
+    job, warnings = resolve(admission(pictures(None, guidance_scale=3.5, true_cfg_scale=1)), guidance_scale=2)
+    assert (job.guidance_scale, job.true_cfg_scale, warnings) == (2, 1, [])
+
+
 def test_what_turns_the_negative_prompt_on_is_the_models_choice():
     true_cfg = admission(pictures(true_cfg_scale=4, negative_prompt=" "))
     assert resolve(true_cfg, negative_prompt="dog")[0].is_guided
     job, warnings = resolve(true_cfg, negative_prompt="dog", true_cfg_scale=1)
     assert (job.is_guided, warnings) == (False, ["negative_prompt was ignored because true_cfg_scale is not above 1"])
-    assert refusal(true_cfg, guidance_scale=3).code == "unsupported_parameter"
 
     embedded = admission(pictures(guided_above=None, guidance_scale=3.5))
     assert Shape.of(resolve(embedded)[0]).passes == 4
-    assert refusal(embedded, true_cfg_scale=2).param == "true_cfg_scale"
     assert resolve(admission(pictures(guided_above=0, guidance_scale=0.5)))[0].is_guided
 
 

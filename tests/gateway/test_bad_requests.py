@@ -56,7 +56,7 @@ def test_a_bad_value_is_refused_by_name_before_queueing(demo, field, value, enco
 
 
 def test_a_field_the_model_cannot_honour_is_refused_unless_neutral(synthetic):
-    for fields in ({"guidance_scale": 3}, {"true_cfg_scale": 4}, {"enhance_prompt": True}):
+    for fields in ({"flow_shift": 3}, {"negative_prompt": "a dog"}, {"enhance_prompt": True}):
         assert error_of(synthetic.sync(**fields), 400)["code"] == "unsupported_parameter"
     neutral = synthetic.sync(n=1, true_cfg_scale=1.0, enhance_prompt="FALSE", lora={}, negative_prompt="")
     assert neutral.status_code == 200 and "X-Warnings" not in neutral.headers

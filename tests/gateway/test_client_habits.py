@@ -83,6 +83,13 @@ def test_a_field_is_taken_as_its_client_means_it(synthetic, fields, expected, en
     assert job.items() >= ({"status": "completed", "warnings": []} | expected).items()
 
 
+def test_the_guidance_that_vllm_omnis_clients_always_send_is_ignored_with_a_warning(synthetic):
+    fields = {"guidance_scale": 4, "true_cfg_scale": 4, "guidance_scale_2": 4, "boundary_ratio": 0.875}
+    reply = synthetic.sync(**fields)
+    assert reply.content == synthetic.generate()
+    assert [warning.split()[0] for warning in json.loads(reply.headers["X-Warnings"])] == list(fields)
+
+
 def test_seed_minus_one_draws_a_seed_and_can_be_sent_again(synthetic):
     def submit(key):
         body, headers = {"prompt": "a cat", "seed": -1}, {"Idempotency-Key": key}

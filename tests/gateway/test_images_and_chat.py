@@ -77,7 +77,7 @@ def test_partial_images_come_before_the_image(demo, sdk):
         ("/v1/images/generations", {"partial_images": 4}, "partial_images"),
         ("/v1/videos", {"output_format": "png"}, "output_format"),
         ("/v1/videos", {"sampler": "ddim"}, "sampler"),
-        ("/v1/videos", {"guidance_scale_2": 3}, "guidance_scale_2"),
+        ("/v1/videos", {"strength": 0.5}, "strength"),
         ("/v1/videos", {"enable_frame_interpolation": True}, "enable_frame_interpolation"),
         ("/v1/chat/completions", {"messages": []}, "messages"),
         ("/v1/chat/completions", {"messages": [{"role": "system", "content": "a"}]}, "messages"),

@@ -99,7 +99,7 @@ def test_fastwan_equals_a_plain_loop(tmp_path_factory, tmp_path, name, has_image
     pipeline = Stock(model, kind=diffusers.WanPipeline).pipeline
     assert levels_apart(frames, fastwan_loop(pipeline, case["prompt"], case["seed"], image)) == 0
     assert levels_apart(frames, ours.frames(**case | {"prompt": "a blue whale " * 20})) > 10
-    for field, value in {"num_inference_steps": 4, "guidance_scale": 3, "sampler": "euler", "flow_shift": 3}.items():
+    for field, value in {"num_inference_steps": 4, "sampler": "euler", "flow_shift": 3}.items():
         with pytest.raises(RequestError, match=field):
             ours.jobs(**case | {field: value})
 
