@@ -327,9 +327,13 @@ def test_input_files_are_found_beside_the_list_by_a_server_and_by_pools_of_its_o
 
 
 def test_a_row_can_name_its_model_and_that_models_own_arguments(several, folder):
-    result = folder.run(several, "prompt,model,Joints,sead\nwave,robot,3,1\nwave,nobody\n")
+    result = folder.run(
+        several, "prompt,model,Joints,sead,return_trajectory_latents\nwave,robot,3,1,no\nwave,nobody\nwave,robot,,,yes"
+    )
     assert "'sead' is no field of robot, and was ignored; did you mean 'seed'?" in result.stderr
-    robot, nobody = folder.table()
+    robot, nobody, traced = folder.table()
+    assert json.loads((folder.out / "manifest.jsonl").read_text().splitlines()[0])["action"]["shape"] == [3, 3]
+    assert "a trajectory is fetched from a stored job" in traced["error"]
     assert several.job(robot["job"])["extra_params"] == {"joints": 3} and "is not served here" in nobody["error"]
 
 

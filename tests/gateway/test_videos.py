@@ -100,7 +100,7 @@ def test_sigmas_come_in_any_encoding_and_stay_in_a_remix(demo, sdk):
     forms = [{"sigmas": "[1, 0.8, 0.25]"}, {"sigmas": "1, 0.8,.25, 0"}, {"sigmas[]": sigmas}]
     made = {demo.post("/v1/videos/sync", data=base | form).content for form in forms}
     assert made == {demo.content(video.id)} == {demo.content(remix.id)}
-    for bad in ("", "[1,", "1;0.5", "0.2,0.8"):
+    for bad in ("[]", "[1,", "1;0.5", "0.2,0.8"):
         reply = demo.post("/v1/videos", data=base | {"sigmas": bad})
         assert (reply.status_code, reply.json()["error"]["param"].partition(".")[0]) == (400, "sigmas")
     assert "sigmas" in demo.get("/openapi.json").json()["components"]["schemas"]["VideoBody"]["properties"]

@@ -105,6 +105,12 @@ def test_the_generic_stages_keep_the_pipelines_own_defaults(tmp_path_factory):
     assert levels_apart(Ours(model, "diffusers").frames(**CASE), unguided) == 0
 
 
+def test_qwen_image_takes_guidance_scale_as_its_own_scale(tmp_path_factory):
+    ours = Ours(tiny_images(tmp_path_factory, "qwen_image"), "qwen_image")
+    frames = ours.frames(**CASE, guidance_scale=2)
+    assert levels_apart(frames, ours.frames(**CASE, true_cfg_scale=2)) == 0 < levels_apart(frames, ours.frames(**CASE))
+
+
 def test_schnell_has_defaults_of_its_own_and_says_that_it_ignores_guidance(tmp_path_factory):
     ours = Ours(tiny_images(tmp_path_factory, "flux_schnell"), "flux")
     assert ours.admission.defaults.items() >= {"num_inference_steps": 4, "guidance_scale": 0}.items()

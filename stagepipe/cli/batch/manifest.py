@@ -20,6 +20,7 @@ from stagepipe import schema
 from stagepipe.cli.batch.rows import RowJob
 from stagepipe.cli.outputs import write_whole
 from stagepipe.errors import ConfigError, RequestError
+from stagepipe.protocol.jobs import Action
 from stagepipe.protocol.request import OutputFormat
 
 VERSION = 1
@@ -43,6 +44,7 @@ class ManifestEntry(Struct, kw_only=True):
     warnings: list[str] = []
     revised_prompt: str | None = None
     job: str | None = None
+    action: Action | None = None
     id: str | None = None
     """None for a row that could not be read, which no later run needs to know of."""
     name: str | None = None

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from stagepipe import schema
+from stagepipe.admission.resolver import parse_fields
 from stagepipe.cli.batch.makers import Maker
 from stagepipe.cli.batch.prompt_list import COLUMNS, Row
 from stagepipe.cli.request_fields import over_defaults
@@ -20,8 +21,9 @@ from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import parse_json
 from stagepipe.gateway.parsing.fields import flatten_fields
 from stagepipe.gateway.parsing.schemas import GenerationBody
+from stagepipe.gateway.responses.results import refuse_trajectory
 from stagepipe.protocol.events import format_of
-from stagepipe.protocol.request import OutputFormat
+from stagepipe.protocol.request import GenerationRequest, OutputFormat
 
 _FILE_FIELDS = {name: kind for kind, names in GenerationBody.input_fields.items() for name in names}
 _FILE_FIELDS["extend"] = "extend"
@@ -61,6 +63,8 @@ class RowResolver:
         model = None if fields.get("model") is None else str(fields["model"])
         fields["model"] = await self._maker.served_name(model)
         await self._drop_unknown(fields)
+        if trajectory := {name: value for name, value in fields.items() if name.startswith("return_trajectory")}:
+            refuse_trajectory(parse_fields(GenerationRequest, {"prompt": "", **trajectory}))
         for given in [name for name in fields if name in _FILE_FIELDS]:
             if (kind := _FILE_FIELDS[given]) != given and kind in fields:
                 raise RequestError(f"{given}: the row also has {kind}, which means the same; keep one")

@@ -96,6 +96,7 @@ class Batch:
                 entry.files = await asyncio.to_thread(self._write, job, entry, outputs)
                 entry.status, entry.seed, entry.job = "completed", outputs.seed, outputs.id
                 entry.warnings, entry.revised_prompt = outputs.warnings, outputs.revised_prompt
+                entry.action = outputs.action
             self._manifest.record(entry)
             self._report(entry)
             advance()
