@@ -76,3 +76,19 @@ def sdk(demo):
 
     with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="any", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def _studio(tmp_path_factory):
+    from tests.support.studio import studio_server
+
+    with studio_server(tmp_path_factory.mktemp("studio")) as server:
+        yield server
+
+
+@pytest.fixture
+def studio(_studio):
+    from tests.support.studio import empty
+
+    yield _studio
+    empty(_studio)

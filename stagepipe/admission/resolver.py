@@ -86,6 +86,13 @@ class Admission:
         self._check_adapters()
 
     @property
+    def optional_fields(self) -> tuple[str, ...]:
+        """Of the fields that only some pipelines take, those that this one takes with no default."""
+        offered = [name for name in ("enhance_prompt", "enable_frame_interpolation") if name in self._offers]
+        of_experts = ["guidance_scale_2"] if "boundary_ratio" in self.defaults else []
+        return tuple(name for name in (*self.rules.optional, *of_experts, *offered) if name not in self.defaults)
+
+    @property
     def minimal_job(self) -> ResolvedRequest:
         """It has the config's values for the model's own arguments, without which a model may not run at all."""
         return replace(minimal_request(self.rules), arguments=self.default_job.arguments)

@@ -8,11 +8,13 @@ from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.replicas.launcher import describe_exit, thread_variables
 from stagepipe.engine.telemetry.card import Card
+from stagepipe.engine.telemetry.devices import DeviceList, devices_of
 from stagepipe.engine.telemetry.gauges import metrics_of
 from stagepipe.engine.telemetry.status import Health, HealthState, StageHealth, Status
 
 __all__ = [
     "Card",
+    "DeviceList",
     "Engine",
     "Health",
     "HealthState",
@@ -23,6 +25,7 @@ __all__ = [
     "Status",
     "Submission",
     "describe_exit",
+    "devices_of",
     "fitted",
     "key_reused",
     "metrics_of",

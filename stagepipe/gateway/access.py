@@ -13,7 +13,7 @@ from stagepipe.config.secrets import configured_keys
 from stagepipe.gateway import page
 from stagepipe.gateway.responses.replies import HttpError
 
-# An image's URL is handed to browsers, which send no key. Its id cannot be guessed or listed.
+# An image's URL is handed to browsers, which send no key. Its id cannot be guessed, and listing needs a key.
 _NEEDS_NO_KEY = ("/health", "/ready", "/liveness", "/openapi.json", "/v1/images/{id}/content", *page.ROUTES)
 
 

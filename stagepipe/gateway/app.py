@@ -13,10 +13,11 @@ from stagepipe.gateway.routes.admin import AdminRoutes
 from stagepipe.gateway.routes.audio import AudioRoutes
 from stagepipe.gateway.routes.chat import ChatRoutes
 from stagepipe.gateway.routes.images import ImageRoutes
+from stagepipe.gateway.routes.jobs import JobRoutes
 from stagepipe.gateway.routes.service import ServiceRoutes
 from stagepipe.gateway.routes.videos import VideoRoutes
 
-_ROUTE_GROUPS = (VideoRoutes, ImageRoutes, AudioRoutes, ChatRoutes, ServiceRoutes, AdminRoutes)
+_ROUTE_GROUPS = (VideoRoutes, ImageRoutes, AudioRoutes, JobRoutes, ChatRoutes, ServiceRoutes, AdminRoutes)
 
 
 def build_app(models: ModelRegistry, access: AccessControl, connections: ConnectionLimiter) -> web.Application:

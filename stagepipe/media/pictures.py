@@ -30,7 +30,7 @@ def enlarge(png: bytes, width: int, height: int, output_format: str) -> bytes:
 
 
 def thumbnail(clip: Path, num_frames: int) -> bytes:
-    """The middle frame, as WebP."""
+    """The middle frame, as WebP. A still picture is a clip of one frame."""
     (frame,) = _frames(clip, range(num_frames // 2, num_frames // 2 + 1), _THUMBNAIL_SIDE)
     return encode_picture(np.asarray(frame), "webp")
 
@@ -54,7 +54,12 @@ def _frames(clip: Path, wanted: range, longest_side: int) -> Iterator[Image.Imag
 
 def _read(clip: Path, wanted: range) -> Iterator[NDArray[np.uint8]]:
     if clip.suffix == ".npy":
-        yield from (np.array(np.load(clip, mmap_mode="r")[index]) for index in wanted)
+        frames = np.load(clip, mmap_mode="r")
+        yield from (np.array(frames if frames.ndim == 3 else frames[index]) for index in wanted)
+        return
+    if clip.suffix != ".mp4":
+        with Image.open(clip) as picture:
+            yield np.asarray(picture)
         return
     with av.open(str(clip), format="mp4") as container:
         for index, frame in zip(range(wanted.stop), container.decode(video=0), strict=False):

@@ -137,6 +137,9 @@ class JobService:
     def eta_s(self, record: JobRecord) -> float | None:
         return self._estimates.eta_s(record)
 
+    def waiting_for(self, record: JobRecord) -> str | None:
+        return self._estimates.waiting_for(record)
+
     def recent(self) -> list[tuple[JobHandle, Timeline]]:
         """The jobs that something has happened to lately, newest first."""
         return self._tracker.recent.newest_first()

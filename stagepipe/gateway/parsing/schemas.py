@@ -165,6 +165,10 @@ class AudioBody(GenerationBody, frozen=True, kw_only=True):
         return {"prompt": self.input, "output_format": self.response_format or self.output_format}
 
 
+class JobBody(_PromptBody, frozen=True, kw_only=True):
+    """Asks for a stored job, of the first kind that the model makes and `output_format` can hold."""
+
+
 class RemixBody(Struct):
     """Asks for an earlier job again, with a new prompt."""
 

@@ -132,7 +132,7 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         created_at=int(record.created_at),
         completed_at=int(ended_at) if ended_at else None,
         expires_at=int(ended_at + max_age_s) if ended_at else None,
-        seconds=f"{shape.num_frames / shape.fps:g}",
+        seconds=f"{shape.num_frames / (shape.fps or 1):g}",
         size=size_of(record),
         prompt=request.prompt,
         revised_prompt=record.revised_prompt,

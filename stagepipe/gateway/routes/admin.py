@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from stagepipe import schema
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.engine import Card, Engine, Span, Status
+from stagepipe.engine import Card, DeviceList, Engine, Span, Status, devices_of
 from stagepipe.gateway.parsing.bodies import read_fields
 from stagepipe.gateway.registry import ModelRegistry, require_all_ready
 from stagepipe.gateway.responses import views
@@ -47,6 +47,7 @@ class RecentJob(Struct, kw_only=True):
     ended_at: float | None
     eta_s: float | None
     error: str | None
+    error_code: str | None
     timeline: list[Span]
 
 
@@ -77,6 +78,7 @@ class AdminRoutes:
             Route("GET", "/admin/status", self.status, "Workers, queues and credits", status),
             Route("GET", "/admin/jobs", self.jobs, "Recent jobs, with their time on each worker", RecentJobList),
             Route("GET", "/admin/profile", self.profile, "Measured stage times, for the planner", Profile),
+            Route("GET", "/admin/devices", self.devices, "Each card's memory and workers", DeviceList),
             Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", status, body=ScaleBody),
             Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", status, body=DrainBody),
             Route("POST", "/admin/devices/{device}/cordon", self.cordon, "Start no worker on a card", status),
@@ -102,11 +104,15 @@ class AdminRoutes:
                 ended_at=job.record.ended_at,
                 eta_s=engine.jobs.eta_s(job.record),
                 error=without_paths(job.record.failure.message) if job.record.failure else None,
+                error_code=job.record.failure.code if job.record.failure else None,
                 timeline=list(timeline.spans),
             )
             for job, timeline in engine.jobs.recent()
         ]
         return json_reply(RecentJobList(time.time(), jobs))
+
+    async def devices(self, request: web.Request) -> web.Response:
+        return json_reply(devices_of([engine.snapshot() for engine in self._all_meant(request)]))
 
     async def profile(self, request: web.Request) -> web.Response:
         return json_reply(self._meant(request).profile())

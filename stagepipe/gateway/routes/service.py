@@ -42,6 +42,8 @@ class Model(Struct, kw_only=True):
     max_audio_length: float | None = None
     defaults: dict[str, Any] = {}
     arguments: dict[str, Argument] = {}
+    optional_fields: tuple[str, ...] = ()
+    """The fields that only some models take, and that this one takes although they have no default."""
     samplers: tuple[str, ...] = ()
     loras: list[str]
     limits: Limits
@@ -140,6 +142,7 @@ def model_of(engine: Engine) -> Model:
             for mode in modes_of(rules, *rules.modalities)
         )
         model.max_audio_length = admission.max_audio_length if "audio" in admission.modalities else None
+        model.optional_fields = admission.optional_fields
         # A default adapter may be given by its path.
         model.defaults = {name: value for name, value in admission.defaults.items() if name != "lora"}
     return model

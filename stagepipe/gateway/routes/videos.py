@@ -1,7 +1,10 @@
 """Serves the /v1/videos routes."""
 
 import asyncio
+import itertools
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -24,7 +27,7 @@ from stagepipe.media import pictures
 from stagepipe.protocol.events import ChunkEvent, LiveEvent, PreviewEvent, ProgressEvent, TextEvent
 from stagepipe.protocol.inputs import as_fields
 from stagepipe.protocol.jobs import ID_SUFFIX, JobRecord
-from stagepipe.protocol.request import GenerationRequest
+from stagepipe.protocol.request import GenerationRequest, Modality
 
 _POLL_MS = (100, 5000)
 _SCANNED_AT_ONCE = 256
@@ -57,6 +60,9 @@ class ContentQuery(Struct):
 
 class VideoRoutes:
     """Handles video jobs, from submission to download."""
+
+    _modalities: tuple[Modality, ...] = ("video",)
+    _sends_chunks = True
 
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
@@ -142,15 +148,19 @@ class VideoRoutes:
         return self._reply(*await self._find(request))
 
     async def page(self, request: web.Request) -> web.Response:
-        """Ids sort by age in every pipeline, so one cursor serves them all."""
-        query = query_of(request, ListQuery)
-        found = [
-            (engine, record) for engine in self._models.selected(request) for record in await _listed(engine, query)
-        ]
-        found.sort(key=lambda entry: entry[1].id, reverse=query.order == "desc")
-        data = [_view(engine, record) for engine, record in found[: query.limit]]
+        found, has_more = await self._page(request, query_of(request, ListQuery))
+        data = [self._view(engine, record) for engine, record in found]
         first, last = (data[0].id, data[-1].id) if data else (None, None)
-        return json_reply(views.VideoList(data=data, first_id=first, last_id=last, has_more=len(found) > query.limit))
+        return json_reply(views.VideoList(data=data, first_id=first, last_id=last, has_more=has_more))
+
+    async def _page(self, request: web.Request, query: ListQuery) -> tuple[list[tuple[Engine, JobRecord]], bool]:
+        """Also says whether there is more."""
+        found = []
+        for engine, modality in itertools.product(self._models.selected(request), self._modalities):
+            own = msgspec.structs.replace(query, after=query.after and modality + _without_kind(query.after))
+            found += [(engine, record) for record in await _listed(engine, own, modality)]
+        found.sort(key=lambda entry: _without_kind(entry[1].id), reverse=query.order == "desc")
+        return found[: query.limit], len(found) > query.limit
 
     async def cancel(self, request: web.Request) -> web.Response:
         engine, job = await self._find(request)
@@ -168,17 +178,21 @@ class VideoRoutes:
 
     async def content(self, request: web.Request) -> web.StreamResponse:
         (_, job), query = await self._find(request), query_of(request, ContentQuery)
-        record, index = job.record, int(query.variant) if query.variant.isdecimal() else query.index
+        index = int(query.variant) if query.variant.isdecimal() else query.index
+        return await self._content(request, job, query.variant, index)
+
+    async def _content(self, request: web.Request, job: JobHandle, variant: str, index: int) -> web.StreamResponse:
+        record = job.record
         results.require_content(job, index)
-        if query.variant not in _POSTERS:
+        if variant not in _POSTERS:
             self._models.expected_clients.note_download(record)
-        if query.variant == "trajectory":
+        if variant == "trajectory":
             if not record.files[index].trajectory_bytes:
                 raise HttpError(404, "no_trajectory", "the job did not set a return_trajectory field", "variant")
             return results.stored_file_reply(request, job, "trajectory", index)
-        if query.variant not in _POSTERS:
+        if variant not in _POSTERS:
             return results.stored_file_reply(request, job, "output", index)
-        draw, media_type = _POSTERS[query.variant]
+        draw, media_type = _POSTERS[variant]
         clip = job.path_of(record.file_name("output", index))
         try:
             async with self._drawing:
@@ -207,40 +221,44 @@ class VideoRoutes:
         self._models.expected_clients.note_look(job.record)
         age_ms = 1000 * (time.time() - job.record.created_at)
         poll_ms = int(min(max(age_ms / 10, _POLL_MS[0]), _POLL_MS[1]))
-        return json_reply(_view(engine, job.record), headers={"openai-poll-after-ms": str(poll_ms)})
+        return json_reply(self._view(engine, job.record), headers={"openai-poll-after-ms": str(poll_ms)})
 
     async def _stream(self, request: web.Request, engine: Engine, job: JobHandle) -> web.StreamResponse:
-        response = await _stream_events(request, engine, job)
+        response = await _stream_events(request, job, partial(self._view, engine), self._sends_chunks)
         self._models.expected_clients.note_look(job.record)
         return response
 
+    def _view(self, engine: Engine, record: JobRecord) -> views.Video:
+        return views.video_of(record, engine.plan.config.retention.max_age_s, engine.jobs.eta_s(record))
 
-async def _listed(engine: Engine, query: ListQuery) -> list[JobRecord]:
+
+def _without_kind(job: str) -> str:
+    """What is left of an id sorts by age, in every pipeline and for every kind of output."""
+    return job[job.index("_") :]
+
+
+async def _listed(engine: Engine, query: ListQuery, modality: Modality = "video") -> list[JobRecord]:
     """More than a page, if there is more. The store cannot filter, since it does not know which jobs have begun."""
     found: list[JobRecord] = []
     after, count = query.after, _SCANNED_AT_ONCE if query.status else query.limit + 1
     while True:
-        records = await engine.jobs.page("video", after, count, query.order == "desc")
+        records = await engine.jobs.page(modality, after, count, query.order == "desc")
         found += [record for record in records if query.status in (None, views.STATUS[record.state])]
         if len(found) > query.limit or len(records) < count:
             return found
         after = records[-1].id
 
 
-def _view(engine: Engine, record: JobRecord) -> views.Video:
-    return views.video_of(record, engine.plan.config.retention.max_age_s, engine.jobs.eta_s(record))
-
-
-async def _stream_events(request: web.Request, engine: Engine, job: JobHandle) -> web.StreamResponse:
-    with JobSubscription(job, cursor=request.headers.get("Last-Event-ID", "")) as follower:
+async def _stream_events(
+    request: web.Request, job: JobHandle, view: Callable[[JobRecord], views.Video], chunks: bool
+) -> web.StreamResponse:
+    with JobSubscription(job, chunks=chunks, cursor=request.headers.get("Last-Event-ID", "")) as follower:
         async with event_stream(request) as stream:
             if not job.record.state.ended:
-                await stream.send(
-                    {"type": "queued", **msgspec.structs.asdict(_view(engine, job.record))}, follower.cursor
-                )
+                await stream.send({"type": "queued", **msgspec.structs.asdict(view(job.record))}, follower.cursor)
             async for event in follower:
                 await stream.send({"type": event.type, "id": event.job_id, **_details(event)}, follower.cursor)
-            video = _view(engine, job.record)
+            video = view(job.record)
             failure = {"error": failure_error(job.record.failure).detail()} if job.record.failure else {}
             await stream.send({"type": video.status, **msgspec.structs.asdict(video), **failure}, follower.cursor)
     return stream.response
