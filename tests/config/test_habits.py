@@ -1,5 +1,7 @@
 """Values as people are used to writing them in other tools, and hints for keys that are wrong."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from stagepipe import ConfigError
@@ -134,3 +136,15 @@ def test_the_configs_defaults_take_what_requests_take():
     assert (first.width, first.height) == (128, 32) and first.seed != second.seed
     assert resolve(admitting, size="8x16")[0].width == 8
     assert resolve(admitting, aspect_ratio="1:4")[0].width == 32
+
+
+def test_a_variable_can_name_the_rewriters_model(tmp_path, monkeypatch):
+    from stagepipe.stages.extra.rewriter_model import LanguageModel
+
+    def folder_of(name):
+        return LanguageModel(SimpleNamespace(search_folders=(tmp_path,)), name, None, "")._own_folder
+
+    monkeypatch.setenv("WRITER", "small")
+    for name in ("small", "$WRITER"):
+        (tmp_path / name).mkdir()
+    assert (folder_of("${WRITER}").name, folder_of("$WRITER").name) == ("small", "$WRITER")

@@ -30,7 +30,8 @@ class LanguageModel:
     """Wraps a model and its tokenizer. Nothing is read until it is asked for, and the weights only by `load`."""
 
     def __init__(self, context: StageContext, name: str, revision: str | None, instructions: str) -> None:
-        name = with_variables(name, ("options", "model"))
+        if "$" in name and not any((folder / Path(name).expanduser()).is_dir() for folder in context.search_folders):
+            name = with_variables(name, ("options", "model"))
         self._context = context
         self._name, self._revision = name, revision
         self._instructions = instructions
