@@ -34,6 +34,12 @@ class RequestError(StagepipeError):
         self.param = param
 
 
+class NotAllowedError(RequestError):
+    """The request asks for what its tenant may not have."""
+
+    code = "not_allowed"
+
+
 class UnavailableError(StagepipeError):
     """The request is fine, but cannot be taken now."""
 
@@ -51,13 +57,16 @@ class QueueFullError(UnavailableError):
 
 
 class JobError(StagepipeError):
-    """An accepted job ended without a result. `stage` names the pool, where one is to blame."""
+    """An accepted job ended without a result. `stage` names the pool and `param` the field, where one is to blame."""
 
     code = "stage_error"
 
-    def __init__(self, message: str, *, code: str | None = None, stage: str | None = None) -> None:
+    def __init__(
+        self, message: str, *, code: str | None = None, stage: str | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message, code=code)
         self.stage = stage
+        self.param = param
 
 
 class PayloadError(StagepipeError):

@@ -1,4 +1,7 @@
-"""Writes log lines as text or JSON. Pass `extra={"job": ..., "stage": ..., "worker": ...}` to tag one."""
+"""Writes log lines as text or JSON. Pass `extra={"job": ..., "stage": ..., "worker": ...}` to tag one.
+
+`extra={"fields": {...}}` adds any other values, which keep their types in JSON.
+"""
 
 import json
 import logging
@@ -7,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-_TAGS = ("stage", "worker", "job")
+_TAGS = ("stage", "worker", "job", "tenant", "request_id")
 
 MODEL: ContextVar[str | None] = ContextVar("model", default=None)
 """In a server of several models, the one that the present task or callback works for."""
@@ -34,14 +37,21 @@ class _Formatter(logging.Formatter):
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         tags = ({"model": model} if (model := MODEL.get()) else {}) | self._tags
         tags |= {tag: value for tag in _TAGS if (value := record.__dict__.get(tag))}
+        tags |= {name: value for name, value in record.__dict__.get("fields", {}).items() if value is not None}
         message = record.getMessage()
         trace = self.formatException(record.exc_info) if record.exc_info else None
         if self._as_json:
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": message, **tags}
             return json.dumps(line | ({"traceback": trace} if trace else {}))
-        labels = "".join(f" {tag}={_printable(str(value))}" for tag, value in tags.items())
+        labels = "".join(f" {tag}={_printable(_as_word(value))}" for tag, value in tags.items())
         indented = "".join(f"\n    {_printable(row)}" for row in trace.split("\n")) if trace else ""
         return f"{time} {record.levelname:<7} {_printable(message)}{labels}{indented}"
+
+
+def _as_word(value: object) -> str:
+    """A value that could pass for several tags is quoted."""
+    is_plain = isinstance(value, str) and " " not in value
+    return str(value) if is_plain else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _printable(text: str) -> str:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from scripts.bench.comparing import timed
 from scripts.bench.session import Session
 from stagepipe.engine.storage.file_store import FolderFileStore
+from stagepipe.engine.storage.job_store import JobQuery
 from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from tests.support.server import Server, wait_for
 
@@ -25,7 +26,7 @@ SIZES = (1_000, 100_000)
 async def fill(state: Path, count: int) -> None:
     """Copies of the one real job in the folder, each with a result file of its own."""
     store = SqliteJobStore(state / "jobs.sqlite3")
-    (real,) = await store.page("video", None, 1, newest_first=True)
+    (real,) = await store.page(JobQuery("video", limit=1))
     stamp = int(real.created_at * 1e6)
     records = [replace(real, id=f"video_{stamp - number:014x}{number:024x}") for number in range(1, count)]
     await asyncio.gather(*map(store.insert, records))

@@ -194,6 +194,21 @@ def keygen(file: Path) -> None:
     click.echo(f"Wrote {file}")
 
 
+@main.group()
+def tenants() -> None:
+    """Change a tenants file. A server that uses it follows at once."""
+
+
+@tenants.command("add")
+@click.argument("name")
+@click.option("--file", type=FILE, required=True, help="The file of access.tenants_file. It is made if need be.")
+def add_tenant(name: str, file: Path) -> None:
+    """Add the tenant NAME, and print its new key. Only the key's hash is kept."""
+    from stagepipe.config.tenants import add_tenant
+
+    click.echo(add_tenant(file, name))
+
+
 @main.command()
 @config_flags
 @click.option("--gpus", type=click.IntRange(1, 64), help="Plan for that many cards, which need not be here.")

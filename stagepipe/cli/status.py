@@ -47,5 +47,30 @@ def show(status: Any, as_json: bool = False) -> None:
             for edge in status["edges"]
         ],
     )
+    if [tenant["name"] for tenant in status.get("tenants", ())] not in ([], ["default"]):
+        print_table(
+            ("tenant", "weight", "queued", "running", "ended", "device time"),
+            [
+                (
+                    *(tenant[key] for key in ("name", "weight", "queued", "running")),
+                    tenant["usage"]["jobs"],
+                    f"{tenant['usage']['device_seconds']:.1f} s",
+                )
+                for tenant in status["tenants"]
+            ],
+        )
+    if error := status.get("tenants_error"):
+        click.echo(f"\nThe tenants file is not in use: {error}")
+    if len(servers := status.get("servers", ())) > 1:
+        print_table(
+            ("server", "version", "model", "state", "jobs"),
+            [(one["name"], one["version"], one["model"], _state_of(one), one["jobs"]) for one in servers],
+        )
     if status["cordoned"]:
         click.echo(f"\nCordoned: {', '.join(status['cordoned'])}")
+
+
+def _state_of(server: Any) -> str:
+    if not server["alive"]:
+        return "lost"
+    return "draining" if server["draining"] else "ready" if server["ready"] else "starting"

@@ -18,12 +18,13 @@ from stagepipe.schema import KeyPath
 _MAX_BYTES = 2**20
 _MAX_KEYS = 20_000
 _MAX_DEPTH = 32
+_A_CONFIG = "a mapping with a 'stages' list; `stagepipe init` writes one"
 
 
 class Document:
     """Holds a config's data, takes overrides, and words errors with their file and line."""
 
-    def __init__(self, path: Path, data: dict[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, data: dict[str, Any] | None = None, expected: str = _A_CONFIG) -> None:
         """With `data`, nothing is read: the document stands for the model that `path` names."""
         self.path = path
         self.is_file = data is None
@@ -32,7 +33,7 @@ class Document:
         if self.is_file:
             data = self._parse(read_text(path), (), None)
         if not isinstance(data, dict):
-            raise self.error((), "expected a mapping with a 'stages' list; `stagepipe init` writes one")
+            raise self.error((), f"expected {expected}")
         self.data = data
 
     def error(self, key: KeyPath, problem: str) -> ConfigError:

@@ -2,7 +2,12 @@
 
 import os
 
-KEY_VARIABLES = {"api": "STAGEPIPE_API_KEY", "admin": "STAGEPIPE_ADMIN_KEY", "cluster": "STAGEPIPE_CLUSTER_KEY"}
+KEY_VARIABLES = {
+    "api": "STAGEPIPE_API_KEY",
+    "admin": "STAGEPIPE_ADMIN_KEY",
+    "cluster": "STAGEPIPE_CLUSTER_KEY",
+    "webhook": "STAGEPIPE_WEBHOOK_SECRET",
+}
 
 
 def environment_without_keys() -> dict[str, str]:

@@ -22,6 +22,9 @@ StageName = Annotated[
 Origin = Annotated[
     str, Meta(pattern=r"^(\*|https?://[^/\s]+/?)\Z", extra={"expected": "an origin such as https://app.example.com"})
 ]
+BaseUrl = Annotated[
+    str, Meta(pattern=r"^https?://[^/\s?#]+[^\s?#]*\Z", extra={"expected": "a URL such as https://video.example.com"})
+]
 Host = Annotated[str, Meta(pattern=r"^[^/@*\s]+\Z", extra={"expected": "HOST or HOST:PORT, with no scheme"})]
 
 
@@ -126,8 +129,16 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
 
     api_key_file: Text | None = None
     admin_key_file: Text | None = None
+    tenants_file: Text | None = None
     allowed_origins: list[Origin] = []
     image_hosts: list[Host] = []
+
+
+class Webhooks(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `webhooks`."""
+
+    hosts: list[Host] = []
+    secret_file: Text | None = None
 
 
 class Http(Struct, frozen=True, kw_only=True):
@@ -173,6 +184,8 @@ class Config(Struct, frozen=True, kw_only=True):
     access: AccessConfig = AccessConfig()
     http: Http = Http()
     chat: Chat = Chat()
+    public_url: BaseUrl | None = None
+    webhooks: Webhooks = Webhooks()
     scheduling: Scheduling = Scheduling()
     cache: Cache = Cache()
     timeouts: Timeouts = Timeouts()

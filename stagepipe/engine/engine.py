@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry
 
 from stagepipe.config.plan import Plan
+from stagepipe.config.secrets import webhook_secret
+from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.service import JobService
 from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
+from stagepipe.engine.jobs.usage import UsageLedger
 from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.replicas.autoscaling import AutoscalingLoop
@@ -25,24 +30,29 @@ from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.file_store import FolderFileStore
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.engine.storage.job_files import JobFiles
-from stagepipe.engine.storage.job_store import JobStore, StorageUnavailableError
+from stagepipe.engine.storage.job_store import StorageUnavailableError
 from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.engine.telemetry.card import ModelCard, card_of
 from stagepipe.engine.telemetry.gauges import Gauges
+from stagepipe.engine.telemetry.job_log import log_end
 from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.engine.telemetry.profile import profile_of
 from stagepipe.engine.telemetry.snapshot import Snapshot, bottleneck_of, pool_snapshots
-from stagepipe.engine.telemetry.status import Health, Status, health_of, status_of
+from stagepipe.engine.telemetry.status import Health, Status, TenantStatus, health_of, status_of
+from stagepipe.engine.telemetry.tracing import configured_tracer
 from stagepipe.errors import RequestError, StagepipeError, StartupError, UnavailableError
 from stagepipe.logs import LogSettings
 from stagepipe.planner.profile import Profile
 from stagepipe.protocol.jobs import Failure, JobRecord
+from stagepipe.protocol.servers import VERSION, ServerStatus
+from stagepipe.protocol.tenants import DEFAULT_TENANT, UsageTotals
 from stagepipe.scheduler import events
 
 logger = logging.getLogger(__name__)
 
 _LAST_COMMITS_S = 5.0
+_USAGE_WAIT_S = 0.25
 
 
 class Engine:
@@ -53,11 +63,17 @@ class Engine:
     """
 
     def __init__(
-        self, plan: Plan, state_folder: Path | None, logs: LogSettings, launcher: Launcher | None = None
+        self,
+        plan: Plan,
+        state_folder: Path | None,
+        logs: LogSettings,
+        launcher: Launcher | None = None,
+        tenants: TenantDirectory | None = None,
     ) -> None:
         self.plan = plan
         self.created_at = time.time()
         self.stopping = False
+        self.tenants = tenants or TenantDirectory()
         launcher = launcher or (RayLauncher if plan.config.launcher == "ray" else LocalLauncher)(plan, logs)
         pools = [pool.name for pool in plan.pools]
         supervisor = self._supervisor = TaskSupervisor(self._on_fault)
@@ -65,10 +81,12 @@ class Engine:
         with contextlib.ExitStack() as undo:
             folders = self._folders = Folders(state_folder)
             undo.callback(folders.close)
-            self._store: JobStore = SqliteJobStore(folders.database, folders.reserve.release)
+            self._store = SqliteJobStore(folders.database, folders.reserve.release)
             undo.callback(self._store.close)
             self._files = JobFiles(folders.layout, FolderFileStore(folders.results), pools)
-            self._tracker = JobTracker(self._files, self._store, supervisor, metrics, self._tell_scheduler)
+            self._tracker = JobTracker(
+                self._files, self._store, supervisor, metrics, self.tenants, self._tell_scheduler
+            )
             self._orchestrator = Orchestrator(
                 plan, folders, launcher, supervisor, metrics, self._tracker.on_command, self._on_worker_exit
             )
@@ -76,10 +94,16 @@ class Engine:
         self._manager, self._scheduler = self._orchestrator.manager, self._orchestrator.scheduler
         estimates = Estimates(self._scheduler)
         self.jobs = JobService(
-            plan, self._files, self._store, self._tracker, supervisor, estimates, folders.reserve, self
+            plan, self._files, self._store, self._tracker, supervisor, estimates, folders.reserve, self.tenants, self
         )
+        self.usage = UsageLedger(self._store)
+        self._tracker.on_end += [lambda job: metrics.on_end(job.record), log_end, self.usage.on_end]
+        self._tracer = configured_tracer()
+        if self._tracer:
+            self._tracker.on_end.append(self._tracer.export)
         self._scaling = ScalingController(plan, self._store, self._manager, metrics.on_autoscaling)
         self._autoscaling: asyncio.Task[None] | None = None
+        self._usage_refresh: asyncio.Task[None] | None = None
         metrics.registry.register(Gauges(self.snapshot))
 
     # Starting and stopping.
@@ -87,6 +111,16 @@ class Engine:
     async def open(self) -> None:
         await self.jobs.open()
         await self._scaling.restore()
+        self._supervisor.spawn(self.usage.run())
+
+    def send_webhooks(self, view_of: Callable[[JobRecord], object]) -> None:
+        """Starts to deliver them, if the config lists any host. `view_of` gives a job as its client sees it."""
+        if secret := webhook_secret(self.plan):
+            from stagepipe.engine.jobs.webhooks import WebhookSender  # The Python API has no use for aiohttp.
+
+            sender = WebhookSender(self._store, self.plan.config.webhooks.hosts, secret, self._metrics, view_of)
+            self._tracker.on_end.append(sender.on_end)
+            self._supervisor.spawn(sender.run())
 
     async def start(self) -> None:
         """Returns when every replica is warm and one job has crossed every edge."""
@@ -142,7 +176,11 @@ class Engine:
         await self._orchestrator.close()
         jobs = self._tracker.by_id.values()
         await self._tracker.changes.wait_until(lambda: not any(job.ending for job in jobs), _LAST_COMMITS_S)
+        with contextlib.suppress(StorageUnavailableError):
+            await self.usage.flush()
         await self._supervisor.cancel_all()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
         await asyncio.to_thread(self._store.close)
         self._folders.close()
 
@@ -208,8 +246,8 @@ class Engine:
             fault=self.fault,
             outage=next(iter(self._outages(self._optional_pools)), None),
             storage_trouble=self._storage_trouble(),
-            queued_jobs=self._tracker.waiting,
-            running_jobs=len(self._tracker.by_id) - self._tracker.waiting,
+            queued_jobs=self._tracker.waiting.total(),
+            running_jobs=len(self._tracker.by_id) - self._tracker.waiting.total(),
             pools=pool_snapshots(self.plan, self._scheduler, self._manager, self._orchestrator.probe.chosen, now),
             peak_memory_bytes=dict(self._metrics.peak_memory_bytes),
             bottleneck=bottleneck_of(self._scheduler, now),
@@ -222,7 +260,15 @@ class Engine:
         return health_of(self.snapshot())
 
     def status(self) -> Status:
-        return status_of(self.snapshot())
+        """Usage is as `refresh_usage` last found it."""
+        names = sorted({*self.tenants.names, *+self._tracker.active, *self.usage.totals} or {DEFAULT_TENANT})
+        return status_of(self.snapshot(), map(self._tenant_status, names), self.tenants.error, [self._own_status()])
+
+    async def refresh_usage(self) -> None:
+        """It waits only briefly, because the status is needed most while the store is in trouble."""
+        if self._usage_refresh is None or self._usage_refresh.done():
+            self._usage_refresh = self._supervisor.spawn(self.usage.refresh())
+        await asyncio.wait([self._usage_refresh], timeout=_USAGE_WAIT_S)
 
     def card(self) -> ModelCard:
         return card_of(self.snapshot())
@@ -248,6 +294,24 @@ class Engine:
     async def _change(self, change: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self.require_ready()
         await asyncio.shield(self._supervisor.run_to_end(change()))
+
+    def _tenant_status(self, name: str) -> TenantStatus:
+        terms, (queued, running) = asdict(self.tenants.named(name)), self.jobs.counts_of(name)
+        terms["max_queued_jobs"] = terms["max_queued_jobs"] or self.plan.config.limits.max_queued_jobs
+        return TenantStatus(**terms, queued=queued, running=running, usage=self.usage.totals.get(name, UsageTotals()))
+
+    def _own_status(self) -> ServerStatus:
+        return ServerStatus(
+            name=socket.gethostname(),
+            version=VERSION,
+            model=self.plan.served_name,
+            weights=self.model.weights if self.model else None,
+            last_seen=time.time(),
+            ready=self._orchestrator.has_started and not (self.stopping or self.fault),
+            draining=self.stopping,
+            jobs=len(self._tracker.by_id),
+            is_this_one=True,
+        )
 
     @property
     def _optional_pools(self) -> frozenset[str]:
@@ -307,6 +371,7 @@ class Engine:
                 continue
             try:
                 record.request, warnings = model.admission.recheck(record.request)
+                model.require_no_bypass(record.request)
             except RequestError as error:
                 message = f"the server was restarted with a config that cannot run this job. {error}"
                 self._tracker.stop(job, Failure("config_changed", message))

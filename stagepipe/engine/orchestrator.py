@@ -265,7 +265,14 @@ class Orchestrator:
 def _scheduler_for(plan: Plan) -> Scheduler:
     config = plan.config
     pools = [
-        PoolSpec(pool.name, pool.credits, pool.max_waiting_outputs, pool.routing, pool.settings.max_batch)
+        PoolSpec(
+            pool.name,
+            pool.credits,
+            pool.max_waiting_outputs,
+            pool.routing,
+            pool.settings.max_batch,
+            pool.settings.ranks,
+        )
         for pool in plan.pools
     ]
     policy = Policy(

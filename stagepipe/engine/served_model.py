@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from stagepipe.config.plan import Plan
+from stagepipe.errors import RequestError
 from stagepipe.protocol.caching import CacheUse, uses_of
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.rules import PoolFacts
@@ -88,8 +89,28 @@ class ServedModel:
         start, width = self._spans[pool]
         return min(int(100 * (start + width * fraction)), 99)
 
-    def cache_uses(self, request: ResolvedRequest) -> dict[str, tuple[CacheUse, ...]]:
-        return uses_of(self._cache_rules, self.fingerprint, request)
+    def cache_uses(self, request: ResolvedRequest, tenant: str) -> dict[str, tuple[CacheUse, ...]]:
+        """Tenants share no entries, since a hit would tell one what another has asked for."""
+        return uses_of(self._cache_rules, f"{self.fingerprint} {tenant}", request)
+
+    def filter_of(self, request: ResolvedRequest) -> str | None:
+        """The pool of a stage that this job's previews would go round, if there is one."""
+        is_decoded = False
+        for name, pool in self.facts.items():
+            for stage in pool.stages:
+                is_decoded |= stage.role == "decoder"
+                may_filter = is_decoded and stage.role != "decoder"
+                is_filter = may_filter if stage.allows_previews is None else not stage.allows_previews
+                if is_filter and (stage.only_if is None or request.value_of(stage.only_if)):
+                    return name
+        return None
+
+    def require_no_bypass(self, request: ResolvedRequest) -> None:
+        if request.return_trajectory_decoded and (pool := self.filter_of(request)):
+            message = (
+                f"return_trajectory_decoded: its frames would not pass through stage '{pool}'; leave the field out"
+            )
+            raise RequestError(message, param="return_trajectory_decoded", code="unsupported_parameter")
 
     def may_skip_first_pool(self, request: ResolvedRequest) -> bool:
         """Only there: what a later pool makes also depends on its input."""

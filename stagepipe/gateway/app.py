@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from stagepipe.gateway import callers
 from stagepipe.gateway.access import AccessControl
 from stagepipe.gateway.connections import ConnectionLimiter
 from stagepipe.gateway.page import Page
@@ -22,8 +23,17 @@ _ROUTE_GROUPS = (VideoRoutes, ImageRoutes, AudioRoutes, JobRoutes, ChatRoutes, S
 
 def build_app(models: ModelRegistry, access: AccessControl, connections: ConnectionLimiter) -> web.Application:
     budget = BodyBudget(connections.settings, models.engines[0].scratch_folder)
-    app = web.Application(middlewares=[connections.admit, replies.errors_as_json, access.check, budget.lend])
-    app.on_response_prepare.extend([replies.add_request_id, access.add_cors_headers])
+    app = web.Application(
+        middlewares=[
+            models.http_metrics.count,
+            connections.admit,
+            replies.errors_as_json,
+            callers.follow,
+            access.check,
+            budget.lend,
+        ]
+    )
+    app.on_response_prepare.extend([callers.add_request_id, access.add_cors_headers])
     routes = [route for group in _ROUTE_GROUPS for route in group(models).routes()]
     contract = openapi.document(routes, models.has_several)
 

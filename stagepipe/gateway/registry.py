@@ -9,6 +9,8 @@ from stagepipe import logs, schema
 from stagepipe.config.plan import Plan
 from stagepipe.engine import Engine, JobHandle
 from stagepipe.errors import UnavailableError
+from stagepipe.gateway.callers import CALLER
+from stagepipe.gateway.http_metrics import HttpMetrics
 from stagepipe.gateway.lingering import ExpectedClients
 from stagepipe.gateway.responses.replies import HttpError
 from stagepipe.protocol.request import Modality
@@ -38,6 +40,7 @@ class ModelRegistry:
         self.engines = engines
         self.names = [engine.plan.served_name for engine in engines]
         self.expected_clients = ExpectedClients()
+        self.http_metrics = HttpMetrics()
         self.has_several = len(engines) > 1
         self.max_upload_bytes = max(engine.plan.config.limits.max_upload_bytes for engine in engines)
         self._index = index_by_name([engine.plan for engine in engines])
@@ -61,16 +64,17 @@ class ModelRegistry:
         return [self.named(name)] if name and self.has_several else self.engines
 
     async def find_job(self, modality: Modality, job: str) -> tuple[Engine, JobHandle]:
-        """The stores are searched side by side, so that none waits for another."""
+        """The stores are searched side by side, so that none waits for another. Another tenant's job is not found."""
         engines = [engine for engine in self.engines if engine.jobs.is_active(job)] or self.engines
         searches = [asyncio.create_task(_search(engine, modality, job)) for engine in engines]
         trouble = None
         try:
             for search in asyncio.as_completed(searches):
                 engine, found = await search
-                if isinstance(found, JobHandle):
+                if isinstance(found, UnavailableError):
+                    trouble = trouble or found
+                elif found and CALLER.get().may_see(found.record):
                     return self._chosen(engine), found
-                trouble = trouble or found
         finally:
             for task in searches:
                 task.cancel()

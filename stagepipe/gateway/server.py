@@ -15,6 +15,8 @@ from aiohttp import web
 
 from stagepipe import logs
 from stagepipe.config.plan import Plan
+from stagepipe.config.secrets import webhook_secret
+from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine import Engine, fitted
 from stagepipe.errors import StagepipeError, StartupError
 from stagepipe.gateway.access import AccessControl, require_same_access
@@ -22,6 +24,7 @@ from stagepipe.gateway.app import build_app
 from stagepipe.gateway.connections import ConnectionLimiter, HttpConnection
 from stagepipe.gateway.lingering import ExpectedClients
 from stagepipe.gateway.registry import ModelRegistry, index_by_name
+from stagepipe.gateway.responses import views
 from stagepipe.logs import LogSettings
 from stagepipe.protocol.addresses import Address
 
@@ -45,18 +48,23 @@ async def serve(
     """With no `address` there is no gateway. A pipeline that cannot start ends the server only if no other can."""
     index_by_name(plans)
     require_same_access(plans)
+    tenants = TenantDirectory.of(plans[0])
+    for plan in plans:
+        webhook_secret(plan)  # A bad one is reported before anything slow begins.
     plans = await fitted(plans)
     stop = _stop_on_signals()
     async with contextlib.AsyncExitStack() as cleanup:
         listener = cleanup.enter_context(_listen(*address)) if address else None
-        access = _access_to(listener, plans[0]) if listener else None
+        access = _access_to(listener, plans[0], tenants) if listener else None
         engines, contexts = [], []
         for plan, folder in zip(plans, state_folders, strict=True):
             contexts.append(context := contextvars.copy_context())
             context.run(logs.MODEL.set, plan.served_name if len(plans) > 1 else None)
-            engines.append(engine := context.run(Engine, plan, folder, log_settings))
+            engines.append(engine := context.run(Engine, plan, folder, log_settings, tenants=tenants))
             cleanup.push_async_callback(engine.close)
             await asyncio.create_task(engine.open(), context=context.copy())
+            view_of = partial(views.video_of, max_age_s=plan.config.retention.max_age_s, eta_s=None)
+            context.run(engine.send_webhooks, view_of)
         url = None
         if listener and access:
             models, connections = ModelRegistry(engines), ConnectionLimiter(plans[0].config.http)
@@ -109,8 +117,8 @@ async def _linger(expected: ExpectedClients, connections: ConnectionLimiter, gra
         await asyncio.wait([grace], timeout=_LINGER_CHECK_S)
 
 
-def _access_to(listener: socket.socket, plan: Plan) -> AccessControl:
-    access = AccessControl(plan, Address(*listener.getsockname()[:2]).is_loopback)
+def _access_to(listener: socket.socket, plan: Plan, tenants: TenantDirectory) -> AccessControl:
+    access = AccessControl(plan, Address(*listener.getsockname()[:2]).is_loopback, tenants)
     if access.is_open_to_the_network:
         logger.warning("anyone who can reach this port can use it; set STAGEPIPE_API_KEY to require a key")
     return access

@@ -141,7 +141,9 @@ def portable_config(plan: Plan) -> dict[str, Any]:
         data["weights"] = dict(plan.pools[0].settings.weights)
     if data.get("lora"):
         data["lora"] = absolute(data["lora"], ("lora",))
-    for name in ("api_key_file", "admin_key_file"):
+    for name in ("api_key_file", "admin_key_file", "tenants_file"):
         if getattr(plan.config.access, name):
             data["access"][name] = absolute(data["access"][name], ("access", name))
+    if plan.config.webhooks.secret_file:
+        data["webhooks"]["secret_file"] = absolute(data["webhooks"]["secret_file"], ("webhooks", "secret_file"))
     return data

@@ -173,6 +173,9 @@ class Failed(WorkerMessage, frozen=True):
     attempt: int
     kind: FailureKind
     message: str
+    code: str | None = None
+    param: str | None = None
+    """Of a job that a stage has refused: the stage's own code, and the field to blame."""
 
 
 class Released(WorkerMessage, frozen=True):

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from stagepipe.protocol.files import FILE_KINDS, FileKind
 from stagepipe.protocol.inputs import INPUT_NAMES
 from stagepipe.protocol.request import FORMATS, MOST_OUTPUTS, ResolvedRequest
+from stagepipe.protocol.tenants import DEFAULT_TENANT, UsageTotals
 
 ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
 """After the modality come microseconds since 1970, so that ids sort by age, and then random digits."""
@@ -36,12 +37,15 @@ JOB_TRANSITIONS: dict[JobState, set[JobState]] = {
 }
 
 
-class Failure(Struct, frozen=True):
+class Failure(Struct, frozen=True, omit_defaults=True):
     """Says why a job or an attempt failed, and in which pool."""
 
     code: str
     message: str
     stage: str | None = None
+    param: str | None = None
+    is_refusal: bool = False
+    """A stage turned the job down, with a code of its own. Nothing went wrong."""
 
 
 CANCELLED = Failure("cancelled", "the job was cancelled")
@@ -49,7 +53,7 @@ DAMAGED = Failure("record_damaged", "the job's record in the job store is damage
 
 
 def state_after(failure: Failure) -> JobState:
-    return JobState.CANCELLED if failure.code == CANCELLED.code else JobState.FAILED
+    return JobState.CANCELLED if failure.code == CANCELLED.code and not failure.is_refusal else JobState.FAILED
 
 
 class CrashHistory(Struct, frozen=True):
@@ -114,6 +118,19 @@ class Usage(Struct, kw_only=True):
     queue_wait_s: float = 0.0
     inference_time_s: float = 0.0
     attempts: int = 1
+    device_seconds: float = 0.0
+    """Of every step that was finished, times the devices that shared it."""
+
+
+class JobOrigin(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Says who sent a job, and what they want kept with it. None of it affects the result."""
+
+    tenant: str = DEFAULT_TENANT
+    request_id: str | None = None
+    traceparent: str | None = None
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    webhook_url: str | None = None
 
 
 class JobRecord(Struct, kw_only=True):
@@ -140,6 +157,19 @@ class JobRecord(Struct, kw_only=True):
     usage: Usage = field(default_factory=Usage)
     revised_prompt: str | None = None
     """The first output's, from when it is known."""
+    origin: JobOrigin = JobOrigin()
+
+    @property
+    def totals(self) -> UsageTotals:
+        return UsageTotals(1, sum(file.num_frames for file in self.files), round(self.usage.device_seconds, 6))
+
+    @property
+    def outcome(self) -> str:
+        return "refused" if self.failure and self.failure.is_refusal else self.state.value
+
+    @property
+    def log_tags(self) -> dict[str, str | None]:
+        return {"job": self.id, "tenant": self.origin.tenant, "request_id": self.origin.request_id}
 
     def part(self, index: int) -> str:
         """Each output is a job of its own to the scheduler, under this id."""

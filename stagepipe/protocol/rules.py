@@ -115,6 +115,14 @@ class ModelRules(Struct, frozen=True, kw_only=True):
         return tuple(name for name in FORMATS if any(task.endswith(name) for task in self.tasks))
 
 
+class StageFacts(Struct, frozen=True):
+    """Holds what decides whether previews would go round a stage."""
+
+    role: Role | None
+    allows_previews: bool | None
+    only_if: str | None
+
+
 class PoolFacts(Struct, frozen=True, kw_only=True):
     """Holds what a worker learns about its pool from the model's config files."""
 
@@ -135,3 +143,4 @@ class PoolFacts(Struct, frozen=True, kw_only=True):
     """The hub commit that the revision named."""
     arguments: dict[str, ArgumentValue | Argument] = {}
     """The request fields that its stages add."""
+    stages: tuple[StageFacts, ...] = ()

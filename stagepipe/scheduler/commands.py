@@ -93,6 +93,8 @@ class JobProgressed(Struct, frozen=True):
     step: int
     steps: int
     fraction: float
+    device_s: float = 0.0
+    """The step's time, on all the devices that took part."""
 
 
 class JobLiveOutput(Struct, frozen=True):

@@ -6,6 +6,7 @@ from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.from_worker import WorkReport
 from stagepipe.protocol.jobs import CrashHistory, Failure
 from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.protocol.tenants import Tenant
 
 
 class Submit(Struct, frozen=True, kw_only=True):
@@ -29,6 +30,16 @@ class Submit(Struct, frozen=True, kw_only=True):
     warm_up: bool = False
     history: CrashHistory | None = None
     """It is None for a job that would not outlive the server."""
+    tenant: Tenant | None = None
+    """It is None on a server that has no tenants."""
+    group: str | None = None
+    """The outputs of one request share it, and count as one against `max_running_jobs`."""
+
+
+class TenantChanged(Struct, frozen=True):
+    """A tenant has new terms."""
+
+    tenant: Tenant
 
 
 class WatchersChanged(Struct, frozen=True):
@@ -84,4 +95,4 @@ class Tick(Struct, frozen=True):
     """`Scheduler.next_deadline` has passed."""
 
 
-Event = Submit | WatchersChanged | Cancel | WorkerReady | Report | WorkerExited | Drain | Suspend | Tick
+Event = Submit | TenantChanged | WatchersChanged | Cancel | WorkerReady | Report | WorkerExited | Drain | Suspend | Tick

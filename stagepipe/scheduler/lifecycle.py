@@ -8,6 +8,7 @@ from stagepipe.protocol.jobs import Failure, JobState, state_after
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.costs import Shape
 from stagepipe.scheduler.policy import deadlines, retries
+from stagepipe.scheduler.policy.fairness import FairShare
 from stagepipe.scheduler.policy.parking import ParkingPolicy
 from stagepipe.scheduler.policy.priority import PriorityPolicy
 from stagepipe.scheduler.resources import ResourceManager, set_output_unclaimed
@@ -30,6 +31,7 @@ class JobLifecycle:
         self.now = 0.0
         """The time of the event in hand."""
         self.parking = ParkingPolicy()
+        self.fairness = FairShare()
         self.is_suspended = False
         self._pools = pools
         self._policy = policy
@@ -60,6 +62,7 @@ class JobLifecycle:
             skipped.cache_hits += 1
             job.usage.stage_durations[skipped.name] = 0.0
         self._priorities.admit(job)
+        self.fairness.admit(job)
         furthest = next((pool for pool in route if (pool.index, 1.0) > job.max_progress), route[-1])
         if failure := retries.server_killer_failure(job, furthest.name, self._policy):
             self.fail(job, failure)
@@ -90,12 +93,20 @@ class JobLifecycle:
         if (pool := job.queued_in) and self.parking.obstacle(job, self.now) is not job.parked_for:
             self._dequeue(job)
             self.enqueue(job, pool)
+        elif job.is_held:
+            self.fairness.note_place(job)  # It may be parked for the same pool, but for another reason.
 
     def review_all(self) -> None:
         while self.parking.needs_review:
             self.parking.needs_review = False
             for job in self.by_id.values():
                 self.review(job)
+
+    def settle_turns(self) -> None:
+        while changed := self.fairness.settle():
+            for job in changed:
+                self.review(job)
+                self.reprioritize(job)
 
     def delay(self, job: ScheduledJob, wait_s: float) -> None:
         """The job is parked for this long when it is next queued, and others then go first."""
@@ -122,6 +133,7 @@ class JobLifecycle:
         if job.queued_in and not job.parked_for:
             job.queued_in.queue.put(job, job.priority_key)
             job.queued_in.needs_dispatch = True
+        self.fairness.note_place(job)
         for task in job.tasks:
             task.worker.mark_changed()
         if source := job.next_input:
@@ -143,6 +155,8 @@ class JobLifecycle:
         slot_count = 0 if worker.pool is job.route[-1] else self._policy.stream_window if may_stream else 1
         self._resources.open_task(task := Task(next(self._numbers), job, worker, self.now), slot_count)
         self._timers.watch(worker)
+        self.fairness.begin(job)
+        self.settle_turns()
         return task
 
     def lose_cached_input(self, job: ScheduledJob) -> None:
@@ -180,6 +194,8 @@ class JobLifecycle:
         self.save_history(job)
 
     def fail(self, job: ScheduledJob, failure: Failure) -> None:
+        for task in job.tasks:
+            self.add_duration(task)
         self.end(job, state_after(failure))
         self._commands.append(commands.JobFailed(job.id, failure, job.usage))
 
@@ -190,6 +206,7 @@ class JobLifecycle:
         self._resources.set_input(job, None)
         self._resources.set_cached_input(job, ())
         self._priorities.dismiss(job)
+        self.fairness.dismiss(job)
         self.parking.note_place(job)
         for pool in job.route:
             pool.unwritten.pop(job, None)
@@ -205,6 +222,12 @@ class JobLifecycle:
         """In every pool, because a worker may die between writing one and reporting it."""
         self._commands.extend(commands.DropCheckpoint(job.id, pool.name) for pool in self._pools)
 
+    def add_duration(self, task: Task, seconds: float | None = None) -> None:
+        """Without the worker's own figure, the time since the task started is used."""
+        if task.started:
+            durations, pool = task.job.usage.stage_durations, task.worker.pool.name
+            durations[pool] = durations.get(pool, 0.0) + (self.now - task.started_at if seconds is None else seconds)
+
     def note_leaving(self, task: Task, was_preempted: bool = False) -> None:
         if task.started:
             task.job.waiting_since = self.now
@@ -218,6 +241,7 @@ class JobLifecycle:
             job.queued_in.queue.discard(job)
             job.queued_in.needs_dispatch = True
             job.queued_in = None
+            self.fairness.note_place(job)
 
     def _withdraw(self, job: ScheduledJob) -> None:
         """Stop all that is being done for the job. From here on, reports about those attempts are stale."""

@@ -57,6 +57,8 @@ class Scheduler:
                 self._on_report(self.workers[worker], message)
             case events.Submit():
                 self._jobs.submit(event)
+            case events.TenantChanged(tenant):
+                self._jobs.fairness.set_terms(tenant)
             case events.Cancel(job, reason) if job in self.jobs:
                 self._jobs.fail(self.jobs[job], reason)
             case events.WatchersChanged(job, watched) if job in self.jobs:
@@ -84,6 +86,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._jobs.review_all()
         self._jobs.revise_priorities()
+        self._jobs.settle_turns()
         for dispatcher in self._dispatchers:
             if dispatcher.pool.needs_dispatch and not dispatcher.pool.backing_off:
                 dispatcher.run()

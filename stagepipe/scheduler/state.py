@@ -11,6 +11,7 @@ from stagepipe.protocol.caching import CacheUse
 from stagepipe.protocol.jobs import JOB_TRANSITIONS, CrashHistory, JobState, Usage
 from stagepipe.protocol.manifest import PayloadRef
 from stagepipe.protocol.policies import Order, Routing
+from stagepipe.protocol.tenants import Tenant
 from stagepipe.protocol.to_worker import StopMode
 from stagepipe.scheduler.costs import CostModel, Shape
 from stagepipe.scheduler.events import Submit
@@ -33,6 +34,8 @@ class PoolSpec:
     """Outputs of one worker that may be reserved or written before a consumer takes them."""
     routing: Routing = "least_loaded"
     max_batch: int = 1
+    devices: int = 1
+    """Those that one worker computes on."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +226,7 @@ class Task:
     input: OutputBuffer | None = None
     output: OutputBuffer | None = None
     started: bool = False
+    started_at: float = 0.0
     has_stepped: bool = False
     reclaim_mode: StopMode | None = None
     """It has been asked for back, to make way or to go to an idle worker."""
@@ -261,6 +265,25 @@ class Task:
         starved = self.input is not None and not self.input.refs and not self.input.complete
         full = self.output is not None and len(self.output.refs) >= len(self.output.slots)
         return self.current and self.started and (starved or full)
+
+
+@dataclass(eq=False)
+class TenantState:
+    """Holds one tenant's jobs, and how much of the devices it has had."""
+
+    terms: Tenant
+    clock: float = 0.0
+    """Device seconds over its weight."""
+    parts: dict[str, dict[ScheduledJob, None]] = field(default_factory=dict)
+    """All its jobs, by group."""
+    running: set[str] = field(default_factory=set)
+    """The groups that count against `max_running_jobs`. The jobs of the others are held."""
+    held: KeyedHeap[ScheduledJob, PriorityKey] = field(default_factory=KeyedHeap)
+    waiting: dict[PoolState, KeyedHeap[ScheduledJob, PriorityKey]] = field(default_factory=dict)
+    """The jobs in a pool's queue that have never had a worker."""
+    next_up: list[ScheduledJob] = field(default_factory=list)
+    """The best of those in each pool."""
+    begun: dict[ScheduledJob, None] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -306,10 +329,22 @@ class ScheduledJob:
     ran_s: float = 0.0
     running_since: float | None = None
     usage: Usage = field(default_factory=Usage)
+    tenant: TenantState | None = None
+    turn: float = 0.0
+    """Its place among the jobs of other tenants."""
+    is_held: bool = False
+    """Its tenant has as many running jobs as it may."""
+    device_s: float = 0.0
+    charged_s: float = 0.0
+    """What its steps have taken, and what its tenant's clock has been moved by."""
 
     @property
     def id(self) -> str:
         return self.spec.job
+
+    @property
+    def group(self) -> str:
+        return self.spec.group or self.spec.job
 
     def left_s(self, pool: PoolState) -> float:
         return self.predicted_s[pool.index] * (1 - self.fraction_done[pool.index])

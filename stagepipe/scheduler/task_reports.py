@@ -41,11 +41,11 @@ class TaskReportHandler:
             case reports.Finished():
                 self._on_finished(task, message)
             case reports.Failed():
+                self._jobs.add_duration(task)
                 self._close(task)
                 self._on_failed(task, message)
             case reports.Released():
-                if task.started:
-                    _add_duration(task, message.seconds)
+                self._jobs.add_duration(task, message.seconds)
                 self._close(task, was_preempted=job in pool.preempted)
                 if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
                     self._jobs.enqueue(job, pool)
@@ -66,13 +66,17 @@ class TaskReportHandler:
         if message.step and not job.spec.warm_up:
             self._priorities.learn_step(task, message)
             self._priorities.age(task, message.seconds, self._jobs.now)
-        self._commands.append(commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction))
+        job.device_s += (device_s := message.seconds * pool.spec.devices)
+        self._commands.append(
+            commands.JobProgressed(job.id, pool.name, message.step, message.steps, message.fraction, device_s)
+        )
 
     def _mark_started(self, task: Task) -> None:
         if task.started:
             return
         job, worker = task.job, task.worker
         task.started, task.reclaim_mode = True, None  # A recall has come too late.
+        task.started_at = self._jobs.now
         worker.pool.preempted.discard(job)
         worker.mark_changed()
         if not job.queued_in:
@@ -92,7 +96,7 @@ class TaskReportHandler:
     def _on_finished(self, task: Task, message: reports.Finished) -> None:
         job, pool = task.job, task.worker.pool
         self._mark_started(task)
-        _add_duration(task, message.seconds)
+        self._jobs.add_duration(task, message.seconds)
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
         pool.unwritten.pop(job, None)
@@ -155,6 +159,10 @@ class TaskReportHandler:
 
     def _on_failed(self, task: Task, message: reports.Failed) -> None:
         job, pool = task.job, task.worker.pool
+        if message.kind == "invalid_request":
+            text = f"stage '{pool.name}' refused the job: {message.message}"
+            self._jobs.fail(job, Failure(message.code or message.kind, text, pool.name, message.param, is_refusal=True))
+            return
         code: str = message.kind
         if message.kind == "input_lost":
             if task.had_checkpoint:
@@ -179,8 +187,3 @@ class TaskReportHandler:
         else:
             self._jobs.delay(job, 0.0)
             self._timers.back_off(pool, self._jobs.now)
-
-
-def _add_duration(task: Task, seconds: float) -> None:
-    durations, pool = task.job.usage.stage_durations, task.worker.pool.name
-    durations[pool] = durations.get(pool, 0.0) + seconds

@@ -176,6 +176,10 @@ class Stage:
     """Names a true-or-false request field, which may be its own. Jobs in which it is false skip the stage."""
     uses_ranks: ClassVar[bool] = False
     """It shares its steps among `context.ranks`, so its pool may set `parallel`."""
+    allows_previews: bool | None = None
+    """Whether clients may see pictures that have not passed this stage. By default they may not if it follows the
+    decoder, since it could be a watermark or a safety check.
+    """
     time_share: float = 0.05
     """Its rough part of a job's time, for the progress figure."""
 

@@ -16,7 +16,7 @@ from stagepipe.protocol.from_worker import FailureKind, Fatal
 _NO_WORKSPACE = "unable to find an engine"  # What cuDNN says when no convolution's workspace fits.
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "bad_alloc", _NO_WORKSPACE)
 _BROKEN_DEVICE_SIGNS = ("CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_EXECUTION_FAILED")
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE, _LONGEST_NAME = 2000, 100
 
 
 class InputLostError(StagepipeError):
@@ -44,6 +44,11 @@ def explain(error: BaseException) -> str:
     text = str(error) if isinstance(error, StagepipeError) else f"{type(error).__name__}: {error}"
     prefix = "out of memory: " if kind_of(error) == "out_of_memory" else ""
     return prefix + text[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+
+
+def as_name(value: object) -> str:
+    """A stage's own code or field, as text that can be sent and stored."""
+    return str(value)[:_LONGEST_NAME].encode(errors="replace").decode()
 
 
 def free_memory() -> None:

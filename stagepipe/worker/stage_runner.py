@@ -16,7 +16,7 @@ from stagepipe.payload.flat import Flat, flatten, map_tensors, unflatten
 from stagepipe.payload.types import OmniPayload, PayloadMeta
 from stagepipe.protocol.caching import CacheRules
 from stagepipe.protocol.request import ResolvedRequest
-from stagepipe.protocol.rules import PoolFacts
+from stagepipe.protocol.rules import PoolFacts, StageFacts
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.model_files import ModelFiles
@@ -118,6 +118,7 @@ def describe(bound_stages: Sequence[BoundStage]) -> PoolFacts:
         weights=tuple(identity for stage in stages for identity in stage.identities()),
         commit=stages[0].context.model.commit,
         arguments={name: rule for stage in stages for name, rule in stage.arguments.items()},
+        stages=tuple(StageFacts(stage.role, stage.allows_previews, stage.only_if) for stage in stages),
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from stagepipe.errors import RequestError
 from stagepipe.payload.flat import Flat
 from stagepipe.protocol import from_worker
 from stagepipe.protocol.from_worker import Failed, Finished, Progress, Released
@@ -272,5 +273,8 @@ class TaskRun:
 
     def _failed(self, error: Exception) -> Failed:
         kind, message = failures.kind_of(error), failures.explain(error)
+        if isinstance(error, RequestError):
+            code = None if error.code == RequestError.code else failures.as_name(error.code)
+            return Failed(self._attempt, kind, message, code, error.param and failures.as_name(error.param))
         logger.warning(message, exc_info=error if kind == "stage_error" else None, extra={"job": self._job.id})
         return Failed(self._attempt, kind, message)

@@ -57,7 +57,7 @@ def test_a_state_folder_opens_whole(server):
     assert server.content(remix) == server.content(finished)
     assert server.delete(f"/v1/videos/{finished}").ok and not list(server.state.glob(f"results/{finished}*"))
     assert len(server.workers("decoder")) == 2, "it had been scaled"
-    assert sqlite3.connect(server.state / "jobs.sqlite3").execute("PRAGMA user_version").fetchone() == (3,)
+    assert sqlite3.connect(server.state / "jobs.sqlite3").execute("PRAGMA user_version").fetchone() == (4,)
     server.assert_at_rest()
 
 

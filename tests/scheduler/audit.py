@@ -1,5 +1,6 @@
 """The invariants, judged from what workers really hold and touch rather than from the scheduler's books."""
 
+import math
 from collections import Counter, defaultdict
 
 from stagepipe.protocol import from_worker as reports
@@ -35,6 +36,8 @@ class Audit:
         self._is_whole = [len(chunks) == 1 for chunks in undisturbed_outputs(world.stages, Order("any"))[:-1]] + [True]
         self._parked = defaultdict(set)  # worker -> the jobs that have been parked with an output of its
         self._running = set()  # (job, pool)
+        self._most_running = Counter()  # by tenant
+        self._begun = {}  # job -> order
 
     # What workers do
 
@@ -74,6 +77,9 @@ class Audit:
                 self._unheard.pop((job, pool), None)
             case events.Submit():
                 self._submitted_at[event.job] = self.world.now
+                self._note_terms(event.tenant)
+            case events.TenantChanged(tenant):
+                self._note_terms(tenant)
             case events.Cancel(job):
                 self._cancelled.add(job)
             case events.WorkerReady(worker):
@@ -85,6 +91,11 @@ class Audit:
                 self._unheard = {key: by for key, by in self._unheard.items() if by != worker or key[0] not in jobs}
             case events.Suspend():
                 self._suspended = True
+
+    def _note_terms(self, tenant):
+        """A limit that is lowered stops no job, so the highest that a tenant has had is what holds."""
+        if tenant:
+            self._most_running[tenant.name] = max(self._most_running[tenant.name], tenant.max_running_jobs or math.inf)
 
     def _count_crash(self, worker):
         """A job may be blamed for any death except one that another job caused."""
@@ -123,6 +134,15 @@ class Audit:
 
     def _check_assign(self, worker, assign):
         require(assign.job not in self.world.ends and not self._suspended, "{} should not have begun", assign)
+        order = self._begun[assign.job] = self.world.orders[assign.job]
+        if order.tenant:
+            own = [
+                one
+                for one in self._begun.values()
+                if one.tenant.name == order.tenant.name and one.id not in self.world.ends
+            ]
+            groups = {one.group or one.id for one in own}
+            require(len(groups) <= self._most_running[order.tenant.name], "a tenant runs too many jobs: {}", groups)
         held = self._credits[worker.id]
         held[assign.attempt] = assign.job
         require(len(held) <= worker.stage.credits, "credits exceeded: {} holds {}", worker.id, held)
@@ -193,6 +213,11 @@ class Audit:
         world = self.world
         down = {world.stages[pool].name for pool in world.down}
         late = [job for job, order in world.orders.items() if job not in world.ends and down <= order.skips]
+        # A job that waits for a pool keeps its place among its tenant's running jobs, if it has begun.
+        stuck = {one.tenant.name for job, one in self._begun.items() if one.tenant and job not in world.ends}
+        late = [
+            job for job in late if not (world.scheduler.jobs[job].is_held and world.orders[job].tenant.name in stuck)
+        ]
         require(not late, "their route is up, but these never ended: {}", late)
         held = {name: list(jobs.values()) for name, jobs in self._credits.items() if jobs}
         require(not held, "jobs that wait for a pool hold workers: {}", held)
@@ -234,6 +259,7 @@ class Audit:
             "busy pools": [pool.name for pool in scheduler.pools if pool.busy.workers],
             "jobs that never left a worker": self._running,
             "held cache entries": [key for key, entry in scheduler.cache._entries.items() if entry.holders],
+            "tenants": scheduler._jobs.fairness._tenants,
             "timers": [] if scheduler.next_deadline is None else [scheduler.next_deadline],
             "dead workers": scheduler.workers.keys() - alive,
             "arenas": self._arenas.keys() - alive,

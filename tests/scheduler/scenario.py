@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from stagepipe.protocol.tenants import Tenant
 from stagepipe.scheduler.state import Policy
 
 HEARTBEAT_S = 1.5
@@ -72,6 +73,7 @@ class Order:
     skips: frozenset[str] = frozenset()
     group: str | None = None
     """The outputs of one request share a group, and if one of them fails the others are cancelled."""
+    tenant: Tenant | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ class Scenario:
     """When the rates drop to zero."""
     script: tuple[tuple, ...] = ()
     """(time, a method of World, its arguments...)"""
+
+
+class _Names(frozenset):
+    def __repr__(self):
+        return repr(sorted(self))  # A set's own order differs from process to process.
 
 
 def mix(*numbers):
@@ -135,6 +142,9 @@ def draw(rng):
     busy_s = rng.uniform(2, 12)
     script = []
     flaw_rate, deadline_rate = rng.choice((0, 0.25)), rng.choice((0, 0.25))
+    tenants = [_draw_tenant(rng, name) for name in "abc"[: rng.choice((0, 0, 1, 2, 3))]]
+    if tenants and rng.random() < 0.3:
+        script.append((rng.uniform(0, busy_s), "change_terms", _draw_tenant(rng, "a")))
     for number in range(rng.choice((2, 3, 4, 5, 6, 12))):
         at, stage = rng.choice((0.0, rng.uniform(0, busy_s))), rng.choice(stages)
         flaw = Flaw(rng.choice(_FLAWS), stage.name, rng.randrange(stage.steps))
@@ -147,8 +157,9 @@ def draw(rng):
             steps=rng.choice((None, 1, 8)),
             affinity_key=rng.choice((None, "a", "b")),
             prompt=rng.choice((None, "x", "x", "x", "y", "z")) if stages[0].streams_from is None else None,
+            tenant=rng.choice(tenants or [None]),
         )
-        order = replace(order, skips=frozenset(s.name for s in stages if s.is_optional and rng.random() < 0.5))
+        order = replace(order, skips=_Names(s.name for s in stages if s.is_optional and rng.random() < 0.5))
         if stages[0].name in order.skips:
             order = replace(order, prompt=None)
         if rng.random() < 0.1:
@@ -170,6 +181,10 @@ def draw(rng):
     )
     rates = {fault: rate for fault, rate in _RATES.items() if rng.random() < 0.4}
     return Scenario(stages, policy, jitter=True, rates=rates, calm_at=2 * busy_s, script=tuple(script))
+
+
+def _draw_tenant(rng, name):
+    return Tenant(name=name, weight=rng.choice((0.1, 1, 1, 3)), max_running_jobs=rng.choice((None, None, 1, 2)))
 
 
 def _draw_stages(rng):

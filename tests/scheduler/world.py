@@ -34,6 +34,8 @@ def submit_event(order, checkpoints=frozenset(), first_pool=None, history=None):
         may_skip_first=True,
         skipped=order.skips,
         history=history,
+        tenant=order.tenant,
+        group=order.group,
     )
 
 
@@ -200,6 +202,10 @@ class World:
         self.orders[order.id] = order
         checkpoints = frozenset(pool for job, pool in self.checkpoints if job == order.id)
         self.tell(submit_event(order, checkpoints, self.stages[0].name, self.histories[order.id]))
+
+    def change_terms(self, tenant):
+        self._note("new terms", tenant.name)
+        self.tell(events.TenantChanged(tenant))
 
     def cancel(self, job):
         self.tell(events.Cancel(job, CANCELLED))

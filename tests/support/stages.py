@@ -10,7 +10,7 @@ from typing import ClassVar
 import msgspec
 import torch
 
-from stagepipe import Argument, OmniPayload, Stage
+from stagepipe import Argument, CacheEntry, CacheRules, Embed, OmniPayload, RequestError, Stage
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.extra import interpolator, synthetic
 from stagepipe.stages.wan import decoder, denoiser, encoder
@@ -36,6 +36,8 @@ def _act(path):
     match fault and fault.removesuffix(" once").split():
         case ["raise"]:
             raise ValueError("planted failure")
+        case ["refuse", code]:
+            raise RequestError("planted refusal", param="prompt", code=code)
         case ["open"]:
             (_folder() / "missing").read_bytes()
         case ["exit"]:
@@ -208,3 +210,47 @@ class Tint(Stage):
 class DecoderWithAChild(synthetic.SyntheticDecoder):
     def load(self):
         self.child = subprocess.Popen(["sleep", "1000"])
+
+
+class CachingEncoder(SyntheticEncoder):
+    def cache_rules(self):
+        entries = {"embed.prompt": CacheEntry(depends_on=("prompt",), max_bytes=2**16)}
+        return CacheRules(entries=entries, is_whole_output=True)
+
+    def run(self, job, payload):
+        prompt = job.cached("embed.prompt", lambda: SyntheticEncoder.run(self, job, payload).embed.prompt)
+        return OmniPayload(embed=Embed(prompt=prompt))
+
+
+class PreviewingDenoiser(SyntheticDenoiser):
+    """It also takes an image, which changes the result, and records a trajectory."""
+
+    def rules(self):
+        tasks = ("text-to-video", "image-to-video", "text-to-image")
+        return msgspec.structs.replace(super().rules(), tasks=tasks, trajectory_step=SizeRule(fixed=2**12))
+
+    def start(self, job, payload):
+        state = super().start(job, payload)
+        if image := job.reference_image():
+            state.latent[0] += image.getpixel((0, 0))[0]
+        return state
+
+    def step(self, job, state, index):
+        output = super().step(job, state, index)
+        if job.trajectory:
+            job.trajectory.record("latents", index, state.latent[:32].clone())
+        return output
+
+    def preview(self, job, state):
+        return torch.zeros(4, 4, 3, dtype=torch.uint8)
+
+
+class _PassThrough(Stage):
+    arguments: ClassVar = {"filtered": False}
+    only_if = "filtered"
+
+    def run(self, job, payload):
+        return OmniPayload(media=payload.media)
+
+
+Filter = _steerable(_PassThrough, "filter")

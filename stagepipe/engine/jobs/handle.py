@@ -54,7 +54,7 @@ class JobHandle:
     async def result(self) -> Result:
         await self.wait()
         if failure := self.record.failure:
-            raise JobError(failure.message, code=failure.code, stage=failure.stage)
+            raise JobError(failure.message, code=failure.code, stage=failure.stage, param=failure.param)
         return await asyncio.to_thread(result_of, self.record, lambda name: self.path_of(name).read_bytes())
 
     def read_inputs(self) -> dict[str, bytes]:

@@ -25,12 +25,15 @@ class Timeline:
 
     def __init__(self) -> None:
         self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+        self.waits: dict[str, float] = {}
+        """The seconds that it has waited for each pool."""
         self._open: dict[tuple[str, str], Span] = {}
 
     def record(self, update: commands.JobStarted | commands.JobLeftWorker) -> None:
         if isinstance(update, commands.JobStarted):
             self._open[update.job, update.pool] = span = Span(update.pool, update.worker, time.time())
             self.spans.append(span)
+            self.waits[update.pool] = self.waits.get(update.pool, 0.0) + update.waited_s
         elif ended := self._open.pop((update.job, update.pool), None):
             ended.end = time.time()
 

@@ -13,20 +13,23 @@ from typing import Protocol
 
 from stagepipe.admission.inputs import may_mask_by_transparency
 from stagepipe.config.plan import Plan
+from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import Timeline
-from stagepipe.engine.jobs.submission import Submission, digest_of, key_reused
+from stagepipe.engine.jobs.submission import Submission, key_reused, stored_key
+from stagepipe.engine.jobs.terms import within_terms
 from stagepipe.engine.jobs.tracker import ActiveJob, JobTracker
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.job_files import JobFiles
-from stagepipe.engine.storage.job_store import Idempotency, JobStore, StorageUnavailableError
+from stagepipe.engine.storage.job_store import Idempotency, JobQuery, JobStore, StorageUnavailableError
 from stagepipe.engine.storage.reserve import DiskReserve
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.errors import QueueFullError
 from stagepipe.media.input_files import inspect_inputs, may_have_clip
 from stagepipe.protocol.jobs import CANCELLED, DAMAGED, ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import Modality
+from stagepipe.protocol.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ class JobService:
         supervisor: TaskSupervisor,
         estimates: Estimates,
         reserve: DiskReserve,
+        tenants: TenantDirectory,
         engine: Availability,
     ) -> None:
         self._plan = plan
@@ -70,6 +74,7 @@ class JobService:
         self._supervisor = supervisor
         self._estimates = estimates
         self._reserve = reserve
+        self._tenants = tenants
         self._engine = engine
         self._image_checker = ThreadPoolExecutor(1, "image-check")
         """It has one thread, because a small file can take hundreds of megabytes to check."""
@@ -80,7 +85,7 @@ class JobService:
 
     async def open(self) -> None:
         """Takes up the unfinished jobs of earlier runs. They are scheduled once the workers are ready."""
-        for record in await self._store.page("video", None, 1, newest_first=True):
+        for record in await self._store.page(JobQuery("video", limit=1)):
             if found := re.search(ID_SUFFIX, record.id):
                 self._last_stamp = int(found[1], 16)  # The clock may have been set back since.
         for record in await self._store.unfinished():
@@ -112,14 +117,14 @@ class JobService:
         await self._check_inputs(submission)
         if key is None:
             return await asyncio.shield(self._supervisor.run_to_end(self._accept(submission, durable=True)))
-        digest = digest_of(key)
+        digest = stored_key(key, submission.origin.tenant)
         while (earlier := self._admitting.get(digest)) and not earlier.done():
             await asyncio.wait([earlier])
         task = self._admitting[digest] = self._supervisor.run_to_end(self._accept_once(submission, digest))
         return await asyncio.shield(task)
 
-    async def submitted_with(self, key: bytes) -> JobHandle | None:
-        found = await self._store.find_by_key(digest_of(key))
+    async def submitted_with(self, key: bytes, tenant: str) -> JobHandle | None:
+        found = await self._store.find_by_key(stored_key(key, tenant))
         return self._handle_of(found[0]) if found else None
 
     async def get(self, modality: Modality, job: str) -> JobHandle | None:
@@ -134,6 +139,11 @@ class JobService:
     def is_active(self, job: str) -> bool:
         return job in self._tracker.by_id
 
+    def counts_of(self, tenant: str) -> tuple[int, int]:
+        """The tenant's queued and running jobs on this server."""
+        queued = self._tracker.waiting[tenant]
+        return queued, self._tracker.active[tenant] - queued
+
     def eta_s(self, record: JobRecord) -> float | None:
         return self._estimates.eta_s(record)
 
@@ -144,8 +154,8 @@ class JobService:
         """The jobs that something has happened to lately, newest first."""
         return self._tracker.recent.newest_first()
 
-    async def page(self, modality: Modality, after: str | None, limit: int, newest_first: bool) -> list[JobRecord]:
-        records = await self._store.page(modality, after, limit, newest_first)
+    async def page(self, query: JobQuery) -> list[JobRecord]:
+        records = await self._store.page(query)
         return [self._handle_of(record).record for record in records]
 
     def abandon(self, job: JobHandle) -> None:
@@ -252,25 +262,30 @@ class JobService:
             self._tracker.schedule(job, model, emit_fragments=durable or submission.wants_chunks)
         return job
 
-    def _require_room_in_queue(self, skipped: frozenset[str]) -> None:
-        """The jobs that wait for an empty pool take no place from a job that has no need of that pool."""
-        waiting, limit = self._tracker.waiting, self._plan.config.limits.max_queued_jobs
+    def _require_room_in_queue(self, tenant: Tenant, skipped: frozenset[str]) -> None:
+        """Each tenant has a queue of its own. Jobs that wait for an empty pool take no place from one that skips it."""
+        waiting = self._tracker.waiting[tenant.name]
+        limit = tenant.max_queued_jobs or self._plan.config.limits.max_queued_jobs
         if waiting >= limit and (empty := self._engine.empty_pools & skipped):
-            waiting -= self._tracker.count_waiting_for(empty)
+            waiting -= self._tracker.count_waiting_for(empty, tenant.name)
         if waiting >= limit:
-            message = f"the queue is full: {limit} jobs are waiting (limits.max_queued_jobs); try again later"
+            key = "your tenant's max_queued_jobs" if tenant.max_queued_jobs else "limits.max_queued_jobs"
+            message = f"the queue is full: {limit} jobs are waiting ({key}); try again later"
             self._tracker.metrics.rejections.inc()
             raise QueueFullError(message, retry_after_s=self._estimates.retry_after_s())
 
     def _admit(self, model: ServedModel, submission: Submission, durable: bool) -> JobRecord:
         with submission.in_callers_words():
             resolved, adjustments = model.admission.resolve(submission.request, submission.facts)
+            tenant = self._tenants.named(submission.origin.tenant)
+            resolved = within_terms(tenant, submission, resolved, model.admission.default_job)
+        model.require_no_bypass(resolved)
         now, skipped = time.time(), model.admission.skipped_pools(resolved)
         if durable:
             self._reserve.require_space()
         else:
             self._engine.require_route(skipped)
-        self._require_room_in_queue(skipped)
+        self._require_room_in_queue(tenant, skipped)
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(
             id=f"{resolved.modality}_{self._last_stamp:014x}{secrets.token_hex(12)}",
@@ -281,4 +296,5 @@ class JobService:
             warnings=[*submission.warnings, *adjustments],
             inputs={name: len(data) for name, data in submission.inputs.items()},
             remixed_from=submission.remixed_from,
+            origin=submission.origin,
         )

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from stagepipe.admission.arguments import read_like
 from stagepipe.errors import RequestError
 from stagepipe.protocol.inputs import INPUT_FIELDS, InputFacts
+from stagepipe.protocol.jobs import JobOrigin
 from stagepipe.protocol.request import GenerationRequest, ResolvedRequest
+from stagepipe.protocol.tenants import DEFAULT_TENANT
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Submission:
     """The fields that may be arguments of a model that has not described itself yet."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """What the caller called its inputs, by the names that errors would otherwise give them."""
+    origin: JobOrigin = field(default_factory=JobOrigin)
     facts: InputFacts = field(init=False, default_factory=dict)
     """The engine sets this when it has checked the inputs."""
     inputs: dict[str, bytes] = field(init=False)
@@ -64,6 +67,11 @@ class Submission:
 def key_reused() -> RequestError:
     message = "this Idempotency-Key was first used with a different request; use a new key"
     return RequestError(message, param="Idempotency-Key", code="idempotency_key_reused")
+
+
+def stored_key(key: bytes, tenant: str) -> str:
+    """Each tenant has idempotency keys of its own. The default one's are stored as they were before tenants."""
+    return digest_of(key) if tenant == DEFAULT_TENANT else f"{tenant}:{digest_of(key)}"
 
 
 def digest_of(data: bytes) -> str:

@@ -10,6 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import RecentJobs, Timeline
 from stagepipe.engine.notifier import Notifier
@@ -47,6 +48,7 @@ class ActiveJob(JobHandle):
     written: dict[int, FileInfo] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
     emits_fragments: bool = False
+    shows_previews: bool = False
     ending: bool = False
 
 
@@ -59,11 +61,15 @@ class JobTracker:
         store: JobStore,
         supervisor: TaskSupervisor,
         metrics: EngineMetrics,
+        tenants: TenantDirectory,
         tell_scheduler: Callable[[events.Event], None],
     ) -> None:
         self.by_id: dict[str, ActiveJob] = {}
-        self.waiting = 0
-        """Counts the jobs that no worker has begun."""
+        self.waiting: Counter[str] = Counter()
+        """Counts each tenant's jobs that no worker has begun."""
+        self.active: Counter[str] = Counter()
+        """Counts all of each tenant's jobs."""
+        self.on_end: list[Callable[[ActiveJob], None]] = []
         self.commit_count = 0
         """Counts the ends that have been committed."""
         self.recent = RecentJobs()
@@ -73,26 +79,30 @@ class JobTracker:
         self._files = files
         self._store = store
         self._supervisor = supervisor
+        self._tenants = tenants
         self._tell_scheduler = tell_scheduler
+        tenants.listeners.append(self._tell_new_terms)
 
     def add(self, record: JobRecord, durable: bool) -> ActiveJob:
         job = self.by_id[record.id] = ActiveJob(record, self._files.store, durable=durable)
-        job.on_watched, job.staged = partial(self._tell_watched, record.id), self._files.inputs_of(record)
+        job.on_watched, job.staged = partial(self._tell_watched, job), self._files.inputs_of(record)
         self._parts |= {part: (job, index) for index, part in enumerate(record.parts)}
-        self.waiting += 1
+        self._count(record, 1)
         return job
 
     def remove(self, job: ActiveJob) -> None:
         del self.by_id[job.record.id]
         for part in job.record.parts:
             del self._parts[part]
-        self.waiting -= job.record.state is JobState.WAITING
+        self._count(job.record, -1)
         self.changes.notify()
 
     def schedule(self, job: ActiveJob, model: ServedModel, emit_fragments: bool = True, resume: bool = False) -> None:
         """With `resume`, the job is from an earlier run, which may have left checkpoints."""
         record, request, job.model, job.emits_fragments = job.record, job.record.request, model, emit_fragments
         job.skipped, is_warm_up = model.admission.skipped_pools(request), record.id == WARM_UP
+        job.shows_previews = model.filter_of(request) is None
+        tenant = record.origin.tenant
         if not is_warm_up:
             self.recent.note(job, job.timeline)
         deadline = None
@@ -108,12 +118,14 @@ class JobTracker:
                 deadline=deadline,
                 checkpoints=self._files.checkpointed_pools(part) if resume else frozenset(),
                 skipped=job.skipped,
-                cache={} if is_warm_up else model.cache_uses(request),
+                cache={} if is_warm_up else model.cache_uses(request, tenant),
                 may_skip_first=model.may_skip_first_pool(request),
                 input_files={name: record.input_name(name) for name in record.inputs},
                 emit_fragments=emit_fragments and index == 0,
                 warm_up=is_warm_up,
                 history=self._files.crash_history(part) if resume else CrashHistory() if job.durable else None,
+                tenant=self._tenants.named(tenant) if self._tenants.path else None,
+                group=record.id,
             )
             self._tell_scheduler(submit)
         if job.watchers:
@@ -143,9 +155,10 @@ class JobTracker:
             job.end_notifier.notify()
             job.changes.notify()
 
-    def count_waiting_for(self, pools: Set[str]) -> int:
-        """Of the jobs that no worker has begun, those that need one of these pools."""
-        return sum(job.record.state is JobState.WAITING and not pools <= job.skipped for job in self.by_id.values())
+    def count_waiting_for(self, pools: Set[str], tenant: str) -> int:
+        """Of the tenant's jobs that no worker has begun, those that need one of these pools."""
+        own = (job for job in self.by_id.values() if job.record.origin.tenant == tenant)
+        return sum(job.record.state is JobState.WAITING and not pools <= job.skipped for job in own)
 
     def drop_orphan_files(self) -> None:
         self._files.drop_orphans(self._parts)
@@ -171,14 +184,24 @@ class JobTracker:
                 self._update(job, index, command)
                 job.changes.notify()
 
-    def _tell_watched(self, job: str, watched: bool) -> None:
-        self._tell_scheduler(events.WatchersChanged(job, watched))
+    def _count(self, record: JobRecord, change: int) -> None:
+        self.active[record.origin.tenant] += change
+        self.waiting[record.origin.tenant] += change * (record.state is JobState.WAITING)
+
+    def _tell_new_terms(self) -> None:
+        for name in +self.active:
+            self._tell_scheduler(events.TenantChanged(self._tenants.named(name)))
+
+    def _tell_watched(self, job: ActiveJob, watched: bool) -> None:
+        has_live_output = job.shows_previews or job.record.request.enhance_prompt
+        self._tell_scheduler(events.WatchersChanged(job.record.id, watched and has_live_output))
 
     def _update(self, job: ActiveJob, index: int, update: commands.JobUpdate) -> None:
         match update:
             case commands.JobStarted() | commands.JobLeftWorker():
                 if isinstance(update, commands.JobStarted):
-                    logger.info("started", extra={"job": update.job, "stage": update.pool, "worker": update.worker})
+                    tags = job.record.log_tags | {"job": update.job}
+                    logger.info("started", extra=tags | {"stage": update.pool, "worker": update.worker})
                 if job.record.id != WARM_UP:
                     job.timeline.record(update)
                     self.recent.note(job, job.timeline)
@@ -193,7 +216,8 @@ class JobTracker:
             case commands.JobRetried(_, cause):
                 job.record.usage.attempts += 1
                 job.stream = job.stream if index else None
-                logger.warning("trying again: %s", cause.message, extra={"job": update.job, "stage": cause.stage})
+                tags = job.record.log_tags | {"job": update.job}
+                logger.warning("trying again: %s", cause.message, extra=tags | {"stage": cause.stage})
                 if cause.code == "storage":
                     self._on_write_failure(job, cause)
                 elif cause.code == BAD_CHECKPOINT:
@@ -215,14 +239,17 @@ class JobTracker:
         record = job.record
         assert job.model
         if record.state is JobState.WAITING:
-            self.waiting -= 1
+            self.waiting[record.origin.tenant] -= 1
             record.state = JobState.RUNNING
         job.progress[index] = max(job.progress[index], job.model.progress(update.pool, update.fraction))
+        record.usage.device_seconds += update.device_s
         record.progress = job.progress.total() // record.request.n
         job.last_progress = ProgressEvent(record.id, update.pool, update.step, update.steps, record.progress)
 
     def _on_live_output(self, job: ActiveJob, output: Preview | Fragment) -> None:
         if isinstance(output, Preview):
+            if not job.shows_previews:
+                return
             picture = Output(modality="image", format="png", data=output.png, width=output.width, height=output.height)
             job.previews.append(PreviewEvent(job.record.id, job.progress[0], picture))
             job.previews_made += 1
@@ -269,7 +296,7 @@ class JobTracker:
                 break
             except StorageUnavailableError as error:
                 if not has_complained:
-                    logger.error("cannot record the job's end yet: %s", error, extra={"job": record.id})
+                    logger.error("cannot record the job's end yet: %s", error, extra=record.log_tags)
                 has_complained = True
                 await asyncio.sleep(_COMMIT_RETRY_S)
         self._files.drop_staged(job.staged)
@@ -279,16 +306,11 @@ class JobTracker:
         self.commit_count += job.durable
         self.remove(job)
         job.record = record
-        if record.id != WARM_UP:
-            self.metrics.on_end(record)
+        for listener in self.on_end if record.id != WARM_UP else ():
+            listener(job)
         job.end_notifier.notify()
         job.changes.notify()
         self._files.drop_progress(record)
-        if failure := record.failure:
-            level = logging.INFO if record.state is JobState.CANCELLED else logging.WARNING
-            logger.log(level, "%s: %s", record.state, failure.message, extra={"job": record.id, "stage": failure.stage})
-        else:
-            logger.info("completed in %.2f s", record.usage.inference_time_s, extra={"job": record.id})
 
 
 def _with_files_that_exist(record: JobRecord, job: JobHandle) -> JobRecord:

@@ -13,7 +13,8 @@ from stagepipe.config.devices import resolve_device
 from stagepipe.config.plan import Plan, PoolPlan
 from stagepipe.engine.replicas.manager import ReplicaManager
 from stagepipe.engine.replicas.state import ReplicaSlot
-from stagepipe.engine.storage.job_store import JobStore, StorageUnavailableError
+from stagepipe.engine.storage.job_store import StorageUnavailableError
+from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from stagepipe.errors import RequestError
 from stagepipe.scheduler.policy.autoscaler import Decision
 
@@ -43,7 +44,7 @@ class ScalingController:
     """Resizes pools and cordons cards. An operator's change is on disk before it is carried out."""
 
     def __init__(
-        self, plan: Plan, store: JobStore, manager: ReplicaManager, on_autoscaling: Callable[[str, str], None]
+        self, plan: Plan, store: SqliteJobStore, manager: ReplicaManager, on_autoscaling: Callable[[str, str], None]
     ) -> None:
         self._plan = plan
         self._store = store

@@ -27,9 +27,10 @@ class EngineMetrics:
         self.peak_memory_bytes = dict.fromkeys(stages, 0.0)
         ProcessCollector(PREFIX, registry=self.registry)
         by_stage = {"stage": stages}
-        outcomes = [state.value for state in JobState if state.ended]
+        outcomes = [*(state.value for state in JobState if state.ended), "refused"]
         self._jobs = self._counter("jobs", "Jobs that have ended.", outcome=outcomes)
         self.rejections = self._counter("rejections", "Jobs refused because the queue was full.")
+        self.webhooks = self._counter("webhooks", "Tries to deliver one.", outcome=("delivered", "retried", "given_up"))
         self.restarts = self._counter("worker_restarts", "Workers that died or were killed.", **by_stage)
         self._autoscalings = self._counter("autoscalings", "Decisions.", **by_stage, direction=("up", "down"))
         self._retries = self._counter("retries", "Jobs that were tried again.", **by_stage, cause=_RETRY_CAUSES)
@@ -71,7 +72,7 @@ class EngineMetrics:
         self._autoscalings.labels(stage, direction).inc()
 
     def on_end(self, record: JobRecord) -> None:
-        self._jobs.labels(record.state.value).inc()
+        self._jobs.labels(record.outcome).inc()
         if record.state is JobState.COMPLETED and record.ended_at:
             self._latency.observe(max(record.ended_at - record.created_at, 0))
 

@@ -1,5 +1,6 @@
 """Shows the engine's snapshot as `/health` and `/admin/status` do."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Literal
 
@@ -7,6 +8,8 @@ from msgspec import Struct, field
 
 from stagepipe.engine.telemetry.snapshot import PoolSnapshot, Snapshot, WorkerStatus
 from stagepipe.protocol.policies import Autoscale
+from stagepipe.protocol.servers import VERSION, ServerStatus
+from stagepipe.protocol.tenants import Tenant, UsageTotals
 
 HealthState = Literal["healthy", "degraded", "starting", "unhealthy", "stopping"]
 
@@ -29,6 +32,9 @@ class Health(Struct, omit_defaults=True):
     queue_depth: int
     stages: list[StageHealth]
     detail: str | None = None
+    version: str | None = None
+    weights: str | None = None
+    """Identifies the model's weights, once the workers have described them."""
 
 
 class StageStatus(Struct):
@@ -62,6 +68,14 @@ class JobCounts(Struct):
     running: int
 
 
+class TenantStatus(Tenant, frozen=True, kw_only=True):
+    """Describes a tenant: its terms, its unfinished jobs on this server, and all its usage so far."""
+
+    queued: int
+    running: int
+    usage: UsageTotals
+
+
 class Status(Struct):
     """Describes a pipeline's workers, queues and credits."""
 
@@ -71,12 +85,17 @@ class Status(Struct):
     bottleneck: str | None
     cordoned: list[str]
     dropped_control_messages: int
+    tenants: list[TenantStatus]
+    tenants_error: str | None
+    """Says why the tenants file, as it is now, is not in use."""
+    servers: list[ServerStatus]
 
 
 def health_of(snapshot: Snapshot) -> Health:
     stages = [_stage_health(pool, snapshot.has_started) for pool in snapshot.pools]
     ailing = ", ".join(f"{s.name} has {s.ready} of {s.replicas} workers" for s in stages if s.status != "ready")
     state: HealthState
+    weights = snapshot.model.weights if snapshot.model else None
     if detail := snapshot.fault or (snapshot.outage.message if snapshot.outage else None):
         state = "unhealthy"
     elif snapshot.is_stopping:
@@ -86,10 +105,12 @@ def health_of(snapshot: Snapshot) -> Health:
     else:
         detail = ailing or (snapshot.storage_trouble.message if snapshot.storage_trouble else None)
         state = "degraded" if detail else "healthy"
-    return Health(state, snapshot.running_jobs, snapshot.queued_jobs, stages, detail)
+    return Health(state, snapshot.running_jobs, snapshot.queued_jobs, stages, detail, VERSION, weights)
 
 
-def status_of(snapshot: Snapshot) -> Status:
+def status_of(
+    snapshot: Snapshot, tenants: Iterable[TenantStatus], tenants_error: str | None, servers: Iterable[ServerStatus]
+) -> Status:
     stages = [
         StageStatus(
             name=pool.plan.name,
@@ -115,7 +136,17 @@ def status_of(snapshot: Snapshot) -> Status:
         for producer, consumer in pairwise(snapshot.pools)
     ]
     jobs = JobCounts(snapshot.queued_jobs, snapshot.running_jobs)
-    return Status(jobs, stages, edges, snapshot.bottleneck, snapshot.cordoned, snapshot.dropped_messages)
+    return Status(
+        jobs,
+        stages,
+        edges,
+        snapshot.bottleneck,
+        snapshot.cordoned,
+        snapshot.dropped_messages,
+        list(tenants),
+        tenants_error,
+        list(servers),
+    )
 
 
 def _stage_health(pool: PoolSnapshot, has_started: bool) -> StageHealth:

@@ -11,10 +11,11 @@ from stagepipe.admission.arguments import resolve_arguments
 from stagepipe.admission.resolver import parse_fields
 from stagepipe.engine import Engine, Submission
 from stagepipe.errors import RequestError
+from stagepipe.gateway.callers import origin_of
 from stagepipe.gateway.parsing.bodies import MAX_VALUES, parse_json, read_fields, too_large
 from stagepipe.gateway.parsing.budget import BUFFER, BodyBuffer
 from stagepipe.gateway.parsing.references import LoadedInputs, load_inputs
-from stagepipe.gateway.parsing.schemas import GenerationBody
+from stagepipe.gateway.parsing.schemas import GenerationBody, RemixBody
 from stagepipe.gateway.parsing.sources import find_source
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.protocol.inputs import param_of
@@ -31,6 +32,7 @@ _ALIASES = {
     "sample_solver": "sampler",
     "cfg_scale": "true_cfg_scale",
     "max_completion_tokens": "max_tokens",
+    "callback_url": "webhook_url",
 }
 _BLANK_IS_ABSENT = {*Settings.__struct_fields__, *_ALIASES, "model", "response_format", "stream", "steps", "duration"}
 _BLANK_IS_ABSENT -= {"negative_prompt", "lora", "affinity_key"}
@@ -119,8 +121,22 @@ async def parse_request(
         warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]
     request = GenerationRequest(**settings | inputs.request_fields(), modality=cls.modality)
     undecided = {} if engine.model else {name: fields[name] for name in unknown if name in fields}
-    submission = Submission(request, warnings, undecided=undecided, spellings=_spellings(cls, inputs))
+    origin = origin_of(engine.plan.config, body.user, body.metadata, getattr(body, "webhook_url", None))
+    submission = Submission(request, warnings, undecided=undecided, spellings=_spellings(cls, inputs), origin=origin)
     return ParsedRequest(body.without_uploads(), engine, submission)
+
+
+def parse_remix(fields: dict[str, Any], unknown: list[str]) -> RemixBody:
+    return parse_fields(RemixBody, _with_labels(_renamed(fields, {"callback_url": "webhook_url"})), unknown)
+
+
+def _with_labels(fields: dict[str, Any]) -> dict[str, Any]:
+    """A user's id is often a number, and in a form `metadata` is JSON text."""
+    if isinstance(fields.get("user"), int):
+        fields["user"] = str(fields["user"])
+    if isinstance(fields.get("metadata"), str):
+        fields["metadata"] = as_object(fields["metadata"], "metadata")
+    return fields
 
 
 def _spellings(cls: type[GenerationBody], inputs: LoadedInputs) -> dict[str, str]:
@@ -140,7 +156,7 @@ def _refuse_unknown_inputs(fields: dict[str, Any], unknown: list[str]) -> None:
 
 def _normalized(fields: dict[str, Any], cls: type[GenerationBody]) -> dict[str, Any]:
     """Gives the fields that clients spell in several ways the one form that the schema has."""
-    fields = {name: value for name, value in fields.items() if name not in cls.ignored}
+    fields = _with_labels({name: value for name, value in fields.items() if name not in cls.ignored})
     if fields.get("modality") == cls.modality:
         fields.pop("modality", None)
     for name in cls.structured:

@@ -2,12 +2,11 @@
 
 import asyncio
 import base64
-import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from urllib.parse import quote, urljoin, urlsplit
+from urllib.parse import urljoin
 
 import aiohttp
 from aiohttp import hdrs
@@ -19,6 +18,7 @@ from stagepipe.errors import RequestError
 from stagepipe.gateway.parsing.bodies import parse_json, read_at_most, too_large
 from stagepipe.gateway.parsing.budget import BodyBuffer
 from stagepipe.gateway.responses.replies import HttpError
+from stagepipe.protocol.hosts import listed_url
 from stagepipe.protocol.inputs import MOST_IMAGES
 from stagepipe.protocol.proxies import proxy_for
 
@@ -125,16 +125,9 @@ class _Fetcher:
 
 
 def _listed_url(name: str, address: str, config: Config) -> URL:
-    """A listed host without a port allows only the scheme's own. A signed URL must keep its escapes as they are."""
-    try:
-        url, given = URL(address), urlsplit(address)
-        names = {url.host_port_subcomponent, f"{url.host_subcomponent}:{url.port}"}
-    except (ValueError, IndexError):
-        names = set()
-    if not names & {host.lower() for host in config.access.image_hosts} or url.scheme not in ("http", "https"):
-        raise _refusal(name, "this server does not fetch from that host (access.image_hosts); send a data URL")
-    path, query = (quote(text, safe=string.punctuation) for text in (given.path, given.query))
-    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
+    if url := listed_url(address, config.access.image_hosts):
+        return url
+    raise _refusal(name, "this server does not fetch from that host (access.image_hosts); send a data URL")
 
 
 def _noun_of(name: str) -> str:

@@ -46,6 +46,9 @@ _Uploads = Annotated[
         extra_json_schema={"type": ["string", "array", "null"]},
     ),
 ]
+_User = Annotated[str, Meta(max_length=1024, extra={"expected": "text of up to 1024 characters"})] | None
+_Metadata = Annotated[dict[str, Any], Meta(description="Any object. It is kept with the job.")] | None
+_WebhookUrl = Annotated[str, Meta(max_length=2048, extra={"expected": "a URL of up to 2048 characters"})] | None
 _INPUTS = {
     "image": ("input_reference", "reference_url", "image_reference", "image"),
     "mask": ("mask", "mask_image"),
@@ -62,13 +65,15 @@ class GenerationBody(Settings, frozen=True, kw_only=True):
     """Other names that this route alone takes for its fields."""
     structured: ClassVar[tuple[str, ...]] = ()
     """Its fields that a form sends as JSON text, and within which unknown keys are no cause for a warning."""
-    ignored: ClassVar[tuple[str, ...]] = ("user", "stream_options")
+    ignored: ClassVar[tuple[str, ...]] = ("stream_options",)
     input_fields: ClassVar[dict[str, tuple[str, ...]]] = _INPUTS
     """Its fields that hold files, by the field of a GenerationRequest that they fill, in the order of their use."""
     edits: ClassVar[tuple[str, str] | None] = None
     """The input that the route cannot do without: its field in a GenerationRequest, and its name here."""
 
     model: str | None = None
+    user: _User = None
+    metadata: _Metadata = None
     input_reference: _Upload = None
     image_reference: _Link = None
     reference_url: _Upload = None
@@ -105,6 +110,7 @@ class VideoBody(_PromptBody, frozen=True, kw_only=True):
 
     modality = "video"
     stream: bool = False
+    webhook_url: _WebhookUrl = None
 
 
 class VideoEditBody(VideoBody, frozen=True, kw_only=True):
@@ -173,6 +179,9 @@ class RemixBody(Struct):
     """Asks for an earlier job again, with a new prompt."""
 
     prompt: Prompt
+    user: _User = None
+    metadata: _Metadata = None
+    webhook_url: _WebhookUrl = None
 
 
 class Url(Struct):

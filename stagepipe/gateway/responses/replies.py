@@ -2,14 +2,14 @@
 
 import logging
 import re
-import secrets
 from collections.abc import Callable, Mapping
 
 import msgspec
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from stagepipe.errors import QueueFullError, RequestError, StagepipeError, UnavailableError
+from stagepipe.errors import NotAllowedError, QueueFullError, RequestError, StagepipeError, UnavailableError
+from stagepipe.gateway.callers import request_id
 from stagepipe.protocol.jobs import Failure
 
 logger = logging.getLogger(__name__)
@@ -75,14 +75,15 @@ def without_paths(text: str) -> str:
 
 def failure_error(failure: Failure) -> HttpError:
     """For a job that was waited for. The SDK would retry a 5xx, and spend the same compute again."""
-    status = _STATUS_OF_FAILURE.get(failure.code, 500)
+    status = 400 if failure.is_refusal else _STATUS_OF_FAILURE.get(failure.code, 500)
     headers = {"x-should-retry": "false"} | ({"Retry-After": "5"} if status == 503 else {})
-    return HttpError(status, failure.code, without_paths(failure.message), headers=headers)
+    return HttpError(status, failure.code, without_paths(failure.message), failure.param, headers)
 
 
 def http_error(error: HttpError | RequestError | UnavailableError) -> HttpError:
     if isinstance(error, RequestError):
-        return HttpError(404 if error.code in _UNKNOWN_IN_PATH else 400, error.code, str(error), error.param)
+        status = 403 if isinstance(error, NotAllowedError) else 404 if error.code in _UNKNOWN_IN_PATH else 400
+        return HttpError(status, error.code, str(error), error.param)
     if isinstance(error, UnavailableError):
         status, headers = 429 if isinstance(error, QueueFullError) else 503, {"Retry-After": str(error.retry_after_s)}
         return HttpError(status, error.code, without_paths(str(error)), None, headers)
@@ -105,12 +106,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     except ConnectionError:
         raise
     except Exception:
-        logger.exception("a request failed")
+        logger.exception("a request failed", extra={"request_id": request_id(request)})
         return error_reply(HttpError(500, "internal_error", "the server failed; its log has the details"))
-
-
-async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers["x-request-id"] = f"req_{secrets.token_hex(12)}"
 
 
 def error_reply(error: HttpError) -> web.Response:

@@ -137,7 +137,8 @@ def stored_file_reply(request: web.Request, job: JobHandle, kind: FileKind, inde
 
 def require_content(job: JobHandle, index: int) -> None:
     if failure := job.record.failure:
-        raise HttpError(422, failure.code, f"the job failed, so it has no content: {without_paths(failure.message)}")
+        message = f"the job failed, so it has no content: {without_paths(failure.message)}"
+        raise HttpError(422, failure.code, message, failure.param)
     if not job.record.files:
         raise HttpError(404, "video_not_ready", "the job is not finished yet; poll it until it is completed")
     if index >= job.record.request.n:

@@ -39,11 +39,12 @@ STATUS: dict[JobState, Status] = {
 }
 
 
-class VideoError(Struct):
+class VideoError(Struct, omit_defaults=True):
     """Says why a job failed."""
 
     code: str
     message: str
+    param: str | None = None
 
 
 class LoraUsed(Struct):
@@ -100,6 +101,9 @@ class Video(Sampling, frozen=True, kw_only=True):
     stage_durations: dict[str, float]
     peak_memory_mb: float
     metrics: Metrics
+    user: str | None
+    metadata: dict[str, Any] | None
+    request_id: str | None
 
 
 class VideoList(Struct, kw_only=True):
@@ -122,7 +126,7 @@ class VideoDeleted(Struct):
 
 def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
     request, usage, ended_at = record.request, record.usage, record.ended_at
-    shape = _shape_of(record)
+    shape, failure = _shape_of(record), record.failure
     return Video(
         id=record.id,
         model=record.model,
@@ -136,7 +140,7 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         size=size_of(record),
         prompt=request.prompt,
         revised_prompt=record.revised_prompt,
-        error=VideoError(record.failure.code, without_paths(record.failure.message)) if record.failure else None,
+        error=VideoError(failure.code, without_paths(failure.message), failure.param) if failure else None,
         seed=request.seed,
         fps=shape.fps,
         num_frames=shape.num_frames,
@@ -155,6 +159,9 @@ def video_of(record: JobRecord, max_age_s: float, eta_s: float | None) -> Video:
         stage_durations=stage_durations(record),
         peak_memory_mb=round(usage.peak_memory_mb, 1),
         metrics=metrics_of(record),
+        user=record.origin.user,
+        metadata=record.origin.metadata,
+        request_id=record.origin.request_id,
     )
 
 

@@ -68,9 +68,12 @@ class ImageRoutes:
             raise RequestError("response_format: a stream carries b64_json only", param="response_format")
         if response_format == "file":
             results.refuse_several_files(parsed.submission.request)
-        base = _base_url(request) if response_format == "url" else None
+        base = _base_url(request, parsed.engine.plan.config.public_url) if response_format == "url" else None
         async with results.client_job(parsed.engine, request, parsed.submission, stored=base is not None) as job:
             if body.stream:
+                model = parsed.engine.model
+                if body.partial_images and model and (pool := model.filter_of(job.record.request)):
+                    job.record.warnings.append(f"partial_images was ignored: they would not pass through '{pool}'")
                 return await _stream(request, job, body.partial_images, event_prefix)
             await results.succeeded(job)
             if base:
@@ -85,8 +88,10 @@ class ImageRoutes:
         return results.stored_file_reply(request, job, "output", index)
 
 
-def _base_url(request: web.Request) -> str:
-    """As the client reached us, so that the URL also works behind a proxy."""
+def _base_url(request: web.Request, public_url: str | None) -> str:
+    """By default as the client reached us, so that the URL also works behind a proxy."""
+    if public_url:
+        return public_url.rstrip("/")
     scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
     try:
         return str(request.url.origin().with_scheme(scheme))

@@ -11,11 +11,13 @@ from stagepipe.admission.arguments import declared_arguments
 from stagepipe.admission.inputs import modes_of
 from stagepipe.engine import Engine, Health, HealthState, StageHealth, metrics_of
 from stagepipe.errors import UnavailableError
+from stagepipe.gateway.callers import CALLER
 from stagepipe.gateway.registry import ModelRegistry, require_all_ready, unbroken
 from stagepipe.gateway.responses.replies import json_reply, without_paths
 from stagepipe.gateway.routes.route import Route
 from stagepipe.protocol.request import InputKind, Limits, Modality
 from stagepipe.protocol.rules import Argument
+from stagepipe.protocol.servers import VERSION
 
 
 class ModelInputs(Struct):
@@ -35,6 +37,9 @@ class Model(Struct, kw_only=True):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "stagepipe"
+    version: str = VERSION
+    """Of stagepipe."""
+    weights: str | None = None
     tasks: tuple[str, ...] = ()
     modalities: tuple[Modality, ...] = ()
     inputs: tuple[ModelInputs, ...] = ()
@@ -120,6 +125,7 @@ class ServiceRoutes:
 
     async def metrics(self, request: web.Request) -> web.Response:
         text = metrics_of({engine.plan.served_name: engine.metrics for engine in self._models.selected(request)})
+        text += metrics_of({"": self._models.http_metrics.registry})
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
@@ -129,6 +135,7 @@ def model_of(engine: Engine) -> Model:
         id=plan.served_name, created=int(engine.created_at), loras=plan.loras.names, limits=plan.config.limits
     )
     if served:
+        model.weights = served.weights
         admission, rules = served.admission, served.admission.rules
         model.tasks, model.modalities, model.samplers = rules.tasks, admission.modalities, rules.samplers
         model.makes_sound, model.arguments = rules.makes_sound, declared_arguments(rules)
@@ -149,7 +156,11 @@ def model_of(engine: Engine) -> Model:
 
 
 def _public_health(engine: Engine) -> Health:
-    health = engine.health()
+    """A tenant is told only of its own jobs, and of no error, since that could quote another's."""
+    health, caller = engine.health(), CALLER.get()
+    if not caller.is_operator:
+        health.queue_depth, health.in_flight = engine.jobs.counts_of(caller.tenant or "")
+        health.stages, health.detail = [replace(stage, last_error=None) for stage in health.stages], None
     health.detail = health.detail and without_paths(health.detail)
     for stage in health.stages:
         stage.last_error = stage.last_error and without_paths(stage.last_error)
@@ -164,6 +175,7 @@ def _combined_health(each: Mapping[str, Health]) -> HealthOfModels:
         queue_depth=sum(one.queue_depth for one in each.values()),
         stages=[stage for name, one in each.items() for stage in _stages_of(name, one)],
         detail="; ".join(ailing) or None,
+        version=VERSION,
         models={name: one.status for name, one in each.items()},
     )
 

@@ -12,12 +12,13 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from stagepipe.admission.resolver import parse_fields
-from stagepipe.engine import Engine, JobHandle, JobSubscription, Submission, key_reused
+from stagepipe.engine import Engine, JobHandle, JobQuery, JobSubscription, Submission, key_reused
 from stagepipe.errors import RequestError
+from stagepipe.gateway.callers import CALLER, origin_of
 from stagepipe.gateway.parsing import schemas
 from stagepipe.gateway.parsing.bodies import read_fields
 from stagepipe.gateway.parsing.budget import BUFFER
-from stagepipe.gateway.parsing.fields import read_request
+from stagepipe.gateway.parsing.fields import parse_remix, read_request
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.gateway.responses import results, views
 from stagepipe.gateway.responses.replies import HttpError, failure_error, json_reply
@@ -28,9 +29,15 @@ from stagepipe.protocol.events import ChunkEvent, LiveEvent, PreviewEvent, Progr
 from stagepipe.protocol.inputs import as_fields
 from stagepipe.protocol.jobs import ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import GenerationRequest, Modality
+from stagepipe.protocol.tenants import DEFAULT_TENANT
 
 _POLL_MS = (100, 5000)
 _SCANNED_AT_ONCE = 256
+_HINTS: dict[str | None, Literal["unfinished", "failed"]] = {
+    "queued": "unfinished",
+    "in_progress": "unfinished",
+    "failed": "failed",
+}
 _CLIPS = (views.MEDIA_TYPES["mp4"], views.MEDIA_TYPES["npy"])
 _POSTERS = {"thumbnail": (pictures.thumbnail, "image/webp"), "spritesheet": (pictures.spritesheet, "image/jpeg")}
 _TRAJECTORY = views.MEDIA_TYPES["trajectory"]
@@ -131,17 +138,19 @@ class VideoRoutes:
             if key and (earlier := await self._earlier_remix(request, key, fields)):
                 return self._reply(*earlier)
             raise
-        prompt = parse_fields(schemas.RemixBody, fields, ignored).prompt
+        body = parse_remix(fields, ignored)
+        origin = origin_of(engine.plan.config, body.user, body.metadata, body.webhook_url)
         try:
             inputs = await request[BUFFER].process(source.read_inputs, sum(source.record.inputs.values()))
         except FileNotFoundError:
             raise results.gone() from None
         again = parse_fields(
-            GenerationRequest, source.record.request.asked_again() | {"prompt": prompt} | as_fields(inputs)
+            GenerationRequest, source.record.request.asked_again() | {"prompt": body.prompt} | as_fields(inputs)
         )
         warnings = ["a remix takes only a prompt; the other fields were ignored"] if ignored else []
         return self._reply(
-            engine, await engine.jobs.submit(Submission(again, warnings, remixed_from=source.record.id), key)
+            engine,
+            await engine.jobs.submit(Submission(again, warnings, remixed_from=source.record.id, origin=origin), key),
         )
 
     async def retrieve(self, request: web.Request) -> web.Response:
@@ -209,9 +218,9 @@ class VideoRoutes:
     ) -> tuple[Engine, JobHandle] | None:
         """A repeat gets its job even after the source is gone."""
         for engine in self._models.engines:
-            job = await engine.jobs.submitted_with(key)
+            job = await engine.jobs.submitted_with(key, CALLER.get().tenant or DEFAULT_TENANT)
             if job and job.record.remixed_from == request.match_info["id"]:
-                if job.record.request.prompt != parse_fields(schemas.RemixBody, fields, []).prompt:
+                if job.record.request.prompt != parse_remix(fields, []).prompt:
                     raise key_reused()
                 return engine, job
         return None
@@ -238,11 +247,13 @@ def _without_kind(job: str) -> str:
 
 
 async def _listed(engine: Engine, query: ListQuery, modality: Modality = "video") -> list[JobRecord]:
-    """More than a page, if there is more. The store cannot filter, since it does not know which jobs have begun."""
+    """More than a page, if there is more. The store only narrows the search: it may not know which have begun."""
     found: list[JobRecord] = []
-    after, count = query.after, _SCANNED_AT_ONCE if query.status else query.limit + 1
+    after, count, caller = query.after, _SCANNED_AT_ONCE if query.status else query.limit + 1, CALLER.get()
+    tenant = None if caller.sees_all else caller.tenant or DEFAULT_TENANT
+    hint = _HINTS.get(query.status)
     while True:
-        records = await engine.jobs.page(modality, after, count, query.order == "desc")
+        records = await engine.jobs.page(JobQuery(modality, after, count, query.order == "desc", tenant, hint=hint))
         found += [record for record in records if query.status in (None, views.STATUS[record.state])]
         if len(found) > query.limit or len(records) < count:
             return found

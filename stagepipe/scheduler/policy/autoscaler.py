@@ -132,7 +132,10 @@ class Autoscaler:
         """`free` devices have no worker, and `freeing` ones only a worker that is leaving."""
         # More replicas are of no use to a job that waits for an empty pool which nothing here can fill.
         stalled = [
-            job for pool in self._pools if pool.is_missed and pool.name not in self._rules for job in pool.parked
+            job
+            for pool in self._pools
+            for job in pool.parked
+            if job.is_held or (pool.is_missed and pool.name not in self._rules)
         ]
         for pool in self._pools:
             history = self._history[pool.name]

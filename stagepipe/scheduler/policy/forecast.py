@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from stagepipe.scheduler.state import PoolState, ScheduledJob
+from stagepipe.scheduler.state import PoolState, ScheduledJob, TenantState
 
 
 def finish_times(jobs: Iterable[ScheduledJob], pools: Sequence[PoolState]) -> dict[str, float]:
@@ -13,7 +13,7 @@ def finish_times(jobs: Iterable[ScheduledJob], pools: Sequence[PoolState]) -> di
     seconds = cache(lambda index, shape: pools[index].costs.seconds(shape))
     free_in = [[0.0] * len(pool.workers) for pool in pools]
     finished_in = {}
-    for job in sorted(jobs, key=lambda job: (job.running_since is None, job.priority_key)):
+    for job in _in_expected_order(jobs):
         ahead = [pool for pool in job.route if job.fraction_done[pool.index] < 1]
         if all(pool.workers and pool.costs.is_measured for pool in ahead):
             at = 0.0
@@ -22,6 +22,18 @@ def finish_times(jobs: Iterable[ScheduledJob], pools: Sequence[PoolState]) -> di
                 heapq.heapreplace(free_in[index], at)
             finished_in[job.id] = at
     return finished_in
+
+
+def _in_expected_order(jobs: Iterable[ScheduledJob]) -> list[ScheduledJob]:
+    """A job that has no turn yet gets the one that it would have after its tenant's better jobs."""
+    keys, next_turns = {}, dict[TenantState, float]()
+    for job in sorted(jobs, key=lambda job: job.priority_key):
+        priority, turn, *rest = job.priority_key
+        if job.tenant and job not in job.tenant.begun:
+            turn = next_turns.get(job.tenant, job.tenant.clock)
+            next_turns[job.tenant] = turn + job.remaining_s / job.tenant.terms.weight
+        keys[job] = (job.running_since is None, priority, turn, *rest)
+    return sorted(keys, key=keys.__getitem__)
 
 
 def departure_gap_s(pools: Sequence[PoolState]) -> float:

@@ -69,7 +69,7 @@ class PriorityPolicy:
             score = job.spec.deadline
         else:
             score = 0.0 if self._policy.order == "fifo" else remaining_s + job.ageing_offset
-        tier = (job.spec.request.priority, not job.is_urgent)
+        tier = (job.spec.request.priority, job.turn, not job.is_urgent)
         job.priority_key = (*tier, score, job.order)
         job.preempt_threshold = (*tier, score - _WORTHWHILE_SHARE * remaining_s - _WORTHWHILE_S, 0)
 

@@ -46,6 +46,7 @@ class Interpolator(Stage):
 
     role = "other"
     Options = InterpolatorOptions
+    allows_previews = True
     only_if = "enable_frame_interpolation"
 
     def offers(self) -> dict[str, tuple[str, ...]]:
