@@ -11,7 +11,8 @@ from stagepipe.cli.tables import print_table, show_bytes
 from stagepipe.config.fitting import Counts, Fit, fit_together, uses_known_cards
 from stagepipe.config.hub import ModelUnavailableError
 from stagepipe.config.plan import Plan
-from stagepipe.config.secrets import configured_keys
+from stagepipe.config.secrets import configured_keys, webhook_secret
+from stagepipe.config.tenants import TenantDirectory
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.memory import shape_of
 from stagepipe.scheduler.state import Policy
@@ -22,6 +23,8 @@ from stagepipe.worker.stage_runner import BoundStage, describe
 
 def run(plan: Plan, as_json: bool = False) -> None:
     configured_keys(plan)
+    webhook_secret(plan)
+    TenantDirectory.of(plan)
     try:
         (_report_as_json if as_json else _report)(plan)
     except ModelUnavailableError:

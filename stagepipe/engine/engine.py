@@ -15,8 +15,10 @@ from prometheus_client import CollectorRegistry
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import webhook_secret
 from stagepipe.config.tenants import TenantDirectory
+from stagepipe.engine.jobs.end_log import log_end
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.service import JobService
+from stagepipe.engine.jobs.tracing import configured_tracer
 from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
 from stagepipe.engine.jobs.usage import UsageLedger
 from stagepipe.engine.memory_fit import fitted
@@ -35,12 +37,10 @@ from stagepipe.engine.storage.sqlite_store import SqliteJobStore
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.engine.telemetry.card import ModelCard, card_of
 from stagepipe.engine.telemetry.gauges import Gauges
-from stagepipe.engine.telemetry.job_log import log_end
 from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.engine.telemetry.profile import profile_of
 from stagepipe.engine.telemetry.snapshot import Snapshot, bottleneck_of, pool_snapshots
 from stagepipe.engine.telemetry.status import Health, Status, TenantStatus, health_of, status_of
-from stagepipe.engine.telemetry.tracing import configured_tracer
 from stagepipe.errors import RequestError, StagepipeError, StartupError, UnavailableError
 from stagepipe.logs import LogSettings
 from stagepipe.planner.profile import Profile

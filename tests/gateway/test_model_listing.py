@@ -12,7 +12,7 @@ from tests.admission.test_admission import ROBOT, SOUND, admission, pool
 
 
 def listing(admitting):
-    model = admitting and SimpleNamespace(admission=admitting)
+    model = admitting and SimpleNamespace(weights="", admission=admitting)
     engine = SimpleNamespace(plan=load_plan("synthetic"), created_at=0, model=model)
     return msgspec.json.decode(msgspec.json.encode(model_of(engine)))
 

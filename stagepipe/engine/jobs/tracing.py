@@ -7,8 +7,8 @@ import logging
 import os
 import time
 
+from stagepipe.engine.jobs.end_log import shape_of
 from stagepipe.engine.jobs.tracker import ActiveJob
-from stagepipe.engine.telemetry.job_log import shape_of
 
 logger = logging.getLogger(__name__)
 
