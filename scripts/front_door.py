@@ -5,7 +5,6 @@ cap. The full queue takes 28 GB of disk; `--waiting` makes it shorter.
 """
 
 import asyncio
-import io
 import resource
 import tempfile
 from collections import Counter
@@ -30,12 +29,13 @@ class Flood:
         self.server, self.session, self.steering = server, session, Steering(server.folder)
         self.statuses: Counter[int] = Counter()
         noise = np.random.default_rng(0).integers(256, size=(3072, 3072, 3), dtype=np.uint8)
-        Image.fromarray(noise).save(file := io.BytesIO(), "PNG", compress_level=0)
-        self.image = file.getvalue()
+        self._file = server.folder / "large.png"  # A copy in memory for each request would be more than the host has.
+        Image.fromarray(noise).save(self._file, compress_level=0)
+        self.image = self._file.read_bytes()
 
     async def upload(self, seed: int) -> int:
         form = aiohttp.FormData({"prompt": "a", "size": "32x32", "seed": str(seed), "output_format": "npy"})
-        form.add_field("input_reference", io.BytesIO(self.image), filename="large.png")
+        form.add_field("input_reference", self._file.open("rb"), filename="large.png")
         async with self.session.post(f"{self.server.url}/v1/videos/sync", data=form) as reply:
             await reply.read()
             self.statuses[reply.status] += 1
@@ -111,7 +111,7 @@ def main(waiting: int, stalled: int, idle: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(folder, "synthetic", *steered("synthetic"), TAKES_IMAGES) as server,
+        Server(folder, "synthetic", *steered("synthetic"), TAKES_IMAGES, "timeouts.step_s=3600") as server,
     ):
         server.process.rlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
         if not asyncio.run(run(server, waiting, stalled, idle)):

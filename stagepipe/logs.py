@@ -3,9 +3,11 @@
 `extra={"fields": {...}}` adds any other values, which keep their types in JSON.
 """
 
+import contextlib
 import json
 import logging
 import os
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -87,3 +89,14 @@ def adopt(*libraries: str) -> None:
         logger.handlers.clear()
         logger.setLevel(logging.NOTSET)
         logger.propagate = True
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work during which the libraries warn of things that concern no user."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

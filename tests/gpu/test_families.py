@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from tests.gpu.rounding import assert_rounds_no_worse
+from tests.support import zoo
 from tests.support.image_checkpoints import PRESETS, StockImages, tiny_images
 from tests.support.omni_checkpoints import tiny
 from tests.support.omni_stock import StockOmni, made_by
@@ -73,3 +74,14 @@ def test_cosmos_equals_stock(gpu, tmp_path_factory, tmp_path):
     ours = Ours(folder, "cosmos_policy", dtype="bfloat16", device=gpu)
     expected = StockOmni(folder, torch.bfloat16, gpu).policy(picture.getvalue(), **case)
     np.testing.assert_equal(made_by(ours, "media.frames", "action", image=tmp_path / "image", **case)[:2], expected)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("sdxl_inpaint", "float16"), ("sd3", "bfloat16"), ("wan_vace", "float32")])
+def test_other_pipelines_equal_stock_and_resume(gpu, tmp_path_factory, tmp_path, name, dtype):
+    """In float16, SDXL raises its VAE's precision for each call."""
+    folder, job = zoo.tiny(tmp_path_factory.getbasetemp() / "zoo", name), {"prompt": "a red fox", "seed": 1}
+    ours = Ours(folder, "diffusers", dtype=dtype, device=gpu, **zoo.overrides_for(name))
+    ours.warm_up()
+    run = zoo.run(ours, job | zoo.ZOO[name].fields | zoo.files_for(name, tmp_path), slice(-1, None))
+    expected = zoo.stock(folder, name, **job, dtype=getattr(torch, dtype), device=gpu)
+    np.testing.assert_equal([run.made, *run.resumed], [expected] * 2)

@@ -59,7 +59,8 @@ def import_model_classes(model: str, revision: str | None) -> None:
     for entry in entries:
         match entry:
             case str(pipeline) if pipeline.endswith("Pipeline") and "stagepipe.stages.replay" in sys.modules:
-                importlib.import_module("diffusers.pipelines.auto_pipeline")
+                with logs.muted():
+                    importlib.import_module("diffusers.pipelines.auto_pipeline")
                 getattr(library("diffusers"), pipeline, None)
             case [str(source), str(class_name)] if source in _LIBRARIES:
                 getattr(importlib.import_module(source), class_name, None)

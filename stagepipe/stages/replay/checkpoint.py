@@ -9,7 +9,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from stagepipe import schema
+from stagepipe import logs, schema
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import InputKind, ResolvedRequest, Settings
 from stagepipe.protocol.rules import ModelRules, Task
@@ -60,7 +60,8 @@ class PipelineCheckpoint:
         """The main class, and those that Diffusers' auto pipelines would pick for the inputs that it does not take."""
         if self._model.pipeline or self.main.modality == "audio" or self.hints.rules.get("modes"):
             return [self.main]
-        from diffusers.pipelines import auto_pipeline
+        with logs.muted():  # It imports every pipeline, and some miss packages that they would like.
+            from diffusers.pipelines import auto_pipeline
 
         family, found = auto_pipeline._get_model(self.main.name), {self.main.name: self.main}
         for task in _AUTO_TASKS:

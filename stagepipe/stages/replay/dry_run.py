@@ -3,6 +3,7 @@
 The other pools' models run on the meta device, which gives the shapes of their results and computes nothing.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,8 @@ from stagepipe.stages.replay.tape import Tape
 from stagepipe.stages.replay.turn import CURRENT, ModelCall, Owner, Pool, SuspendedCall, Turn, TurnOver
 
 _ORDER = ("encoder", "denoiser", "decoder")
+_SHAPES: dict[object, Any] = {}
+"""The results of calls on the meta device. Counting memory makes the same ones for each stage and each shape."""
 _aten = torch.ops.aten
 _READS = (_aten._local_scalar_dense.default, _aten.item.default, _aten.is_nonzero.default)
 
@@ -33,7 +36,6 @@ class DryTurn(Turn):
         self._models, self._compute = models, compute
         self._owner: Owner = pool.owner
         self._device = pool.device
-        self._shapes: dict[object, codec.Encoded] = {}
         self._passes = 0
 
     def on_model_call(self, call: ModelCall) -> Any:
@@ -57,11 +59,13 @@ class DryTurn(Turn):
         return step(*args, **kwargs)
 
     def _shaped_like(self, call: ModelCall) -> Any:
-        key = call.label, *(tensor.shape for tensor in codec.tensors_in((call.args, call.kwargs)))
-        if key not in self._shapes:
-            with _disable_current_modes(), _NoValues():  # type: ignore[no-untyped-call]
-                self._shapes[key] = codec.encode(self._with_values(self._on_meta(call)))
-        return codec.decode(self._shapes[key], self._device, {})
+        with _disable_current_modes(), _NoValues():  # type: ignore[no-untyped-call]
+            shapes = [tensor.shape for tensor in codec.tensors_in((call.args, call.kwargs))]
+            others = [value for value in (*call.args, *call.kwargs.items()) if not codec.tensors_in(value)]
+            key = self._models.describe(call.component), call.method, repr((shapes, others))
+            if key not in _SHAPES:
+                _SHAPES[key] = self._on_meta(call)
+        return self._with_values(copy.deepcopy(_SHAPES[key]))
 
     def _on_meta(self, call: ModelCall) -> Any:
         with _disable_current_modes():

@@ -85,7 +85,7 @@ class ReplayEncoder(ReplayStage):
         super().load()
         for part in self.pipelines.parts.values():
             if hasattr(tokenizer := getattr(part, "tokenizer", part), "model_max_length"):
-                tokenizer.__class__ = _watched(tokenizer.__class__)
+                tokenizer.__class__ = _watched(tokenizer.__class__, self.checkpoint.hints.skips_own_cut_check)
 
     def warm_up(self, job: Job) -> None:
         self.run(job, OmniPayload())
@@ -153,7 +153,7 @@ class _EncodingPool(JobPool):
 
 
 @functools.cache
-def _watched(cls: Any) -> Any:
+def _watched(cls: Any, skips_own_cut_check: bool) -> Any:
     """Pipelines cut long prompts, and at most write that to the log."""
 
     def call(tokenizer: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -162,6 +162,8 @@ def _watched(cls: Any) -> Any:
             for one in [text] if isinstance(text, str) else text or ():
                 options = {"add_special_tokens": kwargs.get("add_special_tokens", True), "verbose": False}
                 tokenized.append((one, limit, len(cls.__call__(tokenizer, one, **options).input_ids)))
+        if skips_own_cut_check and kwargs.get("padding") == "longest":
+            text = ""
         return cls.__call__(tokenizer, text, *args, **kwargs)
 
     return type(cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__})

@@ -47,6 +47,8 @@ class Hints:
     """It decodes each chunk before it denoises the next, but never reads what it has decoded."""
     window_reach: int | None = None
     """Its VAE looks only this many latents to either side, so a sound can be decoded in windows."""
+    skips_own_cut_check: bool = False
+    """To see whether it has cut a prompt, it compares tokens on the card with tokens on the host, which fails."""
     notice: str | None = None
     in_its_family: Mapping[str, Any] = field(default_factory=dict)
     """The fields that differ for the stages that are named for the family, such as `flux.denoiser`."""
@@ -132,6 +134,7 @@ def _stable_audio_3(pipeline: str, model: ModelFiles) -> Hints:
         # The transformer counts positions in its own dtype, and bfloat16 cannot count past 256.
         dtypes=dict.fromkeys(("text_encoder", "duration_embedder", "vae"), torch.float32) | {"transformer": torch.half},
         cached_calls=("duration_embedder.forward",),
+        skips_own_cut_check=True,
         window_reach=vae.get("sliding_window", 1) * sum(vae.get("encoder_transformer_depths", ())) or None,
     )
 

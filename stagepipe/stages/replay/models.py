@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _METHODS = ("forward", "encode", "_encode", "decode", "generate", "get_image_features")
 _MOST_BUFFER_VALUES = 2**16
+_MANY_BLOCKS, _TWIN_BLOCKS = 16, 3
 _NEEDS_FLOAT32 = re.compile("AutoencoderKLWan")
 """Their authors run these in float32."""
 
@@ -61,9 +62,18 @@ class PoolModels:
         self.models[name] = loaded
         return loaded
 
+    def describe(self, name: str) -> str:
+        """It is equal for two models whose results have the same shapes."""
+        return repr((self.components[name].config, self.components[name].dtype, self.dtype))
+
     def meta_twin(self, name: str) -> Any:
+        """A denoiser's has few blocks, which changes neither its result's shape nor its working memory."""
         if name not in self._twins:
-            self._twins[name] = self.components[name].without_values().eval()
+            twin = self._twins[name] = self.components[name].without_values().eval()
+            for blocks in twin.children() if name in self._checkpoint.denoisers else ():
+                is_stack = isinstance(blocks, torch.nn.ModuleList) and len(set(map(type, blocks))) == 1
+                if is_stack and len(blocks) > _MANY_BLOCKS:
+                    del blocks[_TWIN_BLOCKS:]
         return self._twins[name]
 
     def begin_job(self, buffers: list[Any]) -> None:
@@ -125,6 +135,8 @@ class PoolModels:
         if self._context.is_counting:
             return _hollow(component.without_values(), self._host_device)
         model = component.load(half, functools.partial(prepare, name))
+        for weight in model.parameters() if self._context.numerics == "reference" else ():
+            weight.requires_grad_(weight.is_floating_point())  # As in stock, since torch picks its kernels by this.
         if isinstance(half, str):  # A VAE may look at the half that it does not run.
             setattr(model, half, _hollow(getattr(component.without_values(), half), self._host_device))
         saved = model.state_dict().keys()

@@ -35,6 +35,8 @@ class DenoisingModel:
         if options.attention_backend:
             with model_options.refusing("attention_backend", f"'{options.attention_backend}' does not work here"):
                 model.set_attention_backend(options.attention_backend)
+                if not any(hasattr(getattr(one, "processor", None), "_attention_backend") for one in model.modules()):
+                    raise ValueError(f"Diffusers has no choice of backend for a {type(model).__name__}")
         if options.step_cache and options.step_cache.threshold:
             with model_options.refusing("step_cache", "first_block does not work for this model"):
                 model_options.enable_first_block_cache(model, options.step_cache.threshold)

@@ -16,6 +16,7 @@ from stagepipe.protocol.rules import Argument
 from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion.checkpoint import load_tokenizer
 from stagepipe.stages.diffusion.solver import NO_RESPACING, fixed_shift
+from stagepipe.stages.loading.components import library
 from stagepipe.stages.options.no_waiting import no_waiting
 from stagepipe.stages.replay.checkpoint import PipelineCheckpoint
 from stagepipe.stages.replay.models import route
@@ -25,6 +26,8 @@ from stagepipe.stages.replay.turn import CURRENT, Turn
 PROMPT_METHODS = re.compile(r"_?encode_(prompt|image)\w*")
 """These are taped whole, because their results are far smaller than those of the models that they call."""
 
+_TOKENIZER = re.compile(r"(text_)?tokenizer(_\d)?")
+_CLIP_TOKENS, _USUAL_TOKENS = 77, 512
 _IN_A_WARM_UP = {"use_resolution_binning": False, "_auto_resize": False, "strength": 1.0}
 """Otherwise a tiny job would be enlarged, or left with no step."""
 
@@ -36,6 +39,9 @@ class PipelineFactory:
         self._checkpoint, self._context, self._models = checkpoint, context, models
         self._device = torch.device("cpu") if context.is_counting else context.device
         self.parts = {name: self._load(name) for name in checkpoint.classes.keys() - models.keys()}
+        if context.is_counting:
+            wanted = inspect.signature(checkpoint.main.cls).parameters
+            self.parts |= {name: _plain_tokenizer(name, checkpoint) for name in wanted if _TOKENIZER.fullmatch(name)}
         self._stateful = [name for name in self.parts if name.endswith(("scheduler", "guider"))]
         self._prototypes: dict[str, Any] = {}
         self._prototype(checkpoint.main)
@@ -51,7 +57,7 @@ class PipelineFactory:
         if hasattr(cls, "config_name"):
             return cls.from_config(self._context.model.read_json(f"{name}/{cls.config_name}"))
         if "Tokenizer" in cls.__name__:
-            return load_tokenizer(self._context, name)
+            return None if self._context.is_counting else load_tokenizer(self._context, name)
         try:
             return cls.from_pretrained(folder, local_files_only=True)
         except (OSError, ValueError, ImportError) as error:
@@ -123,6 +129,23 @@ class PipelineFactory:
         if scale > 1 and scale != signature.default_of("true_cfg_scale") and "negative_prompt" not in call:
             job.warn(f"true_cfg_scale was ignored because {signature.name} applies it only with a negative_prompt")
         return call
+
+
+def _plain_tokenizer(name: str, checkpoint: PipelineCheckpoint) -> Any:
+    """It makes a token of each word, so that counting memory needs no vocabulary."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "<word>": 1}, unk_token="<word>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    positions = checkpoint.config(name.replace("tokenizer", "text_encoder")).get("max_position_embeddings")
+    is_clip = "CLIP" in getattr(checkpoint.classes.get(name.replace("tokenizer", "text_encoder")), "__name__", "")
+    return library("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="<pad>",
+        eos_token="<word>",
+        model_max_length=(positions or _CLIP_TOKENS) if is_clip else _USUAL_TOKENS,
+        chat_template="{{ messages }}",
+    )
 
 
 def _inputs(job: Job, signature: CallSignature) -> dict[str, Any]:

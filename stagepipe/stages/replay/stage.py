@@ -5,8 +5,10 @@ import logging
 from functools import partial
 from typing import Any, ClassVar
 
+import msgspec
 import torch
 
+from stagepipe import logs
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.replay import codec
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 TAPE_SIZE = SizeRule(fixed=2**29, per_pixel=64, per_pixel_and_frame=16, per_second=2**20, is_generous=True)
 """No config file says how large a tape gets. This is generous, and a slot takes only the memory that is written."""
+_LONG_PROMPT = "word " * 512
 
 
 class JobPool:
@@ -54,7 +57,8 @@ class ReplayStage(Stage):
         self.models = PoolModels(context, self.checkpoint, self.owner)
 
     def output_size(self) -> SizeRule:
-        return TAPE_SIZE
+        is_clip = self.checkpoint.main.modality == "video"
+        return TAPE_SIZE if is_clip else msgspec.structs.replace(TAPE_SIZE, per_pixel_and_frame=0)
 
     def components(self) -> tuple[str, ...]:
         """Every pool needs the tokenizers and the like to build the pipeline."""
@@ -64,8 +68,8 @@ class ReplayStage(Stage):
         return self.models.weight_bytes()
 
     def load(self) -> None:
-        if self.context.is_counting:  # A count needs the tokenizers, which are small.
-            self.context.model.download([name for name in self.components() if name not in self.models.own])
+        if self.context.is_counting:
+            self.context.model.download([name for name in self.checkpoint.classes if "processor" in name])
         self.models.load(self.prepare)
         self.pipelines = PipelineFactory(self.context, self.checkpoint, self.models.models)
 
@@ -90,7 +94,9 @@ class ReplayStage(Stage):
         dry_run(job, DryTurn(pool, self.models, partial(pool.compute, place_in_step=0)), self.pipelines)
 
     def trace(self, job: Job) -> None:
-        dry_run(job, DryTurn(JobPool(self, job), self.models, None), self.pipelines)
+        job = dataclasses.replace(job, request=job.request.with_values({"prompt": _LONG_PROMPT}))
+        with logs.muted():
+            dry_run(job, DryTurn(JobPool(self, job), self.models, None), self.pipelines)
 
     def begin_turn(self, pool: JobPool, tape: Tape) -> SuspendedCall:
         self.models.begin_job(tape.buffers)

@@ -75,11 +75,11 @@ def inputs_for(name, variant=0):
     return inputs
 
 
-def stock(path, name, prompt, seed, inputs=None, **changes) -> np.ndarray:
+def stock(path, name, prompt, seed, inputs=None, dtype=torch.float32, device="cpu", **changes) -> np.ndarray:
     """Frames as uint8, or sound as float32. `inputs` defaults to the case's own, and `changes` override its fields."""
     torch.set_num_threads(1)
     entry = ZOO[name]
-    pipeline = getattr(diffusers, entry.pipeline).from_pretrained(path, dtype=torch.float32)
+    pipeline = getattr(diffusers, entry.pipeline).from_pretrained(path, dtype=dtype).to(device)
     pipeline.set_progress_bar_config(disable=True)
     arguments = entry.fields | entry.extra | changes
     if "size" in arguments:
@@ -160,7 +160,7 @@ def run(ours, fields, resumes=slice(None)):
     """Takes a job through the three stages, and again from its checkpoints."""
 
     def made_by(step):
-        return step.output.get("media.frames", step.output.get("media.audio")).numpy()
+        return step.output.get("media.frames", step.output.get("media.audio")).cpu().numpy()
 
     jobs, saved = ours.jobs(**fields), []
     for step in ours.runner.run(jobs, START):

@@ -5,7 +5,17 @@ import transformers
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 from tests.support.checkpoints import WIDTH, _parts
-from tests.support.image_checkpoints import _DIT, _LLM, _STACK, _Euler, _flux, _plain_vae, _qwen_image, _tokenizer
+from tests.support.image_checkpoints import (
+    _DIT,
+    _LLM,
+    _STACK,
+    _Euler,
+    _flux,
+    _plain_vae,
+    _qwen_image,
+    _tokenizer,
+    _z_image,
+)
 from tests.support.zoo.parts import HEADS, SHORT_TEXT, Entry, clip, llm, rebuilt, shorten_preamble, t5
 
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
@@ -294,6 +304,9 @@ ENTRIES = {
         _TRUE_CFG,
         inputs={"images": "image"},
     ),
+    "flux": Entry(lambda: _flux(is_dev=True), "FluxPipeline", _GUIDED, SHORT_TEXT),
+    "qwen_image": Entry(_qwen_image, "QwenImagePipeline", _TRUE_CFG),
+    "z_image": Entry(_z_image, "ZImagePipeline", _NEGATED, SHORT_TEXT),
     "sana": Entry(_sana, "SanaPipeline", _NEGATED, _UNBINNED),
     "sd15": Entry(_sd15_checked, "StableDiffusionPipeline", _NEGATED),
     "sd15_dpm": Entry(

@@ -6,6 +6,7 @@ from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PRO
 
 from tests.support.checkpoints import WIDTH, _parts, _wan21, _wan_i2v
 from tests.support.image_checkpoints import _Euler
+from tests.support.omni_checkpoints import _ltx2
 from tests.support.zoo.parts import HEADS, SHORT_TEXT, Entry, clip, llm, rebuilt, shorten_preamble, t5
 
 _DIT = HEADS | {"in_channels": 4, "out_channels": 4, "num_layers": 2}
@@ -155,6 +156,7 @@ ENTRIES = {
     "skyreels_v2": Entry(_skyreels_v2, "SkyReelsV2Pipeline", _GUIDED, SHORT_TEXT),
     "ltx_video": Entry(_ltx_video, "LTXPipeline", _LTX, SHORT_TEXT),
     "ltx_image_to_video": Entry(_ltx_video, "LTXImageToVideoPipeline", _LTX, SHORT_TEXT, {"image": "image"}),
+    "ltx2": Entry(_ltx2, "LTX2Pipeline", _LTX, SHORT_TEXT | {"spatio_temporal_guidance_blocks": [1]}),
     "mochi": Entry(_mochi, "MochiPipeline", _GUIDED | {"num_frames": 7}, SHORT_TEXT),
     "hunyuan_video": Entry(_hunyuan_video, "HunyuanVideoPipeline", _GUIDED | {"true_cfg_scale": 2.0}, SHORT_TEXT),
 }
