@@ -167,10 +167,12 @@ def _frames_of(job: Job, pictures: Any) -> torch.Tensor:
     pixels = pixels.reshape(-1, *pixels.shape[-3:])
     if pixels.sum().isnan():
         raise FloatingPointError("the pipeline produced NaN")
+    if pixels.max() > 1:
+        job.warn("the pipeline made a high dynamic range, which was clipped to 8 bits")
     count, height, width, _ = pixels.shape
     request = job.request
     if (width, height) != (request.width, request.height):
         job.warn(f"size {request.width}x{request.height} was changed to {width}x{height} by the pipeline")
     if count != request.num_frames:
         job.warn(f"num_frames {request.num_frames} was changed to {count} by the pipeline")
-    return pixels[..., :3].float().mul(255).round_().to(torch.uint8)
+    return pixels[..., :3].float().clamp(0, 1).mul_(255).round_().to(torch.uint8)

@@ -107,7 +107,8 @@ def _ltx2(pipeline: str, model: ModelFiles) -> Hints:
     def prepare(job: Job, call: dict[str, Any]) -> None:
         request = job.request
         call.setdefault("spatio_temporal_guidance_blocks", [call.pop("stg_block")])
-        if request.negative_prompt and max(request.guidance_scale or 0, request.value_of("audio_guidance_scale")) <= 1:
+        scales = request.guidance_scale or 0, float(request.arguments.get("audio_guidance_scale") or 0)
+        if request.negative_prompt and max(scales) <= 1:
             job.warn("negative_prompt was ignored because no guidance scale is above 1")
 
     blocks = model.read_json("transformer/config.json").get("num_layers", 48)

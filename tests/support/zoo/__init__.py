@@ -98,7 +98,7 @@ def stock(path, name, prompt, seed, inputs=None, dtype=torch.float32, device="cp
         return output.audios[0]
     pixels = output.frames[0] if "frames" in output else output.images
     assert np.isfinite(pixels).all(), "Rounding to bytes would hide this."
-    return (255 * pixels).round().astype(np.uint8)
+    return (255 * pixels.clip(0, 1)).round().astype(np.uint8)
 
 
 def _randomise_statistics(module, generator):
