@@ -11,7 +11,7 @@ CLUSTER := $(VENV)/.cluster-installed
 # Tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-cluster test-clients test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos simulate front-door
+.PHONY: install demo test test-slow test-cluster test-clients test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos chaos-servers test-shared simulate front-door
 .PHONY: wheels offline-test offline-compare offline-bench offline-rehearsal
 
 install: $(READY)
@@ -42,6 +42,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+
+# The tests of stored jobs again, with every server on PostgreSQL and S3 in place of SQLite and a folder.
+test-shared: $(READY)
+	STAGEPIPE_TEST_STORE=shared $(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile \
+		tests/service $(addprefix tests/gateway/test_,videos.py events.py video_variants.py images_and_chat.py jobs.py)
 
 test-cluster: $(CLUSTER)
 	$(BIN)/pytest -m cluster
@@ -77,7 +82,7 @@ bench: $(PEERS)
 	$(BIN)/python -m scripts.bench
 
 bench-engine: $(READY)
-	$(BIN)/python -m scripts.bench scaling scheduler store planner
+	$(BIN)/python -m scripts.bench scaling scheduler store shared_store planner
 
 # It downloads nothing, so it has only the peers that are already installed.
 bench-gpu: $(READY)
@@ -88,6 +93,10 @@ rehearsal: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python scripts/chaos.py
+
+chaos-servers: $(READY)
+	$(BIN)/python scripts/chaos_servers.py faults
+	$(BIN)/python scripts/chaos_servers.py rollout --rounds 2
 
 front-door: $(READY)
 	$(BIN)/python scripts/front_door.py

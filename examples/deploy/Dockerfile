@@ -13,9 +13,9 @@ RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" --constraint constrain
 COPY pyproject.toml README.md LICENSE ./
 COPY stage_configs stage_configs
 COPY stagepipe stagepipe
-RUN pip install --no-cache-dir --constraint constraints.txt . \
+RUN pip install --no-cache-dir --constraint constraints.txt ".[postgres,s3,otel]" \
     && useradd --uid 1000 --create-home stagepipe \
-    && install --directory --owner stagepipe /state /models
+    && install --directory --owner stagepipe /state /shared /models
 
 USER 1000
 WORKDIR /home/stagepipe

@@ -1,61 +1,59 @@
-# The demo model, with each stage in a container of its own. In this folder:
-#   export STAGEPIPE_CLUSTER_KEY=$(openssl rand -hex 32) STAGEPIPE_API_KEY=$(openssl rand -hex 16)
-#   docker compose up --build --scale denoiser=2
+# The demo model on two servers, which share a database and a folder, behind a proxy. In this folder:
+#   export STAGEPIPE_API_KEY=$(openssl rand -hex 16) STAGEPIPE_ADMIN_KEY=$(openssl rand -hex 16)
+#   export PGPASSWORD=$(openssl rand -hex 16)
+#   docker compose up --build --detach --wait
+# To replace the servers with no failed request, do this for `one`, and then for `two`:
+#   docker compose exec one stagepipe drain --server --wait && docker compose up --detach --wait --force-recreate one
 name: stagepipe
 
-x-image: &image
+x-server: &server
   image: stagepipe
   pull_policy: never
   restart: unless-stopped
-
-x-worker: &worker
-  <<: *image
-  depends_on: [front]
+  depends_on:
+    database: {condition: service_healthy}
+  command:
+    - launch
+    - demo
+    - --host=0.0.0.0
+    - --state-dir=/state # It is no volume, since nothing in it has to outlast the container.
+    - --set=store.database=postgresql://stagepipe@database/stagepipe
+    - --set=store.files=/shared # On several hosts, use s3://BUCKET/PREFIX and the AWS_* variables.
+    - --set=public_url=http://127.0.0.1:8000
   environment:
-    STAGEPIPE_CLUSTER_KEY: ${STAGEPIPE_CLUSTER_KEY:?}
+    STAGEPIPE_API_KEY: ${STAGEPIPE_API_KEY:?}
+    STAGEPIPE_ADMIN_KEY: ${STAGEPIPE_ADMIN_KEY:?}
+    PGPASSWORD: ${PGPASSWORD:?}
     HF_TOKEN: # Passed on if it is set. A gated or private model needs it.
-  volumes: [models:/models]
-  stop_grace_period: 10m # Draining waits for the step in hand.
+  volumes: [files:/shared, models:/models]
+  stop_grace_period: 45s
   healthcheck:
-    test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8001/ready')"]
+    test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/ready')"]
     start_period: 15m
 
 services:
-  front:
-    <<: *image
+  one:
+    <<: *server
     build: {context: ../.., dockerfile: examples/deploy/Dockerfile}
-    command:
-      - launch
-      - demo
-      - --host=0.0.0.0
-      - --listen=0.0.0.0:7000
-      - --state-dir=/state
-      - --set=stages.encoder.replicas=0
-      - --set=stages.denoiser.replicas=0
-      - --set=stages.decoder.replicas=0
-    environment:
-      STAGEPIPE_CLUSTER_KEY: ${STAGEPIPE_CLUSTER_KEY:?}
-      STAGEPIPE_API_KEY: ${STAGEPIPE_API_KEY:?}
-      HF_TOKEN:
-    ports: ["127.0.0.1:8000:8000"]
-    volumes: [state:/state]
-    stop_grace_period: 40s
+
+  two: *server
+
+  database:
+    image: postgres:17
+    restart: unless-stopped
+    environment: {POSTGRES_USER: stagepipe, POSTGRES_PASSWORD: "${PGPASSWORD:?}"}
+    volumes: [database:/var/lib/postgresql/data]
     healthcheck:
-      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/ready')"]
-      start_period: 15m
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=stagepipe]
+      interval: 5s
 
-  encoder:
-    <<: *worker
-    command: [worker, "--connect=front:7000", --stage=encoder, "--probe=127.0.0.1:8001"]
-
-  denoiser:
-    <<: *worker
-    command: [worker, "--connect=front:7000", --stage=denoiser, "--probe=127.0.0.1:8001"]
-
-  decoder:
-    <<: *worker
-    command: [worker, "--connect=front:7000", --stage=decoder, "--probe=127.0.0.1:8001"]
+  proxy:
+    image: haproxy:lts
+    restart: unless-stopped
+    ports: ["127.0.0.1:8000:8000"]
+    volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
 
 volumes:
-  state:
+  database:
+  files:
   models:

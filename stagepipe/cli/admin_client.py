@@ -1,6 +1,7 @@
 """Calls a running server's /admin routes."""
 
 import json
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Set
@@ -14,6 +15,7 @@ from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.protocol.proxies import proxy_for
 
 _TIMEOUT_S = 10
+_POLL_S = 0.25
 _STATUS_KEYS = frozenset({"jobs", "stages", "edges"})
 
 
@@ -53,6 +55,14 @@ def call(
     if not (isinstance(reply, dict) and reply.keys() >= expected):
         raise StagepipeError(f"what answers at {url} is no stagepipe server")
     return reply
+
+
+def drain_server(url: str, admin_key_file: Path | None, model: str | None, wait: bool) -> Any:
+    status = call(url, admin_key_file, "drain", body={}, model=model)
+    for name in ([model] if model else status.get("models", [None])) if wait else ():
+        while any((status := call(url, admin_key_file, "status", model=name))["jobs"].values()):
+            time.sleep(_POLL_S)
+    return status
 
 
 def _refusal(url: str, error: urllib.error.HTTPError) -> StagepipeError:

@@ -12,6 +12,7 @@ from stagepipe.config.fitting import Counts, Fit, fit_together, uses_known_cards
 from stagepipe.config.hub import ModelUnavailableError
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import configured_keys, webhook_secret
+from stagepipe.config.store import check_store
 from stagepipe.config.tenants import TenantDirectory
 from stagepipe.errors import ConfigError, StartupError
 from stagepipe.protocol.memory import shape_of
@@ -24,6 +25,7 @@ from stagepipe.worker.stage_runner import BoundStage, describe
 def run(plan: Plan, as_json: bool = False) -> None:
     configured_keys(plan)
     webhook_secret(plan)
+    check_store(plan)
     TenantDirectory.of(plan)
     try:
         (_report_as_json if as_json else _report)(plan)

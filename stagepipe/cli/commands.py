@@ -318,14 +318,41 @@ def scale(url: str, model: str | None, admin_key_file: Path | None, stage: str, 
 
 @main.command()
 @server_flags
-@click.argument("worker")
+@click.argument("worker", required=False)
 @click.option("--cordon", is_flag=True, help="Start no new worker on its GPU until `uncordon`.")
-def drain(url: str, model: str | None, admin_key_file: Path | None, worker: str, cordon: bool) -> None:
-    """Have WORKER hand its jobs over and exit. Another takes its place."""
+@click.option("--server", is_flag=True, help="Drain the whole server, in place of one worker.")
+@click.option("--wait", is_flag=True, help="With --server, return only when it holds no job.")
+def drain(
+    url: str, model: str | None, admin_key_file: Path | None, worker: str | None, cordon: bool, server: bool, wait: bool
+) -> None:
+    """Have WORKER hand its jobs over and exit. Another takes its place.
+
+    With --server, the server takes no more jobs, and hands those that it has to the others or finishes them.
+    """
     from stagepipe.cli import admin_client, status
 
-    status.show(
-        admin_client.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}, model=model)
+    if server == (worker is not None) or (cordon if server else wait):
+        raise click.UsageError("give WORKER, perhaps with --cordon; or --server, perhaps with --wait")
+    if worker is None:
+        status.show(admin_client.drain_server(url, admin_key_file, model, wait))
+    else:
+        status.show(
+            admin_client.call(url, admin_key_file, "workers", worker, "drain", body={"cordon": cordon}, model=model)
+        )
+
+
+@main.command()
+@config_flags
+@click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), required=True)
+def copy_state(config: str, model: str | None, overrides: tuple[str, ...], state_dir: Path) -> None:
+    """Copy a stopped server's state folder into the shared store that CONFIG names."""
+    import asyncio
+
+    from stagepipe import engine
+
+    counts = asyncio.run(engine.copy_state(_plan(config, model, overrides), state_dir))
+    click.echo(
+        f"Copied {counts.ended} ended and {counts.unfinished} unfinished jobs; {counts.already_there} were there before"
     )
 
 

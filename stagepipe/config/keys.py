@@ -84,6 +84,7 @@ class Recovery(Struct, frozen=True, kw_only=True):
     checkpoints: bool = True
     checkpoint_interval_s: Duration = 2.0
     max_crashes: Count = 3
+    run_on_new_weights: bool = False
 
 
 class Scheduling(Struct, frozen=True, kw_only=True):
@@ -132,6 +133,15 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
     tenants_file: Text | None = None
     allowed_origins: list[Origin] = []
     image_hosts: list[Host] = []
+
+
+class StoreConfig(Struct, frozen=True, kw_only=True):
+    """Holds the keys under `store`."""
+
+    database: Text | None = None
+    files: Text | None = None
+    lease_s: Annotated[float, Meta(ge=1, le=3600)] = 15.0
+    redirect: bool = False
 
 
 class Webhooks(Struct, frozen=True, kw_only=True):
@@ -191,6 +201,7 @@ class Config(Struct, frozen=True, kw_only=True):
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
     retention: Retention = Retention()
+    store: StoreConfig = StoreConfig()
     launcher: Literal["local", "ray"] = "local"
     cluster: Cluster = Cluster()
     stages: Annotated[list[StageConfig], Meta(min_length=1)]

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 ARGUMENT_PREFIX = "extra_params."
 FIELD_GROUPS = (
-    ("size", "width", "height"),
+    ("size", "width", "height", "aspect_ratio"),
     ("num_frames", "seconds"),
     ("num_inference_steps", "sigmas"),
     ("image", "input_reference"),

@@ -7,6 +7,7 @@ from stagepipe.engine.jobs.submission import Submission, key_reused
 from stagepipe.engine.jobs.subscription import JobSubscription
 from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.replicas.launcher import describe_exit, thread_variables
+from stagepipe.engine.storage.copying import copy_state
 from stagepipe.engine.storage.job_store import JobQuery
 from stagepipe.engine.telemetry.card import Card
 from stagepipe.engine.telemetry.devices import DeviceList, devices_of
@@ -26,6 +27,7 @@ __all__ = [
     "StageHealth",
     "Status",
     "Submission",
+    "copy_state",
     "describe_exit",
     "devices_of",
     "fitted",

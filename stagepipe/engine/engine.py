@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry
@@ -17,9 +17,10 @@ from stagepipe.config.secrets import webhook_secret
 from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine.jobs.end_log import log_end
 from stagepipe.engine.jobs.estimates import Estimates
+from stagepipe.engine.jobs.leases import LeaseKeeper
 from stagepipe.engine.jobs.service import JobService
 from stagepipe.engine.jobs.tracing import configured_tracer
-from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
+from stagepipe.engine.jobs.tracker import WARM_UP, ActiveJob, JobTracker
 from stagepipe.engine.jobs.usage import UsageLedger
 from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.orchestrator import Orchestrator
@@ -32,8 +33,9 @@ from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.file_store import FolderFileStore
 from stagepipe.engine.storage.folders import Folders
 from stagepipe.engine.storage.job_files import JobFiles
-from stagepipe.engine.storage.job_store import StorageUnavailableError
+from stagepipe.engine.storage.job_store import JobStore, SharedStoreError, StorageUnavailableError
 from stagepipe.engine.storage.sqlite_store import SqliteJobStore
+from stagepipe.engine.storage.stores import file_store_of, shared_store_of
 from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.engine.telemetry.card import ModelCard, card_of
 from stagepipe.engine.telemetry.gauges import Gauges
@@ -49,17 +51,21 @@ from stagepipe.protocol.servers import VERSION, ServerStatus
 from stagepipe.protocol.tenants import DEFAULT_TENANT, UsageTotals
 from stagepipe.scheduler import events
 
+if TYPE_CHECKING:
+    from stagepipe.engine.storage.postgres_store import PostgresJobStore
+
 logger = logging.getLogger(__name__)
 
 _LAST_COMMITS_S = 5.0
 _USAGE_WAIT_S = 0.25
+_SERVER_SETTING = "server"
 
 
 class Engine:
     """Runs one pipeline, from start-up through the recovery of stored jobs to shutdown.
 
     Call `open`, then `start`, and `close` whatever happens. Stored jobs can be read between the first two. With no
-    `state_folder` nothing is kept, and with no `launcher` the config chooses one.
+    `state_folder` nothing is kept or shared, and with no `launcher` the config chooses one.
     """
 
     def __init__(
@@ -72,7 +78,7 @@ class Engine:
     ) -> None:
         self.plan = plan
         self.created_at = time.time()
-        self.stopping = False
+        self.stopping = self.draining = False
         self.tenants = tenants or TenantDirectory()
         launcher = launcher or (RayLauncher if plan.config.launcher == "ray" else LocalLauncher)(plan, logs)
         pools = [pool.name for pool in plan.pools]
@@ -81,9 +87,12 @@ class Engine:
         with contextlib.ExitStack() as undo:
             folders = self._folders = Folders(state_folder)
             undo.callback(folders.close)
-            self._store = SqliteJobStore(folders.database, folders.reserve.release)
-            undo.callback(self._store.close)
-            self._files = JobFiles(folders.layout, FolderFileStore(folders.results), pools)
+            self._local = SqliteJobStore(folders.database, folders.reserve.release)
+            undo.callback(self._local.close)
+            self._shared = shared_store_of(plan) if state_folder else None
+            self._store: JobStore = self._shared or self._local
+            file_store = file_store_of(plan, folders) if state_folder else FolderFileStore(folders.results)
+            self._files = JobFiles(folders.layout, file_store, pools)
             self._tracker = JobTracker(
                 self._files, self._store, supervisor, metrics, self.tenants, self._tell_scheduler
             )
@@ -93,25 +102,61 @@ class Engine:
             undo.pop_all()
         self._manager, self._scheduler = self._orchestrator.manager, self._orchestrator.scheduler
         estimates = Estimates(self._scheduler)
+        self._leases: LeaseKeeper | None = None
+        if self._shared:
+            self._leases = LeaseKeeper(
+                plan, self._shared, self._files, self._tracker, self._orchestrator, supervisor, self
+            )
         self.jobs = JobService(
-            plan, self._files, self._store, self._tracker, supervisor, estimates, folders.reserve, self.tenants, self
+            plan,
+            self._files,
+            self._store,
+            self._tracker,
+            supervisor,
+            estimates,
+            folders.reserve,
+            self.tenants,
+            self._leases,
+            self,
         )
         self.usage = UsageLedger(self._store)
         self._tracker.on_end += [lambda job: metrics.on_end(job.record), log_end, self.usage.on_end]
         self._tracer = configured_tracer()
         if self._tracer:
             self._tracker.on_end.append(self._tracer.export)
-        self._scaling = ScalingController(plan, self._store, self._manager, metrics.on_autoscaling)
+            self._tracker.on_eviction.append(self._tracer.export)
+        self._scaling = ScalingController(plan, self._local, self._manager, metrics.on_autoscaling)
         self._autoscaling: asyncio.Task[None] | None = None
+        self._has_joined = False
         self._usage_refresh: asyncio.Task[None] | None = None
         metrics.registry.register(Gauges(self.snapshot))
 
     # Starting and stopping.
 
     async def open(self) -> None:
-        await self.jobs.open()
+        try:
+            await self._files.store.check()
+            if self._shared:
+                await self._join(self._shared)
+            await self.jobs.open([] if self._shared else await self._local.unfinished())
+            if self._leases:
+                await self._leases.start()
+        except SharedStoreError as error:
+            raise StartupError(error.detail) from None
         await self._scaling.restore()
         self._supervisor.spawn(self.usage.run())
+
+    async def _join(self, shared: "PostgresJobStore") -> None:
+        """The last run in this folder is dead, since this one has the lock. So its leases need not be waited out."""
+        await shared.open()
+        self._has_joined = True
+        # Starting would hide its jobs, and delete their checkpoints as if no job owned them.
+        if not await self._local.is_copied():
+            message = f"{self.state_folder} has jobs that are not in store.database"
+            raise StartupError(f"{message}; run `stagepipe copy-state`, or use another --state-dir")
+        if earlier := await self._local.setting(_SERVER_SETTING):
+            await shared.remove_server(earlier)
+        await self._local.save_setting(_SERVER_SETTING, shared.server)
 
     def send_webhooks(self, view_of: Callable[[JobRecord], object]) -> None:
         """Starts to deliver them, if the config lists any host. `view_of` gives a job as its client sees it."""
@@ -142,7 +187,9 @@ class Engine:
         await self._run_warm_up_job(model)
         self._orchestrator.has_started = True
         self._scaling.apply_saved_counts()
-        self._resume_stored_jobs(model)
+        for job in [job for job in self._tracker.by_id.values() if not job.ending]:
+            self.resume(job)
+        self._tell_other_servers()
         if any(pool.autoscale for pool in self.plan.pools):
             autoscaling = AutoscalingLoop(self.plan, manager, self._scheduler, self._scaling)
             self._autoscaling = self._supervisor.spawn(autoscaling.run(self._orchestrator.changes))
@@ -152,11 +199,19 @@ class Engine:
         self._supervisor.fail(f"'{self.plan.served_name}' did not start: {error}")
         await self._orchestrator.stop_workers()
 
+    def drain(self) -> None:
+        """Stops admission for good. Other servers get the stored jobs that they can run, and the rest finish here."""
+        if not (self.draining or self.stopping):
+            logger.info("draining, with %d jobs", len(self._tracker.by_id))
+        self.draining = True
+        self._tell_other_servers()
+
     async def begin_shutdown(self) -> None:
-        """Stops admission, gives jobs their grace period, and then has the rest saved."""
+        """Drains, gives jobs their grace period, and then has the rest saved."""
         if self.stopping:
             return
         self.stopping = True
+        self.drain()
         timeouts, active = self.plan.config.timeouts, self._tracker.by_id
         if self._orchestrator.has_started and active and not self.fault:
             logger.info("giving %d jobs %g s to finish", len(active), timeouts.shutdown_grace_s)
@@ -166,6 +221,8 @@ class Engine:
             self._tell_scheduler(events.Suspend())
             self._stop_blocking_jobs()
             await self.wait_until(lambda: not self._scheduler.is_working, timeouts.shutdown_checkpoint_s)
+        if self._leases:
+            await self._leases.release_all()
         if unfinished := sum(not job.ending for job in active.values()):
             logger.info("%d unfinished jobs will carry on at the next start", unfinished)
         self._tracker.suspend()
@@ -181,7 +238,12 @@ class Engine:
         await self._supervisor.cancel_all()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
-        await asyncio.to_thread(self._store.close)
+        if self._shared:
+            with contextlib.suppress(StorageUnavailableError):
+                if self._has_joined:
+                    await self._shared.remove_server(self._shared.server)
+            await self._shared.close()
+        await asyncio.to_thread(self._local.close)
         self._folders.close()
 
     # Its state.
@@ -195,6 +257,11 @@ class Engine:
     def fault(self) -> str | None:
         """Says why the front process must be restarted, if it must."""
         return self._supervisor.fault
+
+    @property
+    def is_shared(self) -> bool:
+        """Its store may hold the jobs of other servers, and of other models."""
+        return self._shared is not None
 
     @property
     def state_folder(self) -> Path:
@@ -224,6 +291,11 @@ class Engine:
 
     def require_ready(self) -> ServedModel:
         """Raises UnavailableError unless jobs are accepted."""
+        if self.draining and not (self.stopping or self.fault):
+            raise UnavailableError("the server is draining, and takes no new jobs", code="draining", retry_after_s=1)
+        return self._require_running()
+
+    def _require_running(self) -> ServedModel:
         if self.fault:
             raise UnavailableError(f"the server is broken: {self.fault}", code="internal_error")
         if self.stopping:
@@ -242,7 +314,7 @@ class Engine:
             plan=self.plan,
             model=self.model,
             has_started=self._orchestrator.has_started,
-            is_stopping=self.stopping,
+            is_stopping=self.stopping or self.draining,
             fault=self.fault,
             outage=next(iter(self._outages(self._optional_pools)), None),
             storage_trouble=self._storage_trouble(),
@@ -262,7 +334,8 @@ class Engine:
     def status(self) -> Status:
         """Usage is as `refresh_usage` last found it."""
         names = sorted({*self.tenants.names, *+self._tracker.active, *self.usage.totals} or {DEFAULT_TENANT})
-        return status_of(self.snapshot(), map(self._tenant_status, names), self.tenants.error, [self._own_status()])
+        servers = [self.own_status(), *(self._leases.others if self._leases else ())]
+        return status_of(self.snapshot(), map(self._tenant_status, names), self.tenants.error, servers)
 
     async def refresh_usage(self) -> None:
         """It waits only briefly, because the status is needed most while the store is in trouble."""
@@ -274,7 +347,7 @@ class Engine:
         return card_of(self.snapshot())
 
     def profile(self) -> Profile:
-        return profile_of(self.snapshot(), self.require_ready())
+        return profile_of(self.snapshot(), self._require_running())
 
     @property
     def metrics(self) -> CollectorRegistry:
@@ -292,7 +365,7 @@ class Engine:
         await self._change(lambda: self._scaling.cordon(device, is_cordoned))
 
     async def _change(self, change: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self.require_ready()
+        self._require_running()
         await asyncio.shield(self._supervisor.run_to_end(change()))
 
     def _tenant_status(self, name: str) -> TenantStatus:
@@ -300,15 +373,15 @@ class Engine:
         terms["max_queued_jobs"] = terms["max_queued_jobs"] or self.plan.config.limits.max_queued_jobs
         return TenantStatus(**terms, queued=queued, running=running, usage=self.usage.totals.get(name, UsageTotals()))
 
-    def _own_status(self) -> ServerStatus:
+    def own_status(self) -> ServerStatus:
         return ServerStatus(
-            name=socket.gethostname(),
+            name=self._shared.server if self._shared else socket.gethostname(),
             version=VERSION,
             model=self.plan.served_name,
             weights=self.model.weights if self.model else None,
             last_seen=time.time(),
-            ready=self._orchestrator.has_started and not (self.stopping or self.fault),
-            draining=self.stopping,
+            ready=self._orchestrator.has_started and not (self.draining or self.is_down),
+            draining=self.draining,
             jobs=len(self._tracker.by_id),
             is_this_one=True,
         )
@@ -339,7 +412,12 @@ class Engine:
             if pool.unwritten:
                 message = f"stage '{pool.name}' cannot write to the state folder; is its disk full or read-only?"
                 return Failure(StorageUnavailableError.code, message, pool.name)
-        return None
+        trouble = self._leases.trouble if self._leases else None
+        return Failure(trouble.code, str(trouble)) if trouble else None
+
+    def _tell_other_servers(self) -> None:
+        if self._leases:
+            self._leases.wake()
 
     def _has_all_workers(self) -> bool:
         every_pool = all(pool.workers for pool in self._scheduler.pools)
@@ -362,23 +440,34 @@ class Engine:
             raise StartupError(f"the warm-up job failed: {job.record.failure.message}")
         self._files.drop_staged(job.staged)
 
-    def _resume_stored_jobs(self, model: ServedModel) -> None:
-        for job in [job for job in self._tracker.by_id.values() if not job.ending]:
-            record = job.record
-            if not model.has_weights(record.weights):
+    def resume(self, job: ActiveJob) -> None:
+        """Schedules a job that an earlier run or another server accepted, or fails it if it cannot run here."""
+        record, model = job.record, self.model
+        assert model
+        if not model.has_weights(record.weights):
+            if not self.plan.config.recovery.run_on_new_weights or self._has_begun(record, model):
                 message = f"the server was restarted with another model or revision than '{record.model}' had"
                 self._tracker.stop(job, Failure("model_changed", message))
-                continue
-            try:
-                record.request, warnings = model.admission.recheck(record.request)
-                model.require_no_bypass(record.request)
-            except RequestError as error:
-                message = f"the server was restarted with a config that cannot run this job. {error}"
-                self._tracker.stop(job, Failure("config_changed", message))
-                continue
-            record.warnings += warnings
-            logger.info("carrying on from the last run", extra={"job": record.id})
-            self._tracker.schedule(job, model, resume=True)
+                return
+            record.warnings.append("the job ran on other weights than the server had when it was accepted")
+        record.weights = model.weights
+        try:
+            record.request, warnings = model.admission.recheck(record.request)
+            model.require_no_bypass(record.request)
+        except RequestError as error:
+            message = f"the server was restarted with a config that cannot run this job. {error}"
+            self._tracker.stop(job, Failure("config_changed", message))
+            return
+        record.warnings = list(dict.fromkeys([*record.warnings, *warnings]))
+        logger.info("carrying on from %s", "another run" if self._shared else "the last run", extra=record.log_tags)
+        self._tracker.schedule(job, model, resume=True)
+
+    def _has_begun(self, record: JobRecord, model: ServedModel) -> bool:
+        """Whether it has taken a step in the main pool."""
+        main = list(model.facts).index(model.main_pool)
+        furthest = max(self._files.crash_history(part).max_progress for part in record.parts)
+        saved = (pool for part in record.parts for pool in self._files.checkpointed_pools(part))
+        return furthest > (main, 0.0) or any(map(model.is_from_main_pool_on, saved))
 
     def _tell_scheduler(self, event: events.Event) -> None:
         self._orchestrator.handle(event)

@@ -44,6 +44,8 @@ class ServedModel:
         settings += [[p.name, p.parallel.guidance, p.parallel.ulysses] for p in pools if p.ranks > 1]
         self.fingerprint = _digest([self._digest_with(r"\g<repository>@\g<commit>"), config.numerics, settings])
         self._cache_rules = {name: pool.cache for name, pool in facts.items() if pool.cache and config.cache.max_bytes}
+        self.main_pool = max(self.facts, key=lambda name: self.facts[name].time_share)
+        """It does most of the work. What a job has done before it is cheap to do again."""
         self._step_s = config.timeouts.step_s
         shares = [pool.time_share for pool in self.facts.values()]
         starts = itertools.accumulate(shares, initial=0.0)
@@ -54,6 +56,10 @@ class ServedModel:
 
     def warm_up_on(self, device: str) -> ResolvedRequest:
         return self.warm_up if device == "cpu" else self._gpu_warm_up
+
+    def is_from_main_pool_on(self, pool: str) -> bool:
+        names = list(self.facts)
+        return names.index(pool) >= names.index(self.main_pool)
 
     def has_weights(self, stored: str) -> bool:
         """Whether a job that was stored with this digest was accepted for the same weights."""

@@ -13,6 +13,7 @@ from stagepipe.gateway.callers import CALLER
 from stagepipe.gateway.http_metrics import HttpMetrics
 from stagepipe.gateway.lingering import ExpectedClients
 from stagepipe.gateway.responses.replies import HttpError
+from stagepipe.protocol.jobs import JobRecord
 from stagepipe.protocol.request import Modality
 
 _ANY_MODEL = ("", "default")
@@ -74,12 +75,18 @@ class ModelRegistry:
                 if isinstance(found, UnavailableError):
                     trouble = trouble or found
                 elif found and CALLER.get().may_see(found.record):
-                    return self._chosen(engine), found
+                    return self._chosen(self.engine_for(found.record, engine)), found
         finally:
             for task in searches:
                 task.cancel()
         message = f"there is no {modality} {schema.show(job)}; it may have expired"
         raise trouble or HttpError(404, f"{modality}_not_found", message, "id")  # It may be in the store that failed.
+
+    def engine_for(self, record: JobRecord, finder: Engine) -> Engine:
+        """In a shared store, one model's engine finds the jobs of the others too."""
+        database = finder.plan.config.store.database
+        sharing = (one for one in self.engines if finder.is_shared and one.plan.config.store.database == database)
+        return next((one for one in sharing if one.plan.served_name == record.model), finder)
 
     def _chosen(self, engine: Engine) -> Engine:
         if self.has_several:

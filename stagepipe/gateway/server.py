@@ -16,6 +16,7 @@ from aiohttp import web
 from stagepipe import logs
 from stagepipe.config.plan import Plan
 from stagepipe.config.secrets import webhook_secret
+from stagepipe.config.store import check_store
 from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine import Engine, fitted
 from stagepipe.errors import StagepipeError, StartupError
@@ -24,9 +25,10 @@ from stagepipe.gateway.app import build_app
 from stagepipe.gateway.connections import ConnectionLimiter, HttpConnection
 from stagepipe.gateway.lingering import ExpectedClients
 from stagepipe.gateway.registry import ModelRegistry, index_by_name
-from stagepipe.gateway.responses import views
+from stagepipe.gateway.responses import job_view, views
 from stagepipe.logs import LogSettings
 from stagepipe.protocol.addresses import Address
+from stagepipe.protocol.jobs import JobRecord
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ async def serve(
     require_same_access(plans)
     tenants = TenantDirectory.of(plans[0])
     for plan in plans:
-        webhook_secret(plan)  # A bad one is reported before anything slow begins.
+        webhook_secret(plan)  # These are reported before anything slow begins.
+        check_store(plan)
     plans = await fitted(plans)
     stop = _stop_on_signals()
     async with contextlib.AsyncExitStack() as cleanup:
@@ -63,8 +66,7 @@ async def serve(
             engines.append(engine := context.run(Engine, plan, folder, log_settings, tenants=tenants))
             cleanup.push_async_callback(engine.close)
             await asyncio.create_task(engine.open(), context=context.copy())
-            view_of = partial(views.video_of, max_age_s=plan.config.retention.max_age_s, eta_s=None)
-            context.run(engine.send_webhooks, view_of)
+            context.run(engine.send_webhooks, partial(_view_of, plan))
         url = None
         if listener and access:
             models, connections = ModelRegistry(engines), ConnectionLimiter(plans[0].config.http)
@@ -79,6 +81,8 @@ async def serve(
         failures = await asyncio.gather(*runs)
         if url and stop.is_set():
             await _linger(models.expected_clients, connections, grace)
+        for engine in engines:
+            engine.jobs.dismiss_followers()
         if all(failures):
             causes = (f"{plan.served_name}: {failure}" for plan, failure in zip(plans, failures, strict=True))
             raise StartupError("\n  ".join(["no model could start", *causes]))
@@ -104,6 +108,11 @@ async def _run(
         await while_ready(engine, url, stop)
     await engine.begin_shutdown()  # With the port still open, so that clients can fetch what finishes.
     return None
+
+
+def _view_of(plan: Plan, record: JobRecord) -> views.Video:
+    video = views.video_of(record, plan.config.retention.max_age_s, eta_s=None)
+    return video if record.request.modality == "video" else job_view.job_of(video, record, None)
 
 
 async def _grace_period(stop: asyncio.Event, seconds: float) -> None:

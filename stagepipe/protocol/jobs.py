@@ -14,6 +14,10 @@ ID_SUFFIX = "_([0-9a-f]{14})[0-9a-f]{24}"
 """After the modality come microseconds since 1970, so that ids sort by age, and then random digits."""
 
 
+FIRST_LEASE = 1
+"""A job in a shared store is submitted under this lease. One in SQLite has none, which is 0."""
+
+
 class JobState(StrEnum):
     """Says how far a job has come."""
 
@@ -133,6 +137,16 @@ class JobOrigin(Struct, frozen=True, kw_only=True, omit_defaults=True):
     webhook_url: str | None = None
 
 
+class SavedProgress(Struct):
+    """Holds what another server needs to show an unfinished job, and to go on with it."""
+
+    files: dict[str, str] = {}
+    """The stored name of each checkpoint and recorded step, by its path in a state folder."""
+    histories: dict[str, CrashHistory] = {}
+    step: tuple[str, int, int] | None = None
+    """The latest one's pool, its number, and how many there are."""
+
+
 class JobRecord(Struct, kw_only=True):
     """Holds all that is stored about a job."""
 
@@ -158,6 +172,9 @@ class JobRecord(Struct, kw_only=True):
     revised_prompt: str | None = None
     """The first output's, from when it is known."""
     origin: JobOrigin = JobOrigin()
+    lease: int = 0
+    """The number of the lease under which it runs, or ended."""
+    saved: SavedProgress | None = None
 
     @property
     def totals(self) -> UsageTotals:
@@ -185,8 +202,22 @@ class JobRecord(Struct, kw_only=True):
     def file_name(self, kind: FileKind, index: int = 0) -> str:
         return f"{self.part(index)}.{self.request.output_format if kind == 'output' else kind}"
 
+    def stored_name(self, name: str) -> str:
+        """In a shared store each lease has a folder, so a server that has lost the job overwrites no other's result."""
+        if not self.lease:
+            return name
+        return f"{self.id}/{name}" if name in map(self.input_name, self.inputs) else self.results_folder + name
+
+    @property
+    def results_folder(self) -> str:
+        return f"{self.id}/{self.lease}/"
+
+    @property
+    def progress_folder(self) -> str:
+        return f"{self.id}/progress/"
+
     def file_names(self) -> list[str]:
-        """The names to delete with the job. A damaged record no longer knows its own, so all are tried."""
+        """The names to delete with a job in SQLite. A damaged record no longer knows its own, so all are tried."""
         if self.failure != DAMAGED:
             return list(self.stored_files())
         endings = [*FORMATS[self.request.modality], *FILE_KINDS]

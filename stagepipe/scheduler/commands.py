@@ -104,6 +104,12 @@ class JobLiveOutput(Struct, frozen=True):
     output: Preview | Text | Fragment
 
 
+class JobCheckpointed(Struct, frozen=True):
+    """The job has a new checkpoint on disk."""
+
+    job: str
+
+
 class JobRetried(Struct, frozen=True):
     """The job has been queued again after a failure."""
 
@@ -136,6 +142,8 @@ class Stuck(Struct, frozen=True):
     reason: str
 
 
-JobUpdate = JobStarted | JobLeftWorker | JobProgressed | JobLiveOutput | JobRetried | JobCompleted | JobFailed
+JobUpdate = (
+    JobStarted | JobLeftWorker | JobProgressed | JobLiveOutput | JobCheckpointed | JobRetried | JobCompleted | JobFailed
+)
 FileCommand = SaveHistory | DropOutputFile | DropCheckpoint | DropTrajectory | DropCacheEntry
 Command = Send | Kill | Drained | DropOutputSpace | FileCommand | JobUpdate | Stuck

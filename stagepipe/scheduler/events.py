@@ -87,6 +87,13 @@ class Drain(Struct, frozen=True):
     worker: str
 
 
+class HandOver(Struct, frozen=True):
+    """Another server is to go on with the job. Save it and park it, unless it gets past the pool `through` first."""
+
+    job: str
+    through: str
+
+
 class Suspend(Struct, frozen=True):
     """Start nothing more, and have the work in hand saved."""
 
@@ -95,4 +102,16 @@ class Tick(Struct, frozen=True):
     """`Scheduler.next_deadline` has passed."""
 
 
-Event = Submit | TenantChanged | WatchersChanged | Cancel | WorkerReady | Report | WorkerExited | Drain | Suspend | Tick
+Event = (
+    Submit
+    | TenantChanged
+    | WatchersChanged
+    | Cancel
+    | WorkerReady
+    | Report
+    | WorkerExited
+    | Drain
+    | HandOver
+    | Suspend
+    | Tick
+)

@@ -72,6 +72,8 @@ class Scheduler:
                 self._on_exit(self.workers[worker], reason)
             case events.Drain(worker) if worker in self.workers:
                 self._on_drain(self.workers[worker])
+            case events.HandOver(job, through) if job in self.jobs:
+                self._on_hand_over(self.jobs[job], self._by_name[through])
             case events.Tick():
                 self._on_tick()
             case events.Suspend():
@@ -135,6 +137,7 @@ class Scheduler:
     def _on_checkpoint(self, message: reports.Checkpointed) -> None:
         if job := self.jobs.get(message.job):
             job.checkpoints.update(pool.index for pool in job.route if pool.name == message.pool)
+            self._commands.append(commands.JobCheckpointed(job.id))
         else:
             self._commands.append(commands.DropCheckpoint(message.job, message.pool))
 
@@ -172,6 +175,13 @@ class Scheduler:
             self._stop_routing_to(worker)
             self._draining.append(worker)
             for task in reversed(worker.tasks.values()):  # The running one last, so that it starts none of the others.
+                self._resources.stop(task, "preempt")
+
+    def _on_hand_over(self, job: ScheduledJob, through: PoolState) -> None:
+        job.leaves_through = through.index
+        self._jobs.review(job)
+        for task in job.tasks:
+            if task.worker.pool.index <= through.index:
                 self._resources.stop(task, "preempt")
 
     def _stop_routing_to(self, worker: Worker) -> None:

@@ -334,6 +334,8 @@ class ScheduledJob:
     """Its place among the jobs of other tenants."""
     is_held: bool = False
     """Its tenant has as many running jobs as it may."""
+    leaves_through: int = -1
+    """It is being handed over, so it waits for no worker of the pools up to this index."""
     device_s: float = 0.0
     charged_s: float = 0.0
     """What its steps have taken, and what its tenant's clock has been moved by."""

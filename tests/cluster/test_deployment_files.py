@@ -11,7 +11,8 @@ from stagepipe.config.environment import KEY_VARIABLES
 from stagepipe.config.plan import load_plan
 from tests.support.server import ROOT
 
-DEPLOY = ROOT / "examples/deploy"
+EXAMPLES = ROOT / "examples/deploy"
+DEPLOY = EXAMPLES / "outside-workers"
 SERVICES = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
 DOCUMENTS = [
     document
@@ -58,7 +59,7 @@ def test_labels_tell_the_services_apart():
 
 
 def test_the_image_has_the_compiler_that_compile_needs():
-    assert re.search(r"^RUN .*apt-get install .* g\+\+ ", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
+    assert re.search(r"^RUN .*apt-get install .* g\+\+ ", (EXAMPLES / "Dockerfile").read_text(), re.MULTILINE)
 
 
 def test_the_control_service_reaches_a_front_process_that_is_not_ready():
@@ -69,3 +70,20 @@ def test_the_control_service_reaches_a_front_process_that_is_not_ready():
 def test_the_scaling_metric_exists(synthetic):
     assert 'stagepipe_backlog_seconds{stage="denoiser"}' in str(OBJECTS["ScaledObject", "stagepipe-denoiser"])
     assert synthetic.metric("backlog_seconds", stage="denoiser") == 0
+
+
+def test_the_two_servers_of_each_example_share_a_store_and_have_time_to_drain():
+    compose = yaml.safe_load((EXAMPLES / "compose.yaml").read_text())["services"]
+    behind_proxy = re.findall(r"server \w+ (\w+):8000", (EXAMPLES / "haproxy.cfg").read_text())
+    deployment = next(yaml.safe_load_all((EXAMPLES / "kubernetes/servers.yaml").read_text()))["spec"]
+    pod = deployment["template"]["spec"]
+    servers = [(compose[name]["command"], int(compose[name]["stop_grace_period"][:-1])) for name in behind_proxy]
+    servers += [(pod["containers"][0]["args"], pod["terminationGracePeriodSeconds"] - 5)] * deployment["replicas"]
+    assert len(servers) == 4
+    for arguments, grace_s in servers:
+        flags = parsed(arguments)
+        file = flags["configs"][0].replace("/config", str(EXAMPLES / "kubernetes"))
+        config = load_plan(file, overrides=flags["overrides"]).config
+        assert config.store.database and config.store.files and config.public_url
+        assert grace_s > config.timeouts.shutdown_grace_s + 2 * config.timeouts.shutdown_checkpoint_s
+    assert "[postgres,s3" in (EXAMPLES / "Dockerfile").read_text()

@@ -132,7 +132,7 @@ _RATES = {
     "lost cache entry": 0.3,
 }
 _INCIDENTS = {"crash_any": 4, "freeze_any": 3, "cancel_any": 3, "drain_any": 3, "restart": 1, "shut_down": 1}
-_INCIDENTS |= {"scale_to_zero": 2, "crash_loop": 2, "change_state": 1}
+_INCIDENTS |= {"scale_to_zero": 2, "crash_loop": 2, "change_state": 1, "hand_over_any": 1}
 _FLAWS = ("crash", "crash", "kills_server", "hang", "stage_error", "out_of_memory", "needs_low_memory")
 
 

@@ -237,3 +237,16 @@ def test_the_bottleneck_is_the_slow_pool_whatever_queues_behind_it(slow):
     for _ in range(50):
         world.run_for(0.13)
         assert forecast.bottleneck(world.scheduler.pools, world.now).name == slow
+
+
+def test_jobs_that_are_handed_over_are_saved_and_parked_and_others_go_on():
+    world = pipeline()
+    submit_long(world, 4)
+    world.submit(Order("stays", steps=200))
+    world.run_for(10.5 * STEP_S)
+    for number in range(4):
+        world.tell(events.HandOver(f"long{number}", "denoiser"))
+    world.run_for(205 * STEP_S)
+    assert list(world.ends) == ["stays"] and world.steps["long0", "denoiser"] == 11
+    assert all(job.parked_for and not job.tasks for job in world.scheduler.jobs.values())
+    assert list(world.checkpoints) == [("long0", "denoiser")]

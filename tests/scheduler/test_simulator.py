@@ -30,7 +30,7 @@ def test_seeds_pass_and_meet_every_kind_of_fault():
     }
     faults |= {f"retry: {code}" for code in ("worker_crashed", "out_of_memory", "input_lost", "storage")}
     faults |= {"scaled to zero", "crash loop", "waited for a pool", "outside worker", "poison kills_server"}
-    faults |= {"changed state", "retry: bad_checkpoint"}
+    faults |= {"changed state", "retry: bad_checkpoint", "hand over", "new terms"}
     ends = ("completed", "cancelled", "deadline_exceeded", "queue_timeout", "run_timeout", "stage_error")
     faults |= {f"end: {code}" for code in (*ends, "out_of_memory", "worker_crashed")}
     assert faults - sweep().keys() == set()

@@ -214,6 +214,13 @@ class World:
         if self.orders:
             self.cancel(self.rng.choice(list(self.orders)))
 
+    def hand_over_any(self):
+        """To this server, a job that another has taken is one that was cancelled."""
+        if self.orders:
+            self._note("hand over", job := self.rng.choice(list(self.orders)))
+            self.tell(events.HandOver(job, self.rng.choice(self.stages).name))
+            self.after(self.lag(20), self.cancel, job)
+
     def restart(self, killer=None):
         self._note("front restart")
         held = {task.job.id for worker in self.scheduler.workers.values() for task in worker.tasks.values()}

@@ -35,6 +35,9 @@ def test_each_end_is_announced_and_signed(service):
     assert (failed["type"], failed["data"]["error"]["code"]) == ("video.failed", "stage_error")
     remix = bob.post(f"/v1/videos/{done}/remix", json={"prompt": "b", "callback_url": receiver.url}).json()["id"]
     assert event_of(posts_about(receiver, remix)[0])["data"]["remixed_from_video_id"] == done
+    image = bob.post("/v1/jobs", json={"prompt": "a", "output_format": "png", "webhook_url": receiver.url}).json()["id"]
+    event = event_of(posts_about(receiver, image)[0])
+    assert (event["type"], event["data"]) == ("image.completed", bob.get(f"/v1/jobs/{image}").json())
 
 
 def test_only_listed_hosts_are_taken(service):

@@ -74,6 +74,11 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.config, self.settings, self.flags = str(config), list(settings), list(flags)
         self.env = os.environ | {"STAGEPIPE_TEST_FOLDER": str(self.folder)} | (env or {})
+        if os.environ.get("STAGEPIPE_TEST_STORE") == "shared":
+            from tests.support.shared_store import SharedStore
+
+            store = SharedStore.of(self.state)
+            self.settings, self.env = [*store.settings, *self.settings], self.env | store.env
         self.command, self.cwd = list(command), cwd
         self.key = key
         self.process = None

@@ -1,8 +1,9 @@
 """Defines a job as its callers see it."""
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,12 +38,29 @@ class JobHandle:
     changes: Notifier = field(default_factory=Notifier)
     end_notifier: Notifier = field(default_factory=Notifier)
     """It is notified only at the end, so that a caller who just waits is not woken by every step."""
+    follow: Callable[["JobHandle"], Awaitable[None]] | None = None
+    """It is set while the job is not on this server. It waits a little, and brings the handle up to date."""
+
+    async def fetch(self, *names: str) -> None:
+        """Call it before `path_of`, since the file store may be elsewhere."""
+        for name in names:
+            if name not in self.staged:
+                await self.store.fetch(self.record.stored_name(name))
+
+    async def fetch_outputs(self) -> None:
+        await self.fetch(*(self.record.file_name("output", index) for index in range(len(self.record.files))))
 
     def path_of(self, name: str) -> Path:
-        return self.staged.get(name) or self.store.path_of(name)
+        return self.staged.get(name) or self.store.path_of(self.record.stored_name(name))
+
+    async def wait_for_change(self) -> None:
+        await (self.follow(self) if self.follow else self.changes.wait_for_next())
 
     async def wait(self, timeout_s: float | None = None) -> bool:
-        await self.end_notifier.wait_until(lambda: self.record.state.ended or self.is_suspended, timeout_s)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not (self.record.state.ended or self.is_suspended):
+                    await (self.follow(self) if self.follow else self.end_notifier.wait_for_next())
         self.require_running()
         return self.record.state.ended
 
@@ -55,6 +73,7 @@ class JobHandle:
         await self.wait()
         if failure := self.record.failure:
             raise JobError(failure.message, code=failure.code, stage=failure.stage, param=failure.param)
+        await self.fetch(*self.record.stored_files())
         return await asyncio.to_thread(result_of, self.record, lambda name: self.path_of(name).read_bytes())
 
     def read_inputs(self) -> dict[str, bytes]:

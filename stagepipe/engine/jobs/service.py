@@ -6,7 +6,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
@@ -15,19 +15,28 @@ from stagepipe.admission.inputs import may_mask_by_transparency
 from stagepipe.config.plan import Plan
 from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine.jobs.estimates import Estimates
+from stagepipe.engine.jobs.following import as_cancelled
 from stagepipe.engine.jobs.handle import JobHandle
+from stagepipe.engine.jobs.leases import LeaseKeeper
 from stagepipe.engine.jobs.recent import Timeline
 from stagepipe.engine.jobs.submission import Submission, key_reused, stored_key
 from stagepipe.engine.jobs.terms import within_terms
 from stagepipe.engine.jobs.tracker import ActiveJob, JobTracker
 from stagepipe.engine.served_model import ServedModel
 from stagepipe.engine.storage.job_files import JobFiles
-from stagepipe.engine.storage.job_store import Idempotency, JobQuery, JobStore, StorageUnavailableError
+from stagepipe.engine.storage.job_store import (
+    Idempotency,
+    JobQuery,
+    JobStore,
+    KeyTakenError,
+    SharedStoreError,
+    StorageUnavailableError,
+)
 from stagepipe.engine.storage.reserve import DiskReserve
 from stagepipe.engine.supervisor import TaskSupervisor
-from stagepipe.errors import QueueFullError
+from stagepipe.errors import QueueFullError, UnavailableError
 from stagepipe.media.input_files import inspect_inputs, may_have_clip
-from stagepipe.protocol.jobs import CANCELLED, DAMAGED, ID_SUFFIX, JobRecord
+from stagepipe.protocol.jobs import CANCELLED, DAMAGED, FIRST_LEASE, ID_SUFFIX, JobRecord
 from stagepipe.protocol.request import Modality
 from stagepipe.protocol.tenants import Tenant
 
@@ -65,6 +74,7 @@ class JobService:
         estimates: Estimates,
         reserve: DiskReserve,
         tenants: TenantDirectory,
+        leases: LeaseKeeper | None,
         engine: Availability,
     ) -> None:
         self._plan = plan
@@ -75,6 +85,8 @@ class JobService:
         self._estimates = estimates
         self._reserve = reserve
         self._tenants = tenants
+        self._leases = leases
+        """It is None unless the store is shared."""
         self._engine = engine
         self._image_checker = ThreadPoolExecutor(1, "image-check")
         """It has one thread, because a small file can take hundreds of megabytes to check."""
@@ -83,12 +95,12 @@ class JobService:
         self._admitting: dict[str, asyncio.Task[JobHandle]] = {}
         self._last_stamp = 0
 
-    async def open(self) -> None:
+    async def open(self, unfinished: Sequence[JobRecord]) -> None:
         """Takes up the unfinished jobs of earlier runs. They are scheduled once the workers are ready."""
         for record in await self._store.page(JobQuery("video", limit=1)):
             if found := re.search(ID_SUFFIX, record.id):
                 self._last_stamp = int(found[1], 16)  # The clock may have been set back since.
-        for record in await self._store.unfinished():
+        for record in unfinished:
             if record.failure:
                 logger.error(record.failure.message, extra={"job": record.id})
                 with contextlib.suppress(StorageUnavailableError):
@@ -131,9 +143,17 @@ class JobService:
         """A stored job, whether or not it has ended."""
         if not re.fullmatch(modality + ID_SUFFIX, job):
             return None
-        if active := self._durable(job):
+        # In a shared store, another server may just have cancelled or deleted a job that runs here.
+        if (active := self._durable(job)) and (self._leases is None or self._leases.trouble):
             return active
-        record = await self._store.get(job)
+        try:
+            record = await self._store.get(job)
+        except StorageUnavailableError:
+            if active:
+                return active
+            raise
+        if self._leases and active and not active.ending and (record is None or record.state.ended):
+            self._leases.wake()
         return self._handle_of(record) if record else None
 
     def is_active(self, job: str) -> bool:
@@ -159,11 +179,20 @@ class JobService:
         return [self._handle_of(record).record for record in records]
 
     def abandon(self, job: JobHandle) -> None:
-        if isinstance(job, ActiveJob):
+        if job.follow and not job.record.state.ended:
+            self._supervisor.run_to_end(self._abandon_elsewhere(job))
+        elif isinstance(job, ActiveJob):
             self._tracker.stop(job, CANCELLED)
 
+    def dismiss_followers(self) -> None:
+        """Tells those who wait here for other servers' jobs that this one is about to exit."""
+        self._tracker.follower.is_dismissed = True
+
     async def cancel(self, job: JobHandle) -> None:
-        self.abandon(job)
+        if job.follow and not job.record.state.ended:
+            await asyncio.shield(self._supervisor.run_to_end(self._cancel_elsewhere(job)))
+        else:
+            self.abandon(job)
         if not await job.wait(_CANCEL_COMMIT_S):
             raise StorageUnavailableError("the job has stopped, but that cannot be recorded yet")
 
@@ -177,9 +206,10 @@ class JobService:
                     raise
                 await self._files.store.delete(job.record.file_names())  # That makes room to delete the record.
                 await self._store.delete(job.record)
-            await self._files.empty_trash(self._store)
-            self._reserve.refill()
             self._tracker.recent.forget(job.record.id)
+            with contextlib.suppress(SharedStoreError):  # The job is gone, and the next expiry removes its files.
+                await self._files.empty_trash(self._store)
+            self._reserve.refill()
 
         await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
 
@@ -191,7 +221,21 @@ class JobService:
         return False
 
     def _handle_of(self, stored: JobRecord) -> JobHandle:
-        return self._durable(stored.id) or JobHandle(self._files.checked(stored), self._files.store)
+        has_ended_elsewhere = self._leases and stored.state.ended and stored.failure != DAMAGED
+        if not has_ended_elsewhere and (active := self._durable(stored.id)):
+            return active
+        follow = self._tracker.follower if self._leases else None
+        return JobHandle(self._files.checked(stored), self._files.store, follow=follow)
+
+    async def _cancel_elsewhere(self, job: JobHandle) -> None:
+        """The server that holds it stops it when it next renews its leases."""
+        if await self._store.finish(record := as_cancelled(job.record)):
+            job.record = record
+            self._tracker.note_end_elsewhere(record)
+
+    async def _abandon_elsewhere(self, job: JobHandle) -> None:
+        with contextlib.suppress(StorageUnavailableError):
+            await self._cancel_elsewhere(job)
 
     def _durable(self, job: str) -> ActiveJob | None:
         active = self._tracker.by_id.get(job)
@@ -232,11 +276,14 @@ class JobService:
 
     async def _accept_once(self, submission: Submission, key: str) -> JobHandle:
         try:
-            found = await self._store.find_by_key(key)
-            if found is None:
-                return await self._accept(submission, True, Idempotency(key, submission.digest()))
+            asked = submission.digest()
+            if (found := await self._store.find_by_key(key)) is None:
+                with contextlib.suppress(KeyTakenError):
+                    return await self._accept(submission, True, Idempotency(key, asked))
+                if (found := await self._store.find_by_key(key)) is None:
+                    raise StorageUnavailableError("the job with this Idempotency-Key is being deleted")
             record, digest = found
-            if digest != submission.digest(record.request) and record.failure != DAMAGED:
+            if digest != asked and digest != submission.digest(record.request) and record.failure != DAMAGED:
                 raise key_reused()
             return await self.get(record.request.modality, record.id) or self._handle_of(record)
         finally:
@@ -253,11 +300,15 @@ class JobService:
                 await self._store.insert(record, idempotency)
         except Exception:
             self._files.drop_staged(job.staged)
+            if self._leases and durable:
+                self._leases.note_failed_insert(record)
             if not job.ending:
                 self._tracker.remove(job)
             raise
         finally:
             submission.inputs.clear()
+        if self._leases and durable:
+            self._leases.hold(job)
         if not job.ending:
             self._tracker.schedule(job, model, emit_fragments=durable or submission.wants_chunks)
         return job
@@ -283,6 +334,8 @@ class JobService:
         now, skipped = time.time(), model.admission.skipped_pools(resolved)
         if durable:
             self._reserve.require_space()
+            if self._leases and (trouble := self._leases.trouble):
+                raise UnavailableError(str(trouble), code=trouble.code, retry_after_s=trouble.retry_after_s)
         else:
             self._engine.require_route(skipped)
         self._require_room_in_queue(tenant, skipped)
@@ -297,4 +350,5 @@ class JobService:
             inputs={name: len(data) for name, data in submission.inputs.items()},
             remixed_from=submission.remixed_from,
             origin=submission.origin,
+            lease=FIRST_LEASE if self._leases and durable else 0,
         )

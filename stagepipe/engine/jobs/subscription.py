@@ -54,7 +54,7 @@ class JobSubscription:
             if job.record.state.ended:
                 raise StopAsyncIteration
             job.require_running()
-            await job.changes.wait_for_next()
+            await job.wait_for_change()
 
     def _count_watcher(self, change: int) -> None:
         if self._wants_previews:
@@ -93,8 +93,9 @@ class JobSubscription:
     async def _read_chunk(self, stream: Stream) -> ChunkEvent | None:
         record, index = self._job.record, self._chunks_seen
         start = stream.ends[index - 1] if index else 0
+        await self._job.fetch(name := record.file_name("output" if stream.token == _WHOLE_FILE else "stream"))
         try:
-            file = self._job.path_of(record.file_name("output" if stream.token == _WHOLE_FILE else "stream")).open("rb")
+            file = self._job.path_of(name).open("rb")
         except FileNotFoundError:
             return None  # Its attempt has failed, or the job was deleted.
         with file:

@@ -11,6 +11,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from stagepipe.config.tenants import TenantDirectory
+from stagepipe.engine.jobs.following import JobFollower
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.recent import RecentJobs, Timeline
 from stagepipe.engine.notifier import Notifier
@@ -22,7 +23,17 @@ from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.protocol.events import Output, PreviewEvent, ProgressEvent
 from stagepipe.protocol.files import FileKind
 from stagepipe.protocol.from_worker import Fragment, Preview, Text
-from stagepipe.protocol.jobs import CrashHistory, Failure, FileInfo, JobRecord, JobState, Stream, Usage, state_after
+from stagepipe.protocol.jobs import (
+    CANCELLED,
+    CrashHistory,
+    Failure,
+    FileInfo,
+    JobRecord,
+    JobState,
+    Stream,
+    Usage,
+    state_after,
+)
 from stagepipe.scheduler import commands, events
 from stagepipe.scheduler.policy.retries import BAD_CHECKPOINT
 
@@ -50,6 +61,8 @@ class ActiveJob(JobHandle):
     emits_fragments: bool = False
     shows_previews: bool = False
     ending: bool = False
+    uploading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Its end waits for this, or a checkpoint could reach the file store after the others have been removed."""
 
 
 class JobTracker:
@@ -70,6 +83,9 @@ class JobTracker:
         self.active: Counter[str] = Counter()
         """Counts all of each tenant's jobs."""
         self.on_end: list[Callable[[ActiveJob], None]] = []
+        self.on_eviction: list[Callable[[ActiveJob], None]] = []
+        self.on_update: list[Callable[[ActiveJob, commands.JobUpdate | commands.SaveHistory], None]] = []
+        self.follower = JobFollower(store)
         self.commit_count = 0
         """Counts the ends that have been committed."""
         self.recent = RecentJobs()
@@ -140,6 +156,28 @@ class JobTracker:
             self._tell_scheduler(events.Cancel(part, reason))
         self._end(job, replace(job.record, state=state_after(reason), failure=reason))
 
+    def evict(self, job: ActiveJob, reason: str) -> None:
+        """Drops a job that is no longer this server's, and leaves its callers to follow it in the store."""
+        logger.info("leaving this server: %s", reason, extra=job.record.log_tags)
+        job.ending, job.follow, job.stream = True, self.follower, None
+        self.remove(job)
+        for part in job.record.parts if job.model else ():
+            self._tell_scheduler(events.Cancel(part, CANCELLED))
+        self._files.drop_staged(job.staged)
+        self._files.drop_progress(job.record)
+        self.recent.forget(job.record.id)
+        for listener in self.on_eviction:
+            listener(job)
+        job.end_notifier.notify()
+        job.changes.notify()
+
+    def note_end_elsewhere(self, record: JobRecord) -> None:
+        """This server has recorded the end of a job that it did not hold."""
+        self.commit_count += 1
+        self.changes.notify()
+        for listener in self.on_end:
+            listener(ActiveJob(record, self._files.store, durable=True))
+
     def stop_blocking(self, reason: Failure) -> None:
         """Fails the jobs that are not durable, and that need the reason's stage if it names one.
 
@@ -169,6 +207,7 @@ class JobTracker:
             case commands.SaveHistory(part, history):
                 if part in self._parts:
                     self._files.save_crash_history(part, history)
+                    self._tell_listeners(self._parts[part][0], command)
             case commands.DropOutputFile(attempt):
                 self._files.drop_attempt(attempt)
             case commands.DropCacheEntry(key):
@@ -182,7 +221,12 @@ class JobTracker:
             case _ if command.job in self._parts:
                 job, index = self._parts[command.job]
                 self._update(job, index, command)
+                self._tell_listeners(job, command)
                 job.changes.notify()
+
+    def _tell_listeners(self, job: ActiveJob, update: commands.JobUpdate | commands.SaveHistory) -> None:
+        for listener in self.on_update:
+            listener(job, update)
 
     def _count(self, record: JobRecord, change: int) -> None:
         self.active[record.origin.tenant] += change
@@ -243,7 +287,7 @@ class JobTracker:
             record.state = JobState.RUNNING
         job.progress[index] = max(job.progress[index], job.model.progress(update.pool, update.fraction))
         record.usage.device_seconds += update.device_s
-        record.progress = job.progress.total() // record.request.n
+        record.progress = max(record.progress, job.progress.total() // record.request.n)
         job.last_progress = ProgressEvent(record.id, update.pool, update.step, update.steps, record.progress)
 
     def _on_live_output(self, job: ActiveJob, output: Preview | Fragment) -> None:
@@ -279,7 +323,7 @@ class JobTracker:
             self._end(job, replace(record, state=JobState.COMPLETED, progress=100, files=written, stream=stream))
 
     def _end(self, job: ActiveJob, record: JobRecord) -> None:
-        record.ended_at = time.time()
+        record.ended_at, record.saved = time.time(), None
         if job.durable:
             self._supervisor.spawn(self._commit(job, record))
         else:
@@ -287,18 +331,23 @@ class JobTracker:
 
     async def _commit(self, job: ActiveJob, record: JobRecord) -> None:
         """Nobody hears of the end before it is on disk, so that a job never ends twice."""
-        has_complained = False
+        has_complained = are_files_kept = False
         while True:
-            record = _with_files_that_exist(record, job)
             try:
-                await self._files.keep(record, job.staged)
-                await self._store.finish(record)
+                if not are_files_kept:
+                    async with job.uploading:
+                        await self._files.keep(record := _with_files_that_exist(record, job), job.staged)
+                    are_files_kept = True
+                is_ours = await self._store.finish(record)
                 break
             except StorageUnavailableError as error:
                 if not has_complained:
-                    logger.error("cannot record the job's end yet: %s", error, extra=record.log_tags)
+                    logger.error("cannot record the job's end yet: %s", error.detail, extra=record.log_tags)
                 has_complained = True
                 await asyncio.sleep(_COMMIT_RETRY_S)
+        if not is_ours:
+            self.evict(job, "another server had taken or cancelled it before it ended here")
+            return
         self._files.drop_staged(job.staged)
         self._announce(job, record)
 
@@ -315,9 +364,10 @@ class JobTracker:
 
 def _with_files_that_exist(record: JobRecord, job: JobHandle) -> JobRecord:
     """Leaves out missing inputs, and fails the job if a result is missing. Waiting would not bring one back."""
-    inputs = {name: size for name, size in record.inputs.items() if job.path_of(record.input_name(name)).exists()}
-    record = replace(record, inputs=inputs)
-    if not all(job.path_of(name).exists() for name in record.stored_files()):
+    if not record.lease:  # With one, its inputs are in the file store already.
+        inputs = {name: size for name, size in record.inputs.items() if job.path_of(record.input_name(name)).exists()}
+        record = replace(record, inputs=inputs)
+    if not all(job.path_of(name).exists() for name in replace(record, inputs={}).stored_files()):
         failure = Failure("result_lost", "the job's result was removed from the state folder before it could be stored")
         record = replace(record, state=JobState.FAILED, failure=failure, files=(), stream=None)
     return record

@@ -48,10 +48,7 @@ class WebhookSender:
         self._wakers = {endpoint: asyncio.Event() for endpoint in endpoints_of(hosts)}
 
     def on_end(self, job: ActiveJob) -> None:
-        self.wake(job.record)
-
-    def wake(self, record: JobRecord) -> None:
-        if waker := self._wakers.get(webhook_endpoint(record) or ""):
+        if waker := self._wakers.get(webhook_endpoint(job.record) or ""):
             waker.set()
 
     async def run(self) -> None:
@@ -101,7 +98,7 @@ class WebhookSender:
         event = {
             "id": event_id,
             "object": "event",
-            "type": "video.failed" if record.failure else "video.completed",
+            "type": f"{record.request.modality}.{'failed' if record.failure else 'completed'}",
             "created_at": int(record.ended_at or 0),
             "data": self._view_of(record),
         }

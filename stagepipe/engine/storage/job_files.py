@@ -4,26 +4,30 @@ import asyncio
 import contextlib
 import os
 import re
+import secrets
 import shutil
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
-from stagepipe.engine.storage.file_store import FileStore, as_storage_error, fsync
+from stagepipe.engine.storage.file_store import FileStore, as_storage_error, fsync, link_or_copy
 from stagepipe.engine.storage.job_store import JobStore
 from stagepipe.protocol.files import FILE_KINDS, JOB_AREAS, FileLayout, owner_of, with_folder
-from stagepipe.protocol.jobs import ID_SUFFIX, CrashHistory, Failure, JobRecord, JobState
+from stagepipe.protocol.jobs import ID_SUFFIX, CrashHistory, Failure, JobRecord, JobState, SavedProgress
 
 _PART_ID = re.compile(f"[a-z]+{ID_SUFFIX}(_[0-9]+)?")
 _HISTORY_BYTES = 160
+
+FileStamp = tuple[int, int, int]
+"""It changes whenever a file is replaced."""
 
 
 class JobFiles:
     """Finds, keeps and deletes jobs' files. Nothing else in the front process touches them.
 
     An unfinished job's files lie in the state folder, as `layout` names them. At a durable job's end, those that
-    are kept go to the file store.
+    are kept go to the file store. A job with a lease also has its inputs there from the start, and its checkpoints.
     """
 
     def __init__(self, layout: FileLayout, store: FileStore, pools: Sequence[str]) -> None:
@@ -42,6 +46,58 @@ class JobFiles:
         if inputs:
             with as_storage_error():
                 await asyncio.to_thread(write_all)
+            if record.lease:
+                await self.store.put({record.stored_name(name): path for name, path in self.inputs_of(record).items()})
+
+    async def upload_progress(self, record: JobRecord, uploaded: dict[str, FileStamp]) -> dict[str, str]:
+        """Stores the checkpoints and recorded steps that are not in `uploaded`, and adds them to it.
+
+        Returns their stored names by their paths. Those from earlier leases stay where they are.
+        """
+        held = self.layout.work / f"upload-{secrets.token_hex(8)}"
+
+        def hold_new() -> dict[str, FileStamp]:
+            """A worker may replace a checkpoint at any time. Taken first, none is ahead of its recorded steps."""
+            stamps = {}
+            for path in self._progress_files(record):
+                with contextlib.suppress(FileNotFoundError):
+                    name, stamp = str(path.relative_to(self.layout.state)), _stamp_of(path)
+                    if uploaded.get(name) != stamp:
+                        link_or_copy(path, held / name)
+                        stamps[name] = stamp
+            return stamps
+
+        try:
+            with as_storage_error():
+                stamps = await asyncio.to_thread(hold_new)
+            names = {name: f"{record.progress_folder}{record.lease}/{name}" for name in reversed(stamps)}
+            await self.store.put({stored: held / name for name, stored in names.items()})
+        finally:
+            _remove(held)
+        uploaded |= stamps
+        return names
+
+    async def download_unfinished(self, record: JobRecord) -> dict[str, FileStamp]:
+        """Brings another server's job into the state folder. Returns what need not be uploaded again."""
+        saved, stamps = record.saved or SavedProgress(), {}
+        for name, path in self.inputs_of(record).items():
+            await self.store.get(record.stored_name(name), path)
+        for name, stored in saved.files.items():
+            await self.store.get(stored, path := self.layout.state / name)
+            with contextlib.suppress(OSError):
+                stamps[name] = _stamp_of(path)
+        for part, history in saved.histories.items():
+            self.save_crash_history(part, history)
+        return stamps
+
+    def has_progress(self, record: JobRecord) -> bool:
+        return any(map(self.checkpointed_pools, record.parts))
+
+    def _progress_files(self, record: JobRecord) -> Iterator[Path]:
+        for part in record.parts:
+            yield from (self.layout.checkpoint(part, pool) for pool in self._pools)
+        for part in record.parts if record.request.wants_trajectory else ():
+            yield from self.layout.trajectory(part).glob("[!.]*")
 
     def inputs_of(self, record: JobRecord) -> dict[str, Path]:
         """An unfinished job's inputs, by file name."""
@@ -93,7 +149,7 @@ class JobFiles:
                 (record.file_name("output", index), file.nbytes),
                 (record.file_name("trajectory", index), file.trajectory_bytes),
             ):
-                if nbytes and (found := _size(self.store.path_of(name), missing=nbytes)) != nbytes:
+                if nbytes and (found := _size(self.store.path_of(record.stored_name(name)), missing=nbytes)) != nbytes:
                     failure = Failure("result_lost", f"the stored file {name} has {found} bytes, and not {nbytes}")
                     return msgspec.structs.replace(record, state=JobState.FAILED, failure=failure)
         return record
@@ -101,6 +157,10 @@ class JobFiles:
     async def keep(self, record: JobRecord, staged: Mapping[str, Path]) -> None:
         """Puts an ended job's files in the file store. `staged` says where each is now. It is safe to call again."""
         kept = record.stored_files()
+        if record.lease:
+            results = kept.keys() - self.inputs_of(record)
+            await self.store.put({record.stored_name(name): staged[name] for name in results})
+            return
         possible = {record.file_name(kind, index) for kind in FILE_KINDS for index in range(record.request.n)}
         # An earlier run may have crashed between storing other files and recording the job's end.
         await self.store.delete(possible - kept.keys())
@@ -108,7 +168,7 @@ class JobFiles:
 
     async def empty_trash(self, jobs: JobStore) -> None:
         """Deletes the stored files whose records are gone."""
-        if names := await jobs.trash():
+        while names := await jobs.trash():
             await self.store.delete(names)
             await jobs.clear_trash(names)
 
@@ -161,6 +221,11 @@ class JobFiles:
             for old, new in moves.items():
                 if old.exists():
                     old.replace(new)
+
+
+def _stamp_of(path: Path) -> FileStamp:
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _size(path: Path, missing: int = 0) -> int:

@@ -38,6 +38,20 @@ class StorageUnavailableError(UnavailableError):
 
     def __init__(self, cause: object) -> None:
         super().__init__(f"the job store cannot be used ({cause}); is its disk full or read-only?", retry_after_s=30)
+        self.detail = str(self)
+        """It is for the log, and may name hosts."""
+
+
+class SharedStoreError(StorageUnavailableError):
+    """The database or the bucket cannot be used for now."""
+
+    def __init__(self, key: str, cause: Exception) -> None:
+        UnavailableError.__init__(self, f"{key} cannot be used for now ({type(cause).__name__})", retry_after_s=2)
+        self.detail = f"{key} cannot be used: {' '.join(str(cause).split())}"
+
+
+class KeyTakenError(Exception):
+    """Another server has just stored a job with the same idempotency key."""
 
 
 class Idempotency(Struct, frozen=True):
@@ -84,8 +98,11 @@ class JobStore(ABC):
     async def insert(self, record: JobRecord, idempotency: Idempotency | None = None) -> None: ...
 
     @abstractmethod
-    async def finish(self, record: JobRecord) -> None:
-        """Records a job's end, its usage and its webhook together, once its files are stored. A repeat does nothing."""
+    async def finish(self, record: JobRecord) -> bool:
+        """Records a job's end, its usage and its webhook together, once its files are stored. A repeat does nothing.
+
+        It returns False if the job is another server's by now, or another server has ended it.
+        """
 
     @abstractmethod
     async def get(self, job: str) -> JobRecord | None: ...
@@ -93,10 +110,6 @@ class JobStore(ABC):
     @abstractmethod
     async def find_by_key(self, key: str) -> tuple[JobRecord, str] | None:
         """The job that was submitted with this idempotency key, and the digest of its request."""
-
-    @abstractmethod
-    async def unfinished(self) -> list[JobRecord]:
-        """The jobs that have not ended, oldest first."""
 
     @abstractmethod
     async def page(self, query: JobQuery) -> list[JobRecord]: ...
@@ -110,7 +123,7 @@ class JobStore(ABC):
 
     @abstractmethod
     async def trash(self) -> list[str]:
-        """The names of the files whose records are gone."""
+        """The names of files that no record needs any more, or some of them."""
 
     @abstractmethod
     async def clear_trash(self, names: Sequence[str]) -> None: ...
@@ -130,10 +143,6 @@ class JobStore(ABC):
     @abstractmethod
     async def settle_delivery(self, job: str, retry_in_s: float | None) -> None:
         """With None, it is owed no longer."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """It may block until the writes in hand are done."""
 
 
 def webhook_endpoint(record: JobRecord) -> str | None:

@@ -82,6 +82,7 @@ MIGRATIONS = (
     """,
 )
 
+_COPIED = "copied_through"
 _ROW = "id, tenant, ended_at, checksum, CAST(record AS BLOB)"
 
 
@@ -92,6 +93,7 @@ class SqliteJobStore(JobStore):
         self._database = Database(path, MIGRATIONS, make_room)
 
     def close(self) -> None:
+        """It blocks until the writes in hand are done."""
         self._database.close()
 
     async def insert(self, record: JobRecord, idempotency: Idempotency | None = None) -> None:
@@ -101,7 +103,7 @@ class SqliteJobStore(JobStore):
         )
         await self._execute(statement, record.id, record.origin.tenant, key, digest, *_encode(record))
 
-    async def finish(self, record: JobRecord) -> None:
+    async def finish(self, record: JobRecord) -> bool:
         (text, checksum), tenant, endpoint = _encode(record), record.origin.tenant, webhook_endpoint(record)
         ended_at, nbytes = record.ended_at or 0.0, len(text) + sum(record.stored_files().values())
 
@@ -117,6 +119,7 @@ class SqliteJobStore(JobStore):
                 db.execute("REPLACE INTO webhooks VALUES (?, ?, ?, ?, ?, ?, 0, ?)", row)
 
         await self._database.write(work)
+        return True
 
     async def get(self, job: str) -> JobRecord | None:
         return next(iter(await self._select("WHERE id = ?", job)), None)
@@ -204,6 +207,30 @@ class SqliteJobStore(JobStore):
 
     async def save_setting(self, name: str, value: str) -> None:
         await self._execute("REPLACE INTO settings VALUES (?, ?)", name, value)
+
+    async def export_jobs(self, after: str, limit: int) -> list[tuple[JobRecord, Idempotency | None]]:
+        statement = f"SELECT idempotency_key, request_digest, {_ROW} FROM jobs WHERE id > ? ORDER BY id LIMIT ?"
+        rows = await self._database.read(lambda db: db.execute(statement, [after, limit]).fetchall())
+        return [(decode_record(*row), Idempotency(key, digest) if key else None) for key, digest, *row in rows]
+
+    async def is_copied(self) -> bool:
+        """Whether a shared store has every job, as `note_copied` says."""
+        return await self._newest_id() <= (await self.setting(_COPIED) or "")
+
+    async def note_copied(self) -> None:
+        await self.save_setting(_COPIED, await self._newest_id())
+
+    async def _newest_id(self) -> str:
+        """Without its modality, it sorts by age."""
+        statement = "SELECT coalesce(max(substr(id, instr(id, '_'))), '') FROM jobs"
+        return str((await self._database.read(lambda db: db.execute(statement).fetchone()))[0])
+
+    async def export_webhooks(self) -> list[Delivery]:
+        rows = await self._database.read(lambda db: db.execute(f"SELECT tries, {_ROW} FROM webhooks").fetchall())
+        return [Delivery(decode_record(*row), tries) for tries, *row in rows]
+
+    async def export_usage(self) -> list[Sequence[object]]:
+        return await self._database.read(lambda db: db.execute("SELECT * FROM usage").fetchall())
 
     async def _execute(self, statement: str, *parameters: object) -> None:
         await self._database.write(lambda db: db.execute(statement, parameters).rowcount)

@@ -31,6 +31,7 @@ class EngineMetrics:
         self._jobs = self._counter("jobs", "Jobs that have ended.", outcome=outcomes)
         self.rejections = self._counter("rejections", "Jobs refused because the queue was full.")
         self.webhooks = self._counter("webhooks", "Tries to deliver one.", outcome=("delivered", "retried", "given_up"))
+        self.adoptions = self._counter("adoptions", "Jobs taken from another server, or from an earlier run.")
         self.restarts = self._counter("worker_restarts", "Workers that died or were killed.", **by_stage)
         self._autoscalings = self._counter("autoscalings", "Decisions.", **by_stage, direction=("up", "down"))
         self._retries = self._counter("retries", "Jobs that were tried again.", **by_stage, cause=_RETRY_CAUSES)

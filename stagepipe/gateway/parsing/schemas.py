@@ -174,6 +174,8 @@ class AudioBody(GenerationBody, frozen=True, kw_only=True):
 class JobBody(_PromptBody, frozen=True, kw_only=True):
     """Asks for a stored job, of the first kind that the model makes and `output_format` can hold."""
 
+    webhook_url: _WebhookUrl = None
+
 
 class RemixBody(Struct):
     """Asks for an earlier job again, with a new prompt."""

@@ -31,10 +31,11 @@ class SourceClip:
         if (nbytes := record.files[0].nbytes) > limit:
             message = f"{self.param}: the clip has {nbytes} bytes; the limit is {limit} (limits.max_upload_bytes)"
             raise RequestError(message, param=self.param, code="invalid_video")
+        await self.job.fetch(record.file_name("output"))
         try:
             return await buffer.process(self.job.path_of(record.file_name("output")).read_bytes, nbytes)
         except FileNotFoundError:
-            raise HttpError(404, "file_not_found", "the clip is no longer in the state folder", self.param) from None
+            raise HttpError(404, "file_not_found", "the clip is no longer stored", self.param) from None
 
 
 async def find_source(fields: dict[str, Any], models: ModelRegistry) -> SourceClip | None:

@@ -74,10 +74,12 @@ def refuse_several_files(request: GenerationRequest, advice: str = "set response
         raise RequestError(f"n: one file cannot hold {request.n} outputs; {advice}", param="n")
 
 
-async def succeeded(job: JobHandle) -> JobHandle:
+async def succeeded(job: JobHandle, fetch: bool = True) -> JobHandle:
     await job.wait()
     if job.record.failure:
         raise failure_error(job.record.failure)
+    if fetch:
+        await job.fetch_outputs()
     return job
 
 
@@ -118,12 +120,19 @@ def file_reply(job: JobHandle) -> web.Response:
     return web.Response(body=content, headers=_file_headers(job, name, views.MEDIA_TYPES[record.request.output_format]))
 
 
-def stored_file_reply(request: web.Request, job: JobHandle, kind: FileKind, index: int) -> web.FileResponse:
+async def stored_file_reply(request: web.Request, job: JobHandle, kind: FileKind, index: int) -> web.StreamResponse:
     """Ranges work."""
     record, name = job.record, job.record.file_name(kind, index)
-    if not job.path_of(name).exists():
-        raise gone()
-    size = record.stored_files()[name]
+    media_type = views.MEDIA_TYPES[record.request.output_format if kind == "output" else kind]
+    headers, size = _file_headers(job, name, media_type, index), record.stored_files()[name]
+    if url := await job.store.signed_url(record.stored_name(name), headers):
+        return web.Response(status=302, headers={"Location": url, "Cache-Control": "no-store"})
+    await job.fetch(name)
+    try:
+        if (found := job.path_of(name).stat().st_size) != size:
+            raise HttpError(422, "result_lost", f"the stored file {name} has {found} bytes, and not {size}")
+    except FileNotFoundError:
+        raise gone() from None
     try:
         is_satisfiable = (request.http_range.start or 0) < size
     except ValueError:
@@ -131,8 +140,7 @@ def stored_file_reply(request: web.Request, job: JobHandle, kind: FileKind, inde
     if not is_satisfiable:
         message = f"the range cannot be served; ask for one range within {size} bytes"
         raise HttpError(416, "invalid_range", message, "Range", {"Content-Range": f"bytes */{size}"})
-    media_type = views.MEDIA_TYPES[record.request.output_format if kind == "output" else kind]
-    return web.FileResponse(job.path_of(name), headers=_file_headers(job, name, media_type, index))
+    return web.FileResponse(job.path_of(name), headers=headers)
 
 
 def require_content(job: JobHandle, index: int) -> None:
@@ -146,7 +154,7 @@ def require_content(job: JobHandle, index: int) -> None:
 
 
 def gone() -> HttpError:
-    return HttpError(404, "file_not_found", "the job's file is no longer in the state folder")
+    return HttpError(404, "file_not_found", "the job's file is no longer stored")
 
 
 def _file_headers(job: JobHandle, name: str, media_type: str, index: int = 0) -> dict[str, str]:

@@ -108,6 +108,7 @@ class AdminRoutes:
             Route("GET", "/admin/usage", self.usage, "Jobs, frames and device seconds", UsageReport, query=UsageQuery),
             Route("GET", "/admin/profile", self.profile, "Measured stage times, for the planner", Profile),
             Route("GET", "/admin/devices", self.devices, "Each card's memory and workers", DeviceList),
+            Route("POST", "/admin/drain", self.drain_server, "Take no more jobs, and hand them over", status),
             Route("POST", "/admin/stages/{name}/scale", self.scale, "Set a pool's size", status, body=ScaleBody),
             Route("POST", "/admin/workers/{id}/drain", self.drain, "Replace a worker", status, body=DrainBody),
             Route("POST", "/admin/devices/{device}/cordon", self.cordon, "Start no worker on a card", status),
@@ -163,6 +164,11 @@ class AdminRoutes:
         engine, body = self._meant(request), await _body(request, ScaleBody)
         await engine.scale(request.match_info["name"], body.replicas)
         return self._status_reply(engine)
+
+    async def drain_server(self, request: web.Request) -> web.Response:
+        for engine in (engines := self._all_meant(request)):
+            engine.drain()
+        return self._status_reply(engines[0])
 
     async def drain(self, request: web.Request) -> web.Response:
         engine, body = self._meant(request), await _body(request, DrainBody)

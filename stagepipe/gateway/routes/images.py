@@ -75,7 +75,7 @@ class ImageRoutes:
                 if body.partial_images and model and (pool := model.filter_of(job.record.request)):
                     job.record.warnings.append(f"partial_images was ignored: they would not pass through '{pool}'")
                 return await _stream(request, job, body.partial_images, event_prefix)
-            await results.succeeded(job)
+            await results.succeeded(job, fetch=base is None)
             if base:
                 self._models.expected_clients.note_look(job.record)
                 return _url_reply(job.record, base)
@@ -85,7 +85,7 @@ class ImageRoutes:
         _, job = await self._models.find_job("image", request.match_info["id"])
         results.require_content(job, index := query_of(request, ImageQuery).variant)
         self._models.expected_clients.note_download(job.record)
-        return results.stored_file_reply(request, job, "output", index)
+        return await results.stored_file_reply(request, job, "output", index)
 
 
 def _base_url(request: web.Request, public_url: str | None) -> str:

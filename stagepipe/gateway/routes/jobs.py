@@ -79,6 +79,7 @@ class JobRoutes(VideoRoutes):
         (_, job), name = await self._find(request), request.match_info["name"]
         if name not in job.record.inputs:
             raise HttpError(404, "input_not_found", f"the job has no input {schema.show(name)}", "name")
+        await job.fetch(job.record.input_name(name))
         try:
             file = job.path_of(job.record.input_name(name)).open("rb")
         except FileNotFoundError:

@@ -46,6 +46,7 @@ def _operation(route: Route, references: dict[Any, dict[str, Any]]) -> dict[str,
     if route.path == "/health":
         responses["503"] = {"description": "Starting, stopping or unhealthy", "content": content}
     if route.path.endswith("/content"):
+        responses["302"] = {"description": "The file's own URL, with store.redirect"}
         responses["206"] = {"description": "The range that was asked for", "content": content}
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}

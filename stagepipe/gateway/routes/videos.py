@@ -138,6 +138,9 @@ class VideoRoutes:
             if key and (earlier := await self._earlier_remix(request, key, fields)):
                 return self._reply(*earlier)
             raise
+        if engine.is_shared:
+            engine = self._models.named(source.record.model)  # Only another server may have that model.
+        await source.fetch(*map(source.record.input_name, source.record.inputs))
         body = parse_remix(fields, ignored)
         origin = origin_of(engine.plan.config, body.user, body.metadata, body.webhook_url)
         try:
@@ -164,11 +167,15 @@ class VideoRoutes:
 
     async def _page(self, request: web.Request, query: ListQuery) -> tuple[list[tuple[Engine, JobRecord]], bool]:
         """Also says whether there is more."""
-        found = []
-        for engine, modality in itertools.product(self._models.selected(request), self._modalities):
+        by_id, engines = {}, self._models.selected(request)
+        for engine, modality in itertools.product(engines, self._modalities):
+            model = engine.plan.served_name if len(engines) < len(self._models.engines) else None
             own = msgspec.structs.replace(query, after=query.after and modality + _without_kind(query.after))
-            found += [(engine, record) for record in await _listed(engine, own, modality)]
-        found.sort(key=lambda entry: _without_kind(entry[1].id), reverse=query.order == "desc")
+            for record in await _listed(engine, own, modality, model):
+                # Engines that share a store each find the job, and its own knows most about it.
+                if record.id not in by_id or record.model == engine.plan.served_name:
+                    by_id[record.id] = engine, record
+        found = sorted(by_id.values(), key=lambda entry: _without_kind(entry[1].id), reverse=query.order == "desc")
         return found[: query.limit], len(found) > query.limit
 
     async def cancel(self, request: web.Request) -> web.Response:
@@ -198,11 +205,12 @@ class VideoRoutes:
         if variant == "trajectory":
             if not record.files[index].trajectory_bytes:
                 raise HttpError(404, "no_trajectory", "the job did not set a return_trajectory field", "variant")
-            return results.stored_file_reply(request, job, "trajectory", index)
+            return await results.stored_file_reply(request, job, "trajectory", index)
         if variant not in _POSTERS:
-            return results.stored_file_reply(request, job, "output", index)
+            return await results.stored_file_reply(request, job, "output", index)
         draw, media_type = _POSTERS[variant]
-        clip = job.path_of(record.file_name("output", index))
+        await job.fetch(name := record.file_name("output", index))
+        clip = job.path_of(name)
         try:
             async with self._drawing:
                 poster = await asyncio.to_thread(draw, clip, record.files[index].num_frames)
@@ -246,14 +254,14 @@ def _without_kind(job: str) -> str:
     return job[job.index("_") :]
 
 
-async def _listed(engine: Engine, query: ListQuery, modality: Modality = "video") -> list[JobRecord]:
+async def _listed(engine: Engine, query: ListQuery, modality: Modality, model: str | None) -> list[JobRecord]:
     """More than a page, if there is more. The store only narrows the search: it may not know which have begun."""
     found: list[JobRecord] = []
     after, count, caller = query.after, _SCANNED_AT_ONCE if query.status else query.limit + 1, CALLER.get()
     tenant = None if caller.sees_all else caller.tenant or DEFAULT_TENANT
     hint = _HINTS.get(query.status)
     while True:
-        records = await engine.jobs.page(JobQuery(modality, after, count, query.order == "desc", tenant, hint=hint))
+        records = await engine.jobs.page(JobQuery(modality, after, count, query.order == "desc", tenant, model, hint))
         found += [record for record in records if query.status in (None, views.STATUS[record.state])]
         if len(found) > query.limit or len(records) < count:
             return found

@@ -22,7 +22,7 @@ class ParkingPolicy:
         for pool in job.route:
             if pool.is_missed and pool.index >= job.queued_in.index:
                 return pool
-        if job.retry_at > now or job.is_held:
+        if job.retry_at > now or job.is_held or job.queued_in.index <= job.leaves_through:
             return job.queued_in
         if retries.may_have_ended_server(job) and any(retries.must_run_apart(job, other) for other in self._suspects):
             return job.queued_in

@@ -40,6 +40,8 @@ class ReplayDecoder(ReplayStage):
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self.tiling = Tiling(context.options.vae_tile, self.checkpoint.ratios[0])
+        if "safety_checker" in self.checkpoint.models:
+            self.allows_previews = False
 
     def output_size(self) -> SizeRule:
         """Some pipelines round a clip's length up."""
