@@ -33,15 +33,13 @@ from PIL import Image
 from tests.support.receiver import Receiver
 from tests.support.server import Server, run_cli, wait_for
 from tests.support.shared_store import Proxy, SharedStore, lose_host, signal_all
-from tests.support.steering import steered
 
 CLIENTS = 8
 LEASE_S = 3
 HUNG_AFTER_S = 300
 SECRET = "whsec_" + base64.b64encode(b"only for the chaos run").decode()
 SETTINGS = [
-    *steered("synthetic"),
-    "stages.denoiser.uses=tests.support.stages:PreviewingDenoiser",
+    "stages.denoiser.uses=tests.support.synthetic_stages:PreviewingDenoiser",
     "stages.denoiser.options={step_ms: 25, output_bytes: 20000}",
     "recovery.checkpoint_interval_s=0.1",
     "scheduling.order=fifo",

@@ -12,9 +12,10 @@ from tests.support.steering import Steering
 
 SECRET = "whsec_" + base64.b64encode(b"a secret that only the tests know").decode()
 STAGES = """stages=[
-  {name: encoder, uses: "tests.support.stages:CachingEncoder", devices: cpu, threads: 1},
-  {name: denoiser, uses: "tests.support.stages:PreviewingDenoiser", devices: cpu, threads: 1},
-  {name: decoder, uses: ["tests.support.stages:SyntheticDecoder", "tests.support.stages:Filter"], devices: cpu}]"""
+  {name: encoder, uses: "tests.support.synthetic_stages:CachingEncoder", devices: cpu, threads: 1},
+  {name: denoiser, uses: "tests.support.synthetic_stages:PreviewingDenoiser", devices: cpu, threads: 1},
+  {name: decoder, devices: cpu,
+   uses: ["tests.support.synthetic_stages:SyntheticDecoder", "tests.support.synthetic_stages:Filter"]}]"""
 
 
 class Service(Server):

@@ -36,7 +36,9 @@ def test_a_refusal_has_its_own_code_and_field_and_is_no_failure(service, code):
     assert [service.metric("jobs_total", outcome=name) - count for name, count in before.items()] == [0, 0, 2]
 
 
-@pytest.mark.parametrize(("last", "found"), [("video.interpolator", None), ("tests.support.stages:Filter", "last")])
+@pytest.mark.parametrize(
+    ("last", "found"), [("video.interpolator", None), ("tests.support.synthetic_stages:Filter", "last")]
+)
 def test_a_stage_can_declare_previews_harmless(last, found):
     model = {"name": "model", "uses": ["synthetic.encoder", "synthetic.denoiser", "synthetic.decoder"]}
     plan = load_plan("synthetic", overrides={"stages": [model, {"name": "last", "uses": last}]})

@@ -229,6 +229,7 @@ def test_a_state_folder_from_e1e5589_is_copied_whole(tmp_path):
         assert ours == fresh and repeat.json()["id"] == jobs[0]
 
 
+@pytest.mark.slow
 def test_a_start_names_what_is_wrong_with_the_store(tmp_path):
     store = SharedStore()
     away = f"store.database=postgresql://me:hunter2@127.0.0.1:{free_port()}/x"

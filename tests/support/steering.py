@@ -7,7 +7,8 @@ POOLS = ("encoder", "denoiser", "decoder")
 
 def steered(family):
     """Settings that swap a preset's stages for their steerable twins."""
-    return [f"stages.{pool}.uses=tests.support.stages:{family.title()}{pool.title()}" for pool in POOLS]
+    module = "synthetic_stages" if family == "synthetic" else "stages"
+    return [f"stages.{pool}.uses=tests.support.{module}:{family.title()}{pool.title()}" for pool in POOLS]
 
 
 class Steering:
