@@ -80,8 +80,8 @@ def test_an_image_has_events_and_can_be_cancelled(studio):
 
 def test_a_job_names_the_pool_that_it_waits_for(studio):
     studio.steering.hold("denoiser", 4)
-    jobs = [store(studio, seed=4) for _ in range(3)]  # The worker has two credits.
-    wait_for(lambda: [look(studio, job)["waiting_for"] for job in jobs] == [None, None, "denoiser"], 20)
+    jobs = [store(studio, seed=4) for _ in range(3)]  # The worker holds the second, but has not begun it.
+    wait_for(lambda: [look(studio, job)["waiting_for"] for job in jobs] == [None, "denoiser", "denoiser"], 20)
 
 
 def test_inputs_come_back_as_they_were_sent(studio):

@@ -32,11 +32,12 @@ class Estimates:
         return None if finish_in == math.inf else round(max(finish_in - (now - self._made_at), 0.0), 2)
 
     def waiting_for(self, record: JobRecord) -> str | None:
-        """The pool that a job is to go on in, unless a worker has one of its parts."""
+        """The pool that a job is to go on in, unless a worker is computing one of its parts."""
         parts = [job for part in record.parts if (job := self._scheduler.jobs.get(part))]
-        if any(part.tasks for part in parts):
+        if any(part.running_since is not None for part in parts):
             return None
-        return next((pool.name for part in parts if (pool := part.parked_for or part.queued_in)), None)
+        pools = (part.tasks[0].worker.pool if part.tasks else part.parked_for or part.queued_in for part in parts)
+        return next((pool.name for pool in pools if pool), None)
 
     def retry_after_s(self) -> int:
         return min(int(forecast.departure_gap_s(self._scheduler.pools)) + 1, _LONGEST_RETRY_AFTER_S)

@@ -25,7 +25,7 @@ class StoredJob(Video, frozen=True, kw_only=True):
     object: Literal["job"] = "job"  # type: ignore[assignment]
     modality: Modality
     waiting_for: str | None
-    """The pool that it is to go on in, while no worker has it."""
+    """The pool that it is to go on in, while no worker is computing it."""
     inputs: list[str]
     """The names of the files that came with it."""
     settings: dict[str, Any]
