@@ -106,7 +106,8 @@ def test_a_device_has_the_workers_of_every_model(studio):
     finished(studio, store(studio))
     (cpu,) = [device for device in studio.get("/admin/devices").json()["devices"] if device["workers"]]
     assert [worker["model"] for worker in cpu["workers"]] == [EDITOR, EDITOR, SOUND, ANIMATOR]
-    assert (cpu["name"], cpu["host"]) == ("cpu", None) and cpu["workers"][1]["peak_bytes"] > 2**20
+    assert (cpu["name"], cpu["host"]) == ("cpu", None)
+    assert cpu["capacity_bytes"] > cpu["workers"][1]["peak_bytes"] > 2**20
 
 
 def test_idle_cards_are_listed_and_another_hosts_card_is_kept_apart():

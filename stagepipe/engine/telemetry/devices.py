@@ -1,5 +1,6 @@
 """Shows which workers are on which device, and how much of its memory they have used."""
 
+import os
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ class DeviceStatus(Struct, kw_only=True):
 
     name: str
     host: str | None = None
-    """It is None for the server's own host. Only there are a card's product and capacity known."""
+    """It is None for the server's own host. Only there are a product and a capacity known."""
     product: str | None = None
     capacity_bytes: int | None = None
     counted_bytes: int | None = None
@@ -57,4 +58,6 @@ def devices_of(snapshots: Sequence[Snapshot]) -> DeviceList:
                 use = DeviceWorker(model=snapshot.plan.served_name, stage=stage, id=worker.id, peak_bytes=peak)
                 for name in dict.fromkeys(pool.plan.span(worker.device)):
                     found.setdefault((host, name), DeviceStatus(name=name, host=host)).workers.append(use)
+    if cpu := found.get((None, "cpu")):
+        cpu.capacity_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return DeviceList(list(found.values()))
