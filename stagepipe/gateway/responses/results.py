@@ -120,12 +120,14 @@ def file_reply(job: JobHandle) -> web.Response:
     return web.Response(body=content, headers=_file_headers(job, name, views.MEDIA_TYPES[record.request.output_format]))
 
 
-async def stored_file_reply(request: web.Request, job: JobHandle, kind: FileKind, index: int) -> web.StreamResponse:
+async def stored_file_reply(
+    request: web.Request, job: JobHandle, kind: FileKind, index: int, may_redirect: bool = True
+) -> web.StreamResponse:
     """Ranges work."""
     record, name = job.record, job.record.file_name(kind, index)
     media_type = views.MEDIA_TYPES[record.request.output_format if kind == "output" else kind]
     headers, size = _file_headers(job, name, media_type, index), record.stored_files()[name]
-    if url := await job.store.signed_url(record.stored_name(name), headers):
+    if may_redirect and (url := await job.store.signed_url(record.stored_name(name), headers)):
         return web.Response(status=302, headers={"Location": url, "Cache-Control": "no-store"})
     await job.fetch(name)
     try:

@@ -33,6 +33,8 @@ class JobContentQuery(Struct):
 
     variant: Literal["output", "thumbnail", "trajectory"] = "output"
     index: Annotated[int, Meta(ge=0, le=9)] = 0
+    redirect: bool = True
+    """False has the server send the file itself, even with `store.redirect`."""
 
 
 class JobRoutes(VideoRoutes):
@@ -73,7 +75,7 @@ class JobRoutes(VideoRoutes):
         (_, job), query = await self._find(request), query_of(request, JobContentQuery)
         if query.variant == "thumbnail" and (modality := job.record.request.modality) in ("audio", "text"):
             raise HttpError(404, "no_thumbnail", f"the job's output is {modality}, which has no thumbnail", "variant")
-        return await self._content(request, job, query.variant, query.index)
+        return await self._content(request, job, query.variant, query.index, query.redirect)
 
     async def input(self, request: web.Request) -> web.StreamResponse:
         (_, job), name = await self._find(request), request.match_info["name"]

@@ -197,7 +197,9 @@ class VideoRoutes:
         index = int(query.variant) if query.variant.isdecimal() else query.index
         return await self._content(request, job, query.variant, index)
 
-    async def _content(self, request: web.Request, job: JobHandle, variant: str, index: int) -> web.StreamResponse:
+    async def _content(
+        self, request: web.Request, job: JobHandle, variant: str, index: int, may_redirect: bool = True
+    ) -> web.StreamResponse:
         record = job.record
         results.require_content(job, index)
         if variant not in _POSTERS:
@@ -205,9 +207,9 @@ class VideoRoutes:
         if variant == "trajectory":
             if not record.files[index].trajectory_bytes:
                 raise HttpError(404, "no_trajectory", "the job did not set a return_trajectory field", "variant")
-            return await results.stored_file_reply(request, job, "trajectory", index)
+            return await results.stored_file_reply(request, job, "trajectory", index, may_redirect)
         if variant not in _POSTERS:
-            return await results.stored_file_reply(request, job, "output", index)
+            return await results.stored_file_reply(request, job, "output", index, may_redirect)
         draw, media_type = _POSTERS[variant]
         await job.fetch(name := record.file_name("output", index))
         clip = job.path_of(name)
