@@ -92,3 +92,20 @@ def studio(_studio):
 
     yield _studio
     empty(_studio)
+
+
+@pytest.fixture(scope="session")
+def _browser():
+    from tests.support.browser import NEEDS, start_chromium
+
+    with start_chromium() or pytest.skip(NEEDS) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(_browser):
+    from tests.support.browser import LAPTOP, Page
+
+    (page := Page(_browser)).emulate(LAPTOP)
+    yield page
+    page.leave()

@@ -34,6 +34,7 @@ def test_an_installed_copy_generates_and_serves(tmp_path, source):
     assert (clips.colour_of(frames), clips.direction_of(frames)) == ("red", "left")
     with Server(tmp_path, "wan_t2v", flags=["--model", "demo"], command=[stagepipe], cwd=tmp_path) as server:
         frames, _ = clips.decode_mp4(server.generate("a blue square moving up", output_format="mp4"))
+        assert all(server.get(path).ok for path in ("/", "/page/create/view.js", "/page/operate/operate.css"))
     assert (clips.colour_of(frames), clips.direction_of(frames)) == ("blue", "up")
 
     if source == "wheel":

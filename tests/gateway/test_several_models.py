@@ -14,7 +14,6 @@ from stagepipe.gateway.access import require_same_access
 from stagepipe.gateway.registry import index_by_name
 from tests.config.test_devices import machine  # noqa: F401
 from tests.gateway.test_metrics import promtool
-from tests.gateway.test_page import browser, page  # noqa: F401
 from tests.support.server import Server, is_gone, run_cli, wait_for
 from tests.support.steering import Steering
 
@@ -203,13 +202,16 @@ class TestOneGateway:
         assert text.count("# TYPE stagepipe_jobs_total ") == text.count("\nstagepipe_process_open_fds ") == 1
         promtool("check", "metrics", text=text)
 
-    def test_the_page_works_on_the_first_model(self, server, page):  # noqa: F811
-        page.browser.get(server.url)
-        page.wait_for_text("#model", SMALL)
+    def test_the_page_shows_a_model_that_could_not_start_beside_the_others(self, server, page):
+        page.expected_complaints = "503"
+        page.open(server.url, "operate")
         page.wait_for_text("#trouble", "broken: ")
-        assert page.shows('.stage[data-key="all"]')
-        page.generate("a red circle", size="32x32", num_frames=33)
-        assert page.wait_until_playing() == 32
+        assert page.each(".pipeline .health", "it.innerText") == ["healthy", "healthy", "unhealthy"]
+        page.click("nav [data-view=create]")
+        page.choose("[name=model]", "broken")
+        page.wait_until_shown(".not-ready")
+        page.generate("a red circle")
+        page.wait_for_text("#composer .error", "no_such")
 
     def test_the_card_describes_every_model(self, server):
         server.generate(model=LARGE)

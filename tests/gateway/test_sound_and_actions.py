@@ -9,11 +9,9 @@ import openai
 import pytest
 
 import stagepipe
-from tests.gateway.test_page import browser, page  # noqa: F401
 from tests.support.events import joined_chunks, read_events
-from tests.support.server import Server, run_cli, wait_for
+from tests.support.server import Server, run_cli
 from tests.support.sounds import decode_sound
-from tests.support.steering import Steering
 
 pytestmark = pytest.mark.slow
 
@@ -144,31 +142,6 @@ def test_every_route_lists_what_can_be_made_instead(request, name, made):
             assert f"; it makes {made} (" in reply.json()["error"]["message"]
     for path in ("/v1/models", "/admin/status", "/admin/profile", "/metrics"):
         assert server.get(path).status_code == 200
-
-
-def test_the_page_makes_sound_and_pictures(sound, pictures, page):  # noqa: F811
-    page.expected_complaints = "400"
-    page.open(sound.url)
-    wait_for(lambda: page.shows("[name=audio_length]"))
-    assert not page.shows("[name=size]")
-    page.generate("rain", audio_length=11)
-    page.wait_for_text("#generate form .error", "the limit is 10")
-    page.generate("rain", audio_length=2, seed=5)
-    page.wait_for_text("#viewer .state", "seed 5")
-    wait_for(lambda: page.find("audio").get_property("duration") == 2)
-    assert page.shows("audio")
-
-    page.open(pictures.url)
-    wait_for(lambda: not page.shows("[name=num_frames]"))
-    (steering := Steering(pictures.folder)).hold("denoiser", 5)
-    page.generate("rain", size="48x32", seed=5)
-    wait_for(lambda: any(pictures.status()["jobs"].values()))
-    page.find("#viewer .cancel").click()
-    page.wait_for_text("#viewer .placeholder", "Cancelled")
-    steering.clear()
-    page.generate("rain")
-    wait_for(lambda: page.find("#viewer img").get_property("naturalWidth") == 48)
-    assert page.shows("#viewer .save")
 
 
 def test_the_command_line_and_python_write_the_same_wav(sound, tmp_path, monkeypatch):

@@ -90,6 +90,18 @@ def test_any_server_answers_for_any_job(cluster):
         assert (shown["version"], shown["weights"]) == (model["version"], model["weights"]) != (None, None)
 
 
+def test_the_page_shows_both_servers_and_plays_the_others_clip_in_spite_of_redirects(cluster, page):
+    _, one, two = cluster
+    one.finish(job := one.submit("made on the first", output_format="mp4"))
+    page.open(two.url, f"create?job={job}")
+    assert page.wait_until_playing()
+    page.open(two.url, "operate")
+    names = {server["is_this_one"]: server["name"] for server in two.status()["servers"]}
+    rows = page.each("#servers tbody tr", "[it.cells[0].innerText.trim(), it.cells[2].innerText]")
+    assert sorted(rows) == sorted([[names[False], "ready"], [f"{names[True]} this one", "ready"]])
+    assert names[True] in page.text("#scope")
+
+
 def test_a_cancel_through_another_server_ends_the_job_at_once_and_stops_its_work(cluster):
     store, one, two = cluster
     job = half_done(store, one, 2, webhook_url=store.receiver.url)

@@ -7,11 +7,12 @@ import msgspec
 import torch
 
 from stagepipe import Argument, Settings
+from stagepipe.config.tenants import add_tenant
 from tests.support import editing, omni_stages, stages
 from tests.support.server import Server, wait_for
 from tests.support.steering import Steering
 
-API_KEY, ADMIN_KEY = "api-kéy", "admin-key"
+API_KEY, ADMIN_KEY, TENANT = "api-kéy", "admin-key", "alice"
 EDITOR, SOUND, ANIMATOR = "editor", "acme/sound one", "animator"
 
 
@@ -59,8 +60,9 @@ def studio_server(folder):
     for path, (name, config) in zip(paths, configs.items(), strict=True):
         path.write_text(json.dumps({"model": "synthetic", "served_name": name, **config}))
     keys = {"STAGEPIPE_API_KEY": API_KEY, "STAGEPIPE_ADMIN_KEY": ADMIN_KEY}
-    with Server(folder, paths[0], flags=map(str, paths[1:]), env=keys, key=ADMIN_KEY) as server:
-        server.steering = Steering(folder)
+    tenant_key, tenants = add_tenant(folder / "tenants.yaml", TENANT), f"access.tenants_file={folder}/tenants.yaml"
+    with Server(folder, paths[0], tenants, flags=map(str, paths[1:]), env=keys, key=ADMIN_KEY) as server:
+        server.steering, server.tenant_key = Steering(folder), tenant_key
         yield server
 
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-_INDEX_ROUTE, _ASSET_ROUTE = "/", "/page/{name}"
-ROUTES = (_INDEX_ROUTE, _ASSET_ROUTE)
+ROUTES = ("/", "/page/{name}")
 
 # Not from `mimetypes`, which reads the host's tables: a browser refuses a module of the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -35,12 +34,16 @@ class Page:
     """
 
     def __init__(self) -> None:
-        paths = (path for path in Path(__file__).parent.iterdir() if path.suffix in _MEDIA_TYPES)
-        self._assets = {path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix]) for path in paths}
+        folder = Path(__file__).parent
+        self._assets = {
+            path.relative_to(folder).as_posix(): (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+            for path in folder.rglob("*")
+            if path.suffix in _MEDIA_TYPES
+        }
         self._index = self._assets.pop("index.html")
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.get(_INDEX_ROUTE, self.index), web.get(_ASSET_ROUTE, self.asset)]
+        return [web.get("/", self.index), web.get("/page/{name:.+}", self.asset)]
 
     async def index(self, request: web.Request) -> web.Response:
         return _reply(*self._index)

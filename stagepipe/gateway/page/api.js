@@ -1,6 +1,7 @@
-// Requests to the gateway. Paths are relative, so that the page works behind a prefix.
+// Requests to the gateway. Paths are relative, so that the page works behind a prefix, and keys go only in a header.
 
-const KEY_ITEM = `stagepipe key ${location.pathname}`;
+import { recall, remember } from "./storage.js";
+
 const REPLY_TIMEOUT_MS = 10_000;
 
 export class ApiError extends Error {
@@ -14,6 +15,7 @@ export class ApiError extends Error {
     return this.status === 401 || this.status === 403;
   }
 
+  // The same request may work later.
   get isPassing() {
     return this.status === 0 || this.status >= 500;
   }
@@ -21,23 +23,15 @@ export class ApiError extends Error {
 
 const unreachable = () => new ApiError(0, "The server cannot be reached.");
 
-// Where the browser blocks storage, the key lasts until the next reload.
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
+// Each role has a key of its own, so that getting one wrong cannot cost the other.
+const keys = recall("keys") ?? {};
 
-let key = withStorage((storage) => storage.getItem(KEY_ITEM));
+export const hasKeys = () => Object.keys(keys).length > 0;
 
-export const hasKey = () => Boolean(key);
+// The admin key also opens the public routes.
+export const keyOf = (role) => keys[role] ?? keys.admin;
 
-export function setKey(value) {
-  key = value;
-  withStorage((storage) => (value ? storage.setItem(KEY_ITEM, value) : storage.removeItem(KEY_ITEM)));
-}
+export const keepKey = (role, key) => remember("keys", Object.assign(keys, { [role]: key }));
 
 // A header takes one character for each byte.
 const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
@@ -48,12 +42,11 @@ const parse = (text) => JSON.parse(text, (name, value, context) => (name === "se
 async function errorOf(reply) {
   const detail = (await reply.json().catch(() => null))?.error;
   const wait = reply.headers.get("Retry-After");
-  const advice = wait ? ` (retry in ${wait} s)` : "";
-  const message = `Error ${reply.status}: ${detail?.message ?? "no reason given"}${advice}`;
-  return new ApiError(reply.status, message, detail?.param);
+  const message = detail?.message ?? `The server answered with status ${reply.status}.`;
+  return new ApiError(reply.status, wait ? `${message} (retry in ${wait} s)` : message, detail?.param);
 }
 
-async function request(path, read, { alsoAccept, ...options } = {}) {
+async function request(path, read, { key = keyOf(path.startsWith("admin/") ? "admin" : "api"), alsoAccept, ...options }) {
   try {
     const headers = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
     const reply = await fetch(path, { headers, cache: "no-store", ...options });
@@ -66,22 +59,23 @@ async function request(path, read, { alsoAccept, ...options } = {}) {
 
 const readJson = async (reply) => parse(await reply.text());
 
+// Leaves out the parameters that have no value.
+export function withQuery(path, parameters) {
+  const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
+  return query ? `${path}?${query}` : path;
+}
+
 export const get = (path, options) =>
   request(path, readJson, { signal: AbortSignal.timeout(REPLY_TIMEOUT_MS), ...options });
 
-export const post = (path, fields = {}) =>
-  request(path, readJson, { method: "POST", body: new URLSearchParams(fields) });
+export const post = (path, body) => request(path, readJson, { method: "POST", body });
 
-export const postForFile = (path, fields, signal) =>
-  request(path, async (reply) => ({ file: await reply.blob(), headers: reply.headers }), {
-    method: "POST",
-    body: new URLSearchParams(fields),
-    signal,
-  });
+export const remove = (path) => request(path, readJson, { method: "DELETE" });
 
+// An <img> or a <video> cannot send a key, so each shows a copy that was fetched with this.
 export const download = (path, signal) => request(path, (reply) => reply.blob(), { signal });
 
-// EventSource cannot send a key.
+// EventSource cannot send a key either.
 export async function* events(path, signal) {
   const body = await request(path, (reply) => reply.body, { signal });
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
@@ -97,3 +91,5 @@ export async function* events(path, signal) {
     }
   }
 }
+
+export const outcomeOf = (promise) => promise.then((value) => ({ value }), (error) => ({ error }));

@@ -10,6 +10,20 @@ export function fill(element, textBySelector) {
   for (const [selector, text] of Object.entries(textBySelector)) setText(find(selector, element), text);
 }
 
+export function setBadge(element, { label, tone }) {
+  setText(element, label);
+  element.dataset.tone = tone;
+}
+
+export function setIcon(svg, name) {
+  const use = find("use", svg);
+  if (use.getAttribute("href") !== `#icon-${name}`) use.setAttribute("href", `#icon-${name}`);
+}
+
+export function setValue(control, value) {
+  if (control.value !== String(value)) control.value = value;
+}
+
 // Gives `list` one copy of a template for each item. `create` runs once for a key, `update` every time.
 export function syncList(list, items, { template, key, create, update }) {
   const wanted = new Map(items.map((item, index) => [String(key(item, index)), item]));
@@ -21,7 +35,8 @@ export function syncList(list, items, { template, key, create, update }) {
   [...wanted].forEach(([name, item], index) => {
     let element = kept.get(name);
     if (!element) {
-      element = document.importNode(find(template).content.firstElementChild, true);
+      const selector = typeof template === "function" ? template(item) : template;
+      element = document.importNode(find(selector).content.firstElementChild, true);
       element.dataset.key = name;
       create?.(element, item);
     }
@@ -31,15 +46,12 @@ export function syncList(list, items, { template, key, create, update }) {
   });
 }
 
-// Resolves to null if the user declines, or else to whether `option` was ticked.
-export function confirmAction({ title, text, action, option = "" }) {
-  const dialog = find("#confirm");
-  fill(dialog, { h2: title, p: text, "label span": option, ".primary": action });
-  find("label", dialog).hidden = !option;
-  find("form", dialog).reset();
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.returnValue ? { ticked: find("input", dialog).checked } : null);
+// Each option is a value and its label.
+export function syncOptions(select, options) {
+  syncList(select, options, {
+    template: "#option-template",
+    key: ([value]) => value,
+    create: (option, [value]) => (option.value = value),
+    update: (option, [, label]) => setText(option, label),
   });
 }

@@ -1,4 +1,4 @@
-// Numbers as people read them, and each stage's colour.
+// Numbers and times as people read them, and each stage's colour.
 
 const STAGE_COLOURS = 5;
 
@@ -6,7 +6,7 @@ export const stageColour = (index) => `var(--stage-${index % STAGE_COLOURS})`;
 
 export const percent = (share) => `${Math.round(100 * share)}%`;
 
-export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+export const count = (amount, noun) => `${amount} ${noun}${amount === 1 ? "" : "s"}`;
 
 export function duration(seconds) {
   if (seconds <= 0) return "0 s";
@@ -22,3 +22,15 @@ export function bytes(size) {
   const scaled = size / 1024 ** power;
   return `${scaled.toFixed(power && scaled < 10 ? 1 : 0)} ${units[power]}`;
 }
+
+export const number = (value) => value.toLocaleString();
+
+// The time alone if that is today.
+export function moment(seconds) {
+  const date = new Date(1000 * seconds);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString([], isToday ? { timeStyle: "short" } : { dateStyle: "medium", timeStyle: "short" });
+}
+
+// The parts that have a value, on one line.
+export const joined = (...parts) => parts.filter(Boolean).join(" · ");

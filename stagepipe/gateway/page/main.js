@@ -1,81 +1,72 @@
-// Loads the server's state and hands it to the parts of the page.
+// Keeps the view that the address names up to date, or says why it cannot be shown.
 
-import { get } from "./api.js";
+import { address, linkTo } from "./address.js";
+import { get, keyOf, outcomeOf } from "./api.js";
+import * as create from "./create/view.js";
 import { find, setText } from "./dom.js";
-import { showJobs } from "./jobs.js";
-import { onKeyChange, showKeyForm } from "./keys.js";
-import { showPipeline } from "./pipeline.js";
-import { poll } from "./poll.js";
-import { onSubmitted, showModel } from "./prompt.js";
-import { watch, watchedId } from "./viewer.js";
+import { showHealth } from "./health.js";
+import { askForKey, onKeyAccepted } from "./keys.js";
+import * as operate from "./operate/view.js";
+import { refresh, startPolling } from "./poll.js";
+import { clearPassingProblems } from "./problems.js";
 
-const HEALTH_TONES = { healthy: "good", degraded: "warn", starting: "active", stopping: "warn" };
+// A view has the `role` whose key it needs, `load` and `show`, and perhaps `leave`.
+const VIEWS = { create, operate };
 
-// What was refused is not asked for again until the key changes or the server restarts.
+// What was refused is not asked for again until a key is given or the server's health changes.
 let refusals = {};
-
-const outcomeOf = (promise) => promise.then((value) => ({ value }), (error) => ({ error }));
+let lastHealth = null;
+let wasServing = true;
 
 async function load() {
-  const refused = refusals;
-  const [health, models, admin] = await Promise.all([
-    outcomeOf(get("health", { alsoAccept: 503 })),
-    refused.models ?? outcomeOf(get("v1/models")),
-    refused.admin ?? outcomeOf(Promise.all([get("admin/status"), get("admin/jobs")])),
-  ]);
-  if (models.error?.isRefusal) refused.models = models;
-  if (admin.error?.isRefusal) refused.admin = admin;
-  if (health.error) refusals = {};
-  return { health, models, admin };
+  const name = address().view;
+  const health = await outcomeOf(get("health", { alsoAccept: 503, key: keyOf(VIEWS[name].role) }));
+  const hasChanged = health.value?.status !== lastHealth;
+  if (hasChanged) refusals = {};
+  const content = health.error ? health : (refusals[name] ?? (await outcomeOf(VIEWS[name].load(hasChanged))));
+  return { name, health: health.value, content };
 }
 
-function show({ health, models, admin }) {
-  showHealth(health, admin.error?.isRefusal ? null : admin.error);
-  document.body.classList.toggle("stale", Boolean(admin.error));
-  if (health.error) return;
-  showKeyForm({ needsApiKey: models.error?.status === 401, needsAdminKey: admin.error?.status === 401 });
-  showRefusal(admin.error?.isRefusal ? admin.error : null);
-  if (models.value) {
-    setText(find("#model"), models.value.data[0].id);
-    showModel(models.value.data[0]);
+function show({ name, health, content: { value, error } }) {
+  const refusal = error?.isRefusal ? error : null;
+  lastHealth = health?.status;
+  if (refusal) refusals[name] = { error };
+  showHealth(health, refusal ? null : error);
+  const isServing = !error && ["healthy", "degraded"].includes(health.status);
+  if (isServing && !wasServing) clearPassingProblems();
+  wasServing = isServing;
+  document.body.classList.toggle("stale", Boolean(error));
+  if (error && !refusal) return false;
+
+  askForKey(refusal?.status === 401 ? VIEWS[name].role : null);
+  setText(find("#refusal"), refusal?.status === 403 ? `This view is closed: ${refusal.message}` : "");
+  reveal(refusal ? null : name);
+  return refusal ? true : VIEWS[name].show(value);
+}
+
+function reveal(shown) {
+  for (const [name, view] of Object.entries(VIEWS)) {
+    find(`#${name}-view`).hidden = name !== shown;
+    if (name !== shown) view.leave?.();
   }
-  if (admin.value) {
-    const [status, jobs] = admin.value;
-    showPipeline(status, refresh);
-    showJobs(jobs, status.stages.map((stage) => stage.name), { watch: watchJob, watchedId: watchedId() });
+}
+
+function showTabs() {
+  for (const tab of document.querySelectorAll("nav [data-view]")) {
+    const isCurrent = tab.dataset.view === address().view;
+    tab.href = linkTo({ view: tab.dataset.view });
+    tab.ariaCurrent = isCurrent ? "page" : null;
+    if (isCurrent) document.title = `${tab.textContent} · stagepipe`;
   }
 }
 
-function showHealth({ value, error }, otherError) {
-  const state = value?.status ?? "unreachable";
-  setText(find("#health"), state);
-  find("#health").dataset.tone = HEALTH_TONES[state] ?? "bad";
-  const failure = error ?? otherError;
-  setText(find("#trouble"), failure ? `${failure.message} Trying again…` : troubleOf(value));
-}
-
-function troubleOf({ status, detail, stages }) {
-  const ailing = stages.filter((stage) => stage.status !== "ready");
-  const causes = ailing.filter((stage) => stage.last_error).map((stage) => `${stage.name}: ${stage.last_error}`);
-  // That is what scaling and draining look like, and the pool shows it.
-  const isOnlyStartingWorkers = ailing.length && !causes.length && ailing.every((stage) => stage.replicas > 0);
-  return !detail || (status === "degraded" && isOnlyStartingWorkers) ? "" : [detail, ...causes].join("\n");
-}
-
-function showRefusal(error) {
-  document.body.classList.toggle("refused", Boolean(error));
-  const reason = error?.status === 401 ? "This needs the admin key." : `Not available. ${error?.message}`;
-  for (const element of document.querySelectorAll(".unavailable")) setText(element, error ? reason : "");
-}
-
-function watchJob(id) {
-  watch(id, refresh);
+addEventListener("hashchange", () => {
+  showTabs();
   refresh();
-}
-
-const refresh = poll(load, show);
-onSubmitted((job) => watchJob(job.id));
-onKeyChange(() => {
+});
+onKeyAccepted(() => {
   refusals = {};
   refresh();
 });
+showTabs();
+startPolling(load, show);
