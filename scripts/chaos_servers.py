@@ -153,7 +153,7 @@ class FaultRun:
         signal_all(server, signal.SIGSTOP)
         try:
             self._note_uploads()
-            has_lapsed = "SELECT FROM stagepipe_servers WHERE name = %s AND lapses_at < now() - interval '2 s'"
+            has_lapsed = "SELECT 1 FROM stagepipe_servers WHERE name = %s AND lapses_at < now() - interval '2 s'"
             wait_for(lambda: self.cluster.store.rows(has_lapsed, name) or time.sleep(0.2))
         finally:
             signal_all(server, signal.SIGCONT)
@@ -165,7 +165,7 @@ class FaultRun:
 
     def check(self) -> None:
         cluster, store, ends = self.cluster, self.cluster.store, self.ends
-        wait_for(lambda: not store.rows("SELECT FROM stagepipe_webhooks") or time.sleep(0.2), what="the webhooks")
+        wait_for(lambda: not store.rows("SELECT 1 FROM stagepipe_webhooks") or time.sleep(0.2), what="the webhooks")
         announced = [json.loads(post.body)["data"] for post in cluster.receiver.posts]
         lines = [line for server in cluster.servers for line in server.log.splitlines()]
         logged = Counter(json.loads(line)["job"] for line in lines if '"outcome"' in line and line.endswith("}"))

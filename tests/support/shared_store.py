@@ -78,6 +78,8 @@ class Postgres(Service):
 
     def start(self):
         settings = ["-h", "127.0.0.1", "-p", self.port, "-k", "", "-c", "dynamic_shared_memory_type=mmap"]
+        if "PYTEST_CURRENT_TEST" in os.environ:  # After a crash it would sync every test's database, for seconds.
+            settings += ["-c", "fsync=off"]
         self.spawn([self._programs / "postgres", "-D", "data", *settings], user=self._user)
 
     def stop(self, how=signal.SIGQUIT):
