@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from stagepipe.config.keys import Config
 from stagepipe.errors import RequestError
-from stagepipe.protocol.hosts import listed_url
+from stagepipe.protocol.hosts import endpoint_of, endpoints_of, listed_url
 from stagepipe.protocol.jobs import JobOrigin, JobRecord
 from stagepipe.protocol.tenants import DEFAULT_TENANT
 
@@ -69,7 +69,7 @@ def origin_of(config: Config, user: str | None, metadata: dict[str, Any] | None,
             raise RequestError(f"metadata: is more than {_MOST_METADATA_BYTES} bytes as JSON", param="metadata")
     except (UnicodeError, RecursionError):
         raise RequestError("metadata: is not valid Unicode text, or is nested too deeply", param="metadata") from None
-    if webhook_url and not listed_url(webhook_url, config.webhooks.hosts):
+    if webhook_url and not _is_called(webhook_url, config.webhooks.hosts):
         message = "webhook_url: this server does not call that host (webhooks.hosts)"
         raise RequestError(message, param="webhook_url", code="invalid_webhook_url")
     request, traceparent = _TRACE.get()
@@ -81,3 +81,9 @@ def origin_of(config: Config, user: str | None, metadata: dict[str, Any] | None,
         metadata=metadata,
         webhook_url=webhook_url or None,
     )
+
+
+def _is_called(address: str, hosts: list[str]) -> bool:
+    """Each listed endpoint has a sender, and a host that ends in a dot passes for a listed one but has none."""
+    url = listed_url(address, hosts)
+    return url is not None and endpoint_of(url) in endpoints_of(hosts)

@@ -21,9 +21,9 @@ def listed_url(address: str, hosts: Iterable[str]) -> URL | None:
     try:
         url, given = URL(address), urlsplit(address)
         names = {url.host_port_subcomponent, endpoint_of(url)}
+        path, query = (quote(text, safe=string.punctuation) for text in (given.path, given.query))
     except (ValueError, IndexError):
         return None
     if not names & {host.lower() for host in hosts} or url.scheme not in ("http", "https"):
         return None
-    path, query = (quote(text, safe=string.punctuation) for text in (given.path, given.query))
     return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)

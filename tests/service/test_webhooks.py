@@ -5,9 +5,10 @@ import json
 import openai
 import pytest
 
-from stagepipe import ConfigError
+from stagepipe import ConfigError, RequestError
 from stagepipe.config.plan import load_plan
 from stagepipe.config.secrets import webhook_secret
+from stagepipe.gateway.callers import origin_of
 from tests.service.conftest import SECRET
 from tests.support.server import wait_for
 
@@ -45,6 +46,27 @@ def test_only_listed_hosts_are_taken(service):
     for url in (service.collector.url, f"ftp://{host}", f"http://{host}@{service.collector.host}", "http://[", host):
         error = service.bob.post("/v1/videos", json={"prompt": "a", "webhook_url": url}).json()["error"]
         assert (error["param"], error["code"]) == ("webhook_url", "invalid_webhook_url")
+
+
+@pytest.mark.parametrize("url", ["https://app.test./hook", "https://app.test/\udcff"])
+def test_a_url_that_could_never_be_called_is_refused(url):
+    config = load_plan("synthetic", overrides={"webhooks.hosts": ["app.test"]}).config
+    assert origin_of(config, None, None, "https://APP.test:443/hook").webhook_url
+    with pytest.raises(RequestError, match="does not call that host"):
+        origin_of(config, None, None, url)
+
+
+def test_a_repeated_key_does_not_drop_other_labels_in_silence(service):
+    key = {"Idempotency-Key": "labelled"}
+    asked = {"prompt": "a", "user": "u", "metadata": {"a": 1, "b": 2}, "webhook_url": service.receiver.url}
+
+    def answer(**changes):
+        reply = service.bob.post("/v1/videos", json=asked | changes, headers=key).json()
+        return reply.get("id") or reply["error"]["code"]
+
+    assert (job := answer()) == answer(metadata={"b": 2, "a": 1})
+    changed = [answer(webhook_url=service.other_receiver.url), answer(user="v"), answer(metadata={"a": 2})]
+    assert changed == ["idempotency_key_reused"] * 3 and posts_about(service.receiver, job)
 
 
 def test_a_failing_receiver_is_tried_again_and_its_redirect_is_not_followed(service):

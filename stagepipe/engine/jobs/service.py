@@ -283,7 +283,8 @@ class JobService:
                 if (found := await self._store.find_by_key(key)) is None:
                     raise StorageUnavailableError("the job with this Idempotency-Key is being deleted")
             record, digest = found
-            if digest != asked and digest != submission.digest(record.request) and record.failure != DAMAGED:
+            is_same = digest == asked or digest == submission.digest(record.request)
+            if not (is_same and submission.has_labels_of(record.origin)) and record.failure != DAMAGED:
                 raise key_reused()
             return await self.get(record.request.modality, record.id) or self._handle_of(record)
         finally:

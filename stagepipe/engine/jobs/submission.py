@@ -63,6 +63,14 @@ class Submission:
         others = ([name, digest_of(data)] for name, data in inputs.items())
         return digest_of(msgspec.json.encode([settings, *first, *others]))
 
+    def has_labels_of(self, earlier: JobOrigin) -> bool:
+        """The digest leaves these out. A job with no request id is from a release that did not keep them."""
+        ours, theirs = (
+            msgspec.json.encode([origin.user, origin.metadata, origin.webhook_url], order="sorted")
+            for origin in (self.origin, earlier)
+        )
+        return earlier.request_id is None or ours == theirs
+
 
 def key_reused() -> RequestError:
     message = "this Idempotency-Key was first used with a different request; use a new key"
