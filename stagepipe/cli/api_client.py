@@ -92,7 +92,7 @@ class ApiClient:
         except ValueError as error:
             raise RequestError(f"--url: {self._url} is no URL: {error}") from None
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), headers=self._headers, proxy=proxy
+            connector=aiohttp.TCPConnector(limit=0), headers=self._headers, proxy=proxy, requote_redirect_url=False
         )
         return self
 
@@ -229,10 +229,12 @@ class ApiClient:
         # To hang up on a blocking job that has no key would cancel it.
         timeout = aiohttp.ClientTimeout(connect=_CONNECT_S, sock_read=None if blocks and not key else _SILENCE_S)
         headers, body = {"Idempotency-Key": key} if key else {}, _body_of(fields) if fields else None
+        # A result may be at a signed URL of the server's bucket. aiohttp sends the key to no other origin.
+        is_download = "/content?" in path
         async with self._session.request(
-            method, self._base + path, data=body, headers=headers, timeout=timeout, allow_redirects=False
+            method, self._base + path, data=body, headers=headers, timeout=timeout, allow_redirects=is_download
         ) as reply:
-            return _Reply(reply.status, reply.headers, await reply.read())
+            return _Reply(reply.status, (*reply.history, reply)[0].headers, await reply.read())
 
     def _passing_trouble(self, reply: _Reply) -> str | None:
         """None for a success. It raises for a refusal that would only be repeated."""

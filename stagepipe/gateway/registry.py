@@ -88,6 +88,10 @@ class ModelRegistry:
         sharing = (one for one in self.engines if finder.is_shared and one.plan.config.store.database == database)
         return next((one for one in sharing if one.plan.served_name == record.model), finder)
 
+    def maker_of(self, record: JobRecord, finder: Engine) -> Engine:
+        """For a job that is made from another. In a shared store, only another server may have that one's model."""
+        return self.named(record.model) if finder.is_shared else finder
+
     def _chosen(self, engine: Engine) -> Engine:
         if self.has_several:
             logs.MODEL.set(engine.plan.served_name)  # Each request has a task, and so a context, of its own.

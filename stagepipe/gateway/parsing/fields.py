@@ -93,7 +93,7 @@ async def parse_request(
     warnings: list[str] = []
     fields = _renamed(flatten_fields(fields, warnings), cls.aliases)
     source, model = await find_source(fields, models), parse_fields(_ModelName, {"model": fields.get("model")}).model
-    engine = source.engine if source and model is None else models.named(model)
+    engine = models.maker_of(source.job.record, source.engine) if source and model is None else models.named(model)
     if nbytes > (limit := engine.plan.config.limits.max_upload_bytes):
         raise too_large(limit)
     if engine.model and (arguments := _take_arguments(fields, engine.model.admission.rules)):

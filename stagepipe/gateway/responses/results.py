@@ -128,7 +128,8 @@ async def stored_file_reply(
     media_type = views.MEDIA_TYPES[record.request.output_format if kind == "output" else kind]
     headers, size = _file_headers(job, name, media_type, index), record.stored_files()[name]
     if may_redirect and (url := await job.store.signed_url(record.stored_name(name), headers)):
-        return web.Response(status=302, headers={"Location": url, "Cache-Control": "no-store"})
+        facts = views.result_headers(record, index)  # The bucket does not know them.
+        return web.Response(status=302, headers=facts | {"Location": url, "Cache-Control": "no-store"})
     await job.fetch(name)
     try:
         if (found := job.path_of(name).stat().st_size) != size:

@@ -138,8 +138,7 @@ class VideoRoutes:
             if key and (earlier := await self._earlier_remix(request, key, fields)):
                 return self._reply(*earlier)
             raise
-        if engine.is_shared:
-            engine = self._models.named(source.record.model)  # Only another server may have that model.
+        engine = self._models.maker_of(source.record, engine)
         await source.fetch(*map(source.record.input_name, source.record.inputs))
         body = parse_remix(fields, ignored)
         origin = origin_of(engine.plan.config, body.user, body.metadata, body.webhook_url)
