@@ -138,6 +138,8 @@ class Engine:
             await self._files.store.check()
             if self._shared:
                 await self._join(self._shared)
+            elif self.plan.config.store.files:
+                self._require_no_results_left_behind()
             await self.jobs.open([] if self._shared else await self._local.unfinished())
             if self._leases:
                 await self._leases.start()
@@ -157,6 +159,12 @@ class Engine:
         if earlier := await self._local.setting(_SERVER_SETTING):
             await shared.remove_server(earlier)
         await self._local.save_setting(_SERVER_SETTING, shared.server)
+
+    def _require_no_results_left_behind(self) -> None:
+        """Their jobs would be listed as completed, with no content."""
+        results = self._folders.results
+        if any(results.glob("[!.]*")) and self._files.store.path_of("").resolve() != results.resolve():
+            raise StartupError(f"{results} has results from before store.files was set; move them to store.files")
 
     def send_webhooks(self, view_of: Callable[[JobRecord], object]) -> None:
         """Starts to deliver them, if the config lists any host. `view_of` gives a job as its client sees it."""
@@ -280,6 +288,11 @@ class Engine:
         return bool(is_empty or self.fault or self._outages(self._optional_pools) or self._is_disk_full)
 
     @property
+    def can_run_jobs(self) -> bool:
+        """It still can while it drains, until it is told to stop."""
+        return self._orchestrator.has_started and not (self.stopping or self.is_down)
+
+    @property
     def empty_pools(self) -> frozenset[str]:
         return frozenset(pool.name for pool in self._scheduler.pools if not pool.workers)
 
@@ -380,7 +393,7 @@ class Engine:
             model=self.plan.served_name,
             weights=self.model.weights if self.model else None,
             last_seen=time.time(),
-            ready=self._orchestrator.has_started and not (self.draining or self.is_down),
+            ready=self.can_run_jobs and not self.draining,
             draining=self.draining,
             jobs=len(self._tracker.by_id),
             is_this_one=True,

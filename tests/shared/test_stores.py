@@ -15,10 +15,13 @@ from stagepipe.config.store import check_store
 from stagepipe.engine.jobs.following import as_cancelled
 from stagepipe.engine.storage import s3_store
 from stagepipe.engine.storage.file_store import FolderFileStore
+from stagepipe.engine.storage.job_files import JobFiles
 from stagepipe.engine.storage.job_store import Idempotency, JobQuery, KeyTakenError
+from stagepipe.engine.storage.postgres_schema import MIGRATIONS
 from stagepipe.engine.storage.postgres_store import PostgresJobStore
 from stagepipe.engine.storage.sqlite_store import SqliteJobStore
-from stagepipe.protocol.jobs import DAMAGED, FileInfo, JobOrigin, JobRecord, JobState
+from stagepipe.protocol.files import FileLayout, with_folder
+from stagepipe.protocol.jobs import DAMAGED, FileInfo, JobOrigin, JobRecord, JobState, SavedProgress
 from stagepipe.protocol.request import ResolvedRequest
 from stagepipe.protocol.servers import ServerStatus
 from stagepipe.protocol.tenants import UsageTotals
@@ -156,6 +159,24 @@ async def test_fetched_copies_do_not_pile_up(files, tmp_path, monkeypatch):
     assert list((tmp_path / "copies").iterdir()) == [files.path_of("b")]
 
 
+async def test_a_checkpoint_is_never_ahead_of_the_recorded_steps_that_are_saved_with_it(tmp_path):
+    store = FolderFileStore(tmp_path / "store")
+    one, two = (JobFiles(FileLayout(tmp_path / name, tmp_path / "work"), store, ["pool"]) for name in ("one", "two"))
+    record, uploaded = replace(job(None), request=replace(REQUEST, return_trajectory_latents=True), lease=1), {}
+
+    async def upload(step):
+        with_folder(one.layout.trajectory(record.id) / f"latents.{step}").write_text("")
+        (tmp_path / "partial").write_text(f"after step {step}")
+        (tmp_path / "partial").replace(with_folder(one.layout.checkpoint(record.id, "pool")))
+        return await one.upload_progress(record, uploaded)
+
+    record.saved = SavedProgress(await upload(0))
+    await upload(1)  # Its server is lost before the record names these.
+    await two.download_unfinished(record)
+    assert [path.name for path in two.layout.trajectory(record.id).iterdir()] == ["latents.0"]
+    assert two.layout.checkpoint(record.id, "pool").read_text() == "after step 0"
+
+
 async def test_a_server_that_has_lost_a_job_can_write_nothing_about_it(pair):
     shared, one, two = pair
     await one.insert(record := job(one), Idempotency("key", "digest"))
@@ -194,6 +215,9 @@ async def test_only_jobs_that_have_not_begun_go_to_an_idle_server_or_to_new_weig
         return [record.id for record in records]
 
     assert await two.take_waiting(9, "w", False, after_s=60) == await two.take_waiting(9, "new", False, 0) == []
+    await one.pin([older.id, newer.id])
+    assert await two.take_waiting(9, "w", False, 0) == []
+    await one.pin([])
     assert ids(await two.take_waiting(1, "w", False, 0)) == [newer.id]
     await renew(two, "new")
     await one.save([(begun, True), (older, False)], release=True)
@@ -210,8 +234,8 @@ async def test_a_damaged_record_stays_its_tenants_and_a_newer_format_is_refused(
     shared.rows("UPDATE stagepipe_jobs SET record = set_byte(record, 60, 65)")
     (found,) = await one.page(JobQuery("video", tenant="a"))
     assert (found.id, found.failure, found.origin.tenant) == (record.id, DAMAGED, "a")
-    shared.rows("INSERT INTO stagepipe_format VALUES (2)")
-    with pytest.raises(StartupError, match="has format 2"):
+    shared.rows("INSERT INTO stagepipe_format VALUES (%s)", newer := len(MIGRATIONS) + 1)
+    with pytest.raises(StartupError, match=f"has format {newer}"):
         await PostgresJobStore(shared.database, "m", "three", LEASE_S).open()
 
 

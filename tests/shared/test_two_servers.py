@@ -9,14 +9,16 @@ import sys
 
 import pytest
 import requests
+from click.testing import CliRunner
 from PIL import Image
 
+from stagepipe.cli import main
 from tests.promises.test_e1e5589 import RELEASED, submit
 from tests.service.conftest import SECRET, STAGES
 from tests.support.events import joined_chunks, read_events, read_until
 from tests.support.receiver import Receiver
 from tests.support.server import Server, free_port, run_cli, wait_for
-from tests.support.shared_store import SECRET_KEY, SharedStore, lose_host, signal_all
+from tests.support.shared_store import BUCKET, SECRET_KEY, SharedStore, lose_host, signal_all
 from tests.support.steering import Steering
 
 LEASE_S = 3
@@ -121,6 +123,36 @@ def test_an_idle_server_takes_the_jobs_that_another_has_not_begun(cluster):
     assert all(one.steering.steps("denoiser", job) == list(range(9)) for job in waiting)
 
 
+def test_an_idle_server_leaves_a_job_that_is_being_encoded(cluster):
+    """Otherwise two idle servers would take a job with a slow encoder from each other for ever."""
+    store, one, _ = cluster
+    one.steering.hold("encoder", 10)
+    one.steering.wait_until_at("encoder", slow := one.submit("slow to encode", seed=10))
+    assert one.content(one.submit("behind it", seed=11)), "the other server takes this one"
+    assert store.rows("SELECT number FROM stagepipe_leases WHERE id = %s", slow) == [(1,)]
+    one.steering.clear()
+    assert one.content(slow) and one.steering.steps("encoder", slow) == [0]
+
+
+def test_the_command_line_follows_a_redirect_to_the_bucket(cluster, tmp_path):
+    _, one, two = cluster
+    arguments = ["generate", "--url", two.url, "a cat", "--seed", "12", "-o", str(tmp_path / "cat.mp4")]
+    done = CliRunner().invoke(main, arguments, env={"STAGEPIPE_API_KEY": "not-for-the-bucket"})
+    assert done.exit_code == 0, done.output
+    assert (tmp_path / "cat.mp4").read_bytes() == one.content(one.get("/v1/videos").json()["first_id"])
+
+
+def test_an_edit_is_not_made_by_another_model_than_its_clips(cluster):
+    store, one, _ = cluster
+    job = one.finish(one.submit())["id"]
+    of_other = "convert_to((convert_from(record, 'UTF8')::jsonb || %s)::text, 'UTF8')"
+    change = f"UPDATE stagepipe_jobs SET checksum = NULL, record = {of_other} WHERE id = %s"
+    store.rows(change, '{"model": "elsewhere"}', job)
+    for path in ("edits", "extensions", f"{job}/remix"):
+        error = one.post(f"/v1/videos/{path}", json={"prompt": "a", "video": {"id": job}}).json()["error"]
+        assert error["code"] == "model_not_found" and "elsewhere" in error["message"]
+
+
 def test_while_the_database_is_away_jobs_go_on_and_new_ones_are_refused(cluster):
     store, one, two = cluster
     job, adoptions = half_done(store, one, 5), two.metric("adoptions_total")
@@ -193,10 +225,14 @@ def test_a_drained_server_hands_its_jobs_over_and_the_last_one_finishes_them(clu
         (one.steering.folder / "fault.denoiser.9.2").unlink()
         assert run_cli("drain", "--server", "--wait", "--url", one.url).returncode == 0
         one.steering.wait_until_at("denoiser", job, 4)
-        assert (held_by(one), held_by(two)) == (0, 1) and two.post("/admin/drain").ok
+        assert (held_by(one), held_by(two)) == (0, 1)
+        late = two.submit(seed=13)
+        assert two.post("/admin/drain").ok
+        # This is what is left of a job that one server gave up just as the other began to drain too.
+        store.rows("UPDATE stagepipe_leases SET server = NULL, number = number + 1 WHERE id = %s", late)
         one.steering.clear()
         assert list(read_events(reply))[-1]["type"] == "completed"
-    assert one.content(job) and one.steering.steps("denoiser", job) == list(range(6))
+    assert one.content(job) and one.steering.steps("denoiser", job) == list(range(6)) and one.content(late)
     for server in (one, two):
         server.process.terminate()
     assert [server.process.wait() for server in (one, two)] == [0, 0]
@@ -225,6 +261,10 @@ def test_a_state_folder_from_e1e5589_is_copied_whole(tmp_path):
     server = store.server(tmp_path, "new", config=config)
     shutil.copytree(RELEASED / "state", tmp_path / "old")
     flags = [f"--set={setting}" for setting in store.settings]
+    # This one is where a server keeps it that has `store.files` and no `store.database`.
+    result = next((tmp_path / "old/results").glob("*.npy"))
+    store.s3.client.upload_file(str(result), BUCKET, f"{store.name}/{result.name}")
+    result.unlink()
     for said in ("Copied 1 ended and 2 unfinished jobs; 0", "Copied 0 ended and 0 unfinished jobs; 3"):
         done = run_cli("copy-state", config, "--state-dir", tmp_path / "old", *flags, env=store.env)
         assert said in done.stdout, done.stderr
@@ -250,6 +290,8 @@ def test_a_start_names_what_is_wrong_with_the_store(tmp_path):
     store.server(tmp_path, "bucket", "store.files=s3://missing").assert_fails_to_start("store.files", "NoSuchBucket")
     shutil.copytree(RELEASED / "state", (server := store.server(tmp_path, "used")).state)
     server.assert_fails_to_start("copy-state")
+    server.settings.remove(f"store.database={store.database}")
+    server.assert_fails_to_start("move them to store.files")
 
 
 def test_the_front_process_imports_no_extra_that_is_not_configured():

@@ -24,6 +24,7 @@ from stagepipe.engine.supervisor import TaskSupervisor
 from stagepipe.protocol.jobs import JobRecord, SavedProgress
 from stagepipe.protocol.servers import ServerStatus
 from stagepipe.scheduler import commands, events
+from stagepipe.scheduler.state import ScheduledJob
 
 if TYPE_CHECKING:
     from stagepipe.engine.storage.postgres_store import PostgresJobStore
@@ -49,6 +50,9 @@ class LeaseHolder(Protocol):
     @property
     def fault(self) -> str | None: ...
 
+    @property
+    def can_run_jobs(self) -> bool: ...
+
     def own_status(self) -> ServerStatus: ...
 
     def resume(self, job: ActiveJob) -> None: ...
@@ -62,6 +66,7 @@ class _Lease:
     has_begun: bool = False
     """It has reached the main pool, so moving it means moving a checkpoint."""
     uploaded: dict[str, FileStamp] = field(default_factory=dict)
+    was_taken_waiting: bool = False
     is_leaving: bool = False
 
     @property
@@ -185,6 +190,19 @@ class LeaseKeeper:
                 self._tracker.evict(job, "another server has taken or cancelled it")
         for job_id, number in unknown.items():
             await self._store.release(job_id, number)
+        if waiting := [lease for lease in self._leases.values() if not lease.has_begun]:
+            await self._store.pin([lease.job.record.id for lease in waiting if self._gains_nothing_by_moving(lease)])
+
+    def _gains_nothing_by_moving(self, lease: _Lease) -> bool:
+        """Two idle servers would take such a job from each other for ever, and start its work again each time."""
+        parts = self._parts_of(lease.job)
+        is_worked_on = any(not (task.is_prefetch or task.blocked) for part in parts for task in part.tasks)
+        is_stuck = any(part.is_held or (part.parked_for and lease.was_taken_waiting) for part in parts)
+        return lease.job.model is None or is_worked_on or is_stuck
+
+    def _parts_of(self, job: ActiveJob) -> list[ScheduledJob]:
+        scheduled = self._orchestrator.scheduler.jobs
+        return [scheduled[part] for part in job.record.parts if part in scheduled]
 
     def _on_gone(self, job: ActiveJob) -> None:
         if (lease := self._leases.get(job.record.id)) and lease.job is job:
@@ -265,25 +283,27 @@ class LeaseKeeper:
     # Taking jobs.
 
     async def _take(self) -> None:
+        """A draining server adopts if no other can, since it may have given jobs up to one that was draining too."""
         model, own = self._engine.model, self._engine.own_status()
-        if model is None or not own.ready or self.trouble:
+        if model is None or not self._engine.can_run_jobs or self.trouble or (own.draining and self._heirs()):
             return
         takes_other_weights = self._config.recovery.run_on_new_weights
         # Twice the limit, so that a full queue does not keep a lost server's jobs out for good.
         room = 2 * self._config.limits.max_queued_jobs - max(self._tracker.waiting.values(), default=0)
         records: list[JobRecord] = []
+        were_waiting = False
         async with self._taking:
             if room > 0:
                 lapsed = self._trusts_lapses_from <= time.monotonic() < self._renewed_at + self._long_gap_s
                 records = await self._store.adopt(min(room, _BATCH), model.weights, takes_other_weights, lapsed)
             if records:
                 self._wakers["take"].set()
-            elif (idle := self._idle_room(model)) and any(other.jobs for other in self.others):
-                after_s = 2 * self._round_s  # By then its server has had time to say that it has begun.
+            elif own.ready and (idle := self._idle_room(model)) and any(other.jobs for other in self.others):
+                after_s = 2 * self._round_s  # By then its server has had time to pin it, or to say that it has begun.
                 records = await self._store.take_waiting(idle, model.weights, takes_other_weights, after_s)
-                self._expects_more = bool(records)
+                self._expects_more = were_waiting = bool(records)
             for record in records:
-                await self._take_up(record)
+                await self._take_up(record, were_waiting)
 
     def _idle_room(self, model: ServedModel) -> int:
         """How many jobs the main pool could hold, if one of its workers has nothing ahead of it."""
@@ -291,7 +311,7 @@ class LeaseKeeper:
         ahead = pool.jobs_ahead + sum(lease.job.model is None for lease in self._leases.values())
         return len(pool.workers) * pool.spec.credits - ahead if ahead < len(pool.workers) * pool.spec.max_batch else 0
 
-    async def _take_up(self, record: JobRecord) -> None:
+    async def _take_up(self, record: JobRecord, was_waiting: bool) -> None:
         if record.failure:
             logger.error(record.failure.message, extra=record.log_tags)
             await self._store.finish(record)
@@ -302,7 +322,7 @@ class LeaseKeeper:
                 return
             self._tracker.evict(earlier, "its lease had lapsed")
         job = self._tracker.add(record, durable=True)
-        lease = self._leases[record.id] = _Lease(job)
+        lease = self._leases[record.id] = _Lease(job, was_taken_waiting=was_waiting)
         lease.has_begun = bool(lease.saved.files)
         self._supervisor.spawn(self._download_and_resume(lease))
 
@@ -325,11 +345,10 @@ class LeaseKeeper:
 
     async def _hand_over(self) -> None:
         """While draining, it pauses each job that another server could run, and releases it once it is saved."""
-        own, model, parts = self._engine.own_status(), self._engine.model, self._orchestrator.scheduler.jobs
-        if not own.draining or model is None:
+        if not self._engine.own_status().draining or (model := self._engine.model) is None:
             return
-        heirs = {one.weights for one in self.others if one.alive and one.ready and one.model == own.model}
-        paused = []
+        # While the store is away, a job that was paused could not be released, and would just wait.
+        heirs, paused = set() if self.trouble else self._heirs(), []
         for lease in _unended(self._leases.values()):
             job = lease.job
             may_change = self._config.recovery.run_on_new_weights and not lease.has_begun
@@ -337,10 +356,14 @@ class LeaseKeeper:
                 lease.is_leaving = True
                 for part in job.record.parts:
                     self._orchestrator.handle(events.HandOver(part, model.main_pool))
-            left = [parts[part] for part in job.record.parts if part in parts]
-            if lease.is_leaving and all(part.parked_for and not part.tasks for part in left):
+            if lease.is_leaving and all(part.parked_for and not part.tasks for part in self._parts_of(job)):
                 paused.append(lease)
         await self._release(paused)
+
+    def _heirs(self) -> set[str | None]:
+        """The weights of the other servers that take jobs of this model."""
+        name = self._engine.own_status().model
+        return {one.weights for one in self.others if one.alive and one.ready and one.model == name}
 
     async def _release(self, leases: list[_Lease]) -> None:
         await self._upload_each(leases)

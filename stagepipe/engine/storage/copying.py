@@ -87,9 +87,15 @@ class _Copy:
             counts.already_there += 1
             return
         record, has_begun = replace(record, model=self.plan.served_name, lease=FIRST_LEASE), False
+        fetched: dict[str, Path] = {}
         if record.state.ended:
             counts.ended += 1
             paths = {name: self.folders.results / name for name in record.stored_files()}
+            # The old server may have had `store.files` already, where it kept them under their plain names.
+            fetched = {name: self.folders.layout.work / name for name, path in paths.items() if not path.exists()}
+            for name, path in fetched.items():
+                await self.files.store.get(name, path)
+            paths |= fetched
         else:
             counts.unfinished += 1
             self.files.upgrade(record)
@@ -99,4 +105,5 @@ class _Copy:
         for name in [name for name, path in paths.items() if not path.exists()]:
             logger.warning("%s is not in the state folder, so the job is copied without it", paths.pop(name).name)
         await self.files.store.put({record.stored_name(name): path for name, path in paths.items()})
+        self.files.drop_staged(fetched)
         await self.shared.insert_copy(record, idempotency, has_begun)

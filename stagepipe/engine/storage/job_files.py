@@ -70,7 +70,9 @@ class JobFiles:
         try:
             with as_storage_error():
                 stamps = await asyncio.to_thread(hold_new)
-            names = {name: f"{record.progress_folder}{record.lease}/{name}" for name in reversed(stamps)}
+            # A checkpoint that was replaced in place could be ahead of the steps that the stored record names.
+            folder = f"{record.lease}/{held.name}" if record.request.wants_trajectory else record.lease
+            names = {name: f"{record.progress_folder}{folder}/{name}" for name in stamps}
             await self.store.put({stored: held / name for name, stored in names.items()})
         finally:
             _remove(held)

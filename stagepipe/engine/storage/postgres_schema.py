@@ -90,4 +90,6 @@ MIGRATIONS = (
     CREATE INDEX ON stagepipe_webhooks (model, endpoint, due_at);
     CREATE INDEX ON stagepipe_webhooks (ended_at)
     """,
+    # With it set, an idle server leaves the job where it is, although its main work has not begun.
+    "ALTER TABLE stagepipe_leases ADD is_pinned boolean NOT NULL DEFAULT false",
 )

@@ -240,6 +240,17 @@ class PostgresJobStore(JobStore):
         rows = [_columns(record) | {"has_begun": has_begun} for record, has_begun in jobs]
         await self._run(statement, **{name: [row[name] for row in rows] for name in rows[0]}, release=release)
 
+    async def pin(self, jobs: Sequence[str]) -> None:
+        """Of this server's jobs, idle servers may now take all but these."""
+        statement = """
+            UPDATE stagepipe_leases SET is_pinned = NOT is_pinned
+            WHERE id = ANY (ARRAY(
+                SELECT id FROM stagepipe_leases WHERE server = %(server)s AND is_pinned != (id = ANY (%(ids)s::text[]))
+                FOR UPDATE SKIP LOCKED
+            ))
+        """
+        await self._leases.run(statement, self._own | {"ids": list(jobs)})
+
     async def release(self, job: str, lease: int) -> None:
         statement = """
             UPDATE stagepipe_leases SET server = NULL, since = now(), number = number + 1
@@ -257,8 +268,8 @@ class PostgresJobStore(JobStore):
         self, limit: int, weights: str, takes_other_weights: bool, after_s: float
     ) -> list[JobRecord]:
         """Takes jobs that another server has had for `after_s` and not begun. The newest are the last that it would."""
-        is_waiting = f"server != %(server)s AND NOT has_begun AND since < now() - %(after_s)s * {_SECOND}"
-        which = f"{is_waiting} AND {_CAN_RUN_HERE} ORDER BY id DESC"
+        is_waiting = f"NOT (has_begun OR is_pinned) AND since < now() - %(after_s)s * {_SECOND}"
+        which = f"server != %(server)s AND {is_waiting} AND {_CAN_RUN_HERE} ORDER BY id DESC"
         return await self._take(which, limit, weights=weights, takes_other_weights=takes_other_weights, after_s=after_s)
 
     # Copying a state folder.
@@ -314,7 +325,7 @@ class PostgresJobStore(JobStore):
     async def _take(self, which: str, limit: int, **values: object) -> list[JobRecord]:
         statement = f"""
             WITH taken AS (
-                UPDATE stagepipe_leases SET server = %(server)s, number = number + 1, since = now()
+                UPDATE stagepipe_leases SET server = %(server)s, number = number + 1, since = now(), is_pinned = false
                 WHERE id = ANY (ARRAY(
                     SELECT id FROM stagepipe_leases lease WHERE model = %(model)s AND {which}
                     LIMIT %(limit)s FOR UPDATE SKIP LOCKED
