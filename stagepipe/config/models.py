@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from stagepipe.config.hub import HubRepository
 
 INDEX = "model_index.json"
+INDEXES = (INDEX, "modular_model_index.json")
+"""The first that a checkpoint has counts."""
 ANY_PIPELINE = "diffusers"
 """The preset that serves whatever has no other."""
 ONE_FILE = (
@@ -62,7 +64,7 @@ def locate_model(model: str | None, document: Document, revision: str | None) ->
         try:
             checkpoint_folder(name, revision)
         except StartupError as error:
-            known = [f"{name.partition('/')[0]}/{index.parent.name}" for index in sorted(parent.glob(f"*/{INDEX}"))]
+            known = [f"{name.partition('/')[0]}/{one.name}" for one in _checkpoints_in(parent, "*")]
             hint = f"; {schema.suggest(name, known)}" if known else ""
             raise FieldError(key, f"there is no folder {name}{hint} (As a hub id: {error})") from None
     return name
@@ -103,7 +105,7 @@ def checkpoint_folder(model: str, revision: str | None) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with disable_progress_bars():  # The file is tiny, and a bar would break a log of JSON lines.
-        return open_on_hub(model, revision, [INDEX])[1]
+        return open_on_hub(model, revision, list(INDEXES))[1]
 
 
 def open_on_hub(model: str, revision: str | None, patterns: list[str]) -> tuple["HubRepository", Path]:
@@ -122,14 +124,12 @@ def open_on_hub(model: str, revision: str | None, patterns: list[str]) -> tuple[
 
 
 def require_index(model: str, folder: Path) -> Path:
-    if (folder / INDEX).exists():
+    if index_in(folder).exists():
         return folder
-    if (folder / "modular_model_index.json").exists():
-        raise StartupError(f"{model} is a Modular Diffusers checkpoint with no {INDEX}, and those are not served")
-    if (folder.parent / INDEX).exists():
+    if index_in(folder.parent).exists():
         advice = f"It is one component of {folder.parent}; name that folder"
-    elif inside := sorted([*folder.glob(f"*/{INDEX}"), *folder.glob(f"snapshots/*/{INDEX}")]):
-        advice = f"There is one in {inside[0].parent}"
+    elif inside := _checkpoints_in(folder, "*", "snapshots/*"):
+        advice = f"There is one in {inside[0]}"
     else:
         advice = _how_to_convert(model) or "Name one that is; `weights` then puts single files in place of its parts"
     raise StartupError(f"{model} is not a Diffusers-format checkpoint: {INDEX} is missing. {advice}")
@@ -137,11 +137,29 @@ def require_index(model: str, folder: Path) -> Path:
 
 def preset_for(model: str, revision: str | None) -> str:
     """The preset whose stages serve this checkpoint."""
-    index = read_json(checkpoint_folder(model, revision) / INDEX)
+    index = read_index(checkpoint_folder(model, revision))
     preset = _PRESETS.get(str(index.get("_class_name")), ANY_PIPELINE)
     if preset in _WITH_TWO_EXPERTS and index.get("expand_timesteps"):
         return "wan_ti2v"
     return _WITH_TWO_EXPERTS.get(preset, preset) if index.get("boundary_ratio") is not None else preset
+
+
+def index_in(folder: Path) -> Path:
+    return next((folder / name for name in INDEXES if (folder / name).exists()), folder / INDEX)
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """In the classic form. A Modular index also says where each component is, and that goes under `_sources`."""
+    index, sources = read_json(index_in(folder)), {}
+    for name, entry in index.items():
+        match entry:
+            case [library, class_name, dict(source)]:
+                sources[name] = source | {"repo": source.get("pretrained_model_name_or_path") or source.get("repo")}
+                # The class is null for a component that was not loaded when the index was saved.
+                named = [library, class_name] if class_name else source.get("type_hint")
+                is_named = isinstance(named, list) and any(named)
+                index[name] = (named if is_named else ["diffusers", "AutoModel"]) if sources[name]["repo"] else None
+    return index | {"_sources": sources} if sources else index
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -154,6 +172,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return data
+
+
+def _checkpoints_in(folder: Path, *patterns: str) -> list[Path]:
+    return sorted({index.parent for one in patterns for name in INDEXES for index in folder.glob(f"{one}/{name}")})
 
 
 def _how_to_convert(model: str) -> str | None:

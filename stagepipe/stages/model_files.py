@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stagepipe.config.hub import HubRepository
 
 _CONFIG_FILES = (
-    "model_index.json",
+    *models.INDEXES,
     "stagepipe.json",
     "*/config.json",
     "*/scheduler_config.json",
@@ -65,9 +65,26 @@ class ModelFiles:
         return self.folder.name if self._hub else None
 
     def read_json(self, name: str) -> dict[str, Any]:
+        """A Modular checkpoint's index answers for model_index.json."""
         if not (self.folder / name).exists():
             models.require_index(str(self._model), self.folder)
-        return models.read_json(self.folder / name)
+        return models.read_index(self.folder) if name == models.INDEX else models.read_json(self.folder / name)
+
+    def require_own(self, components: Sequence[str]) -> None:
+        """A Modular index may point anywhere. As in Diffusers, a folder's own copy beats the source that it names."""
+        sources = self.read_json(models.INDEX).get("_sources", {})
+        for name in filter(sources.__contains__, components):
+            repo, subfolder, revision, variant = map(sources[name].get, ("repo", "subfolder", "revision", "variant"))
+            is_this_revision = revision in (None, self.commit, self._revision or "main")
+            is_this_repository = str(repo).lower() == str(self._model).lower() and is_this_revision
+            if variant or subfolder != name or not (is_this_repository if self._hub else (self.folder / name).is_dir()):
+                details = {"subfolder": subfolder, "revision": revision, "variant": variant}
+                place = "".join(f", {key} {value}" for key, value in details.items() if value)
+                raise StartupError(
+                    f"{self._model} takes '{name}' from {repo}{place}, but only a checkpoint's own folder {name}/ is "
+                    "read. Load it with ModularPipeline.from_pretrained, call load_components() and "
+                    "save_pretrained(FOLDER), and serve that folder"
+                )
 
     def own_defaults(self) -> Settings:
         path = self.folder / "stagepipe.json"

@@ -20,12 +20,14 @@ from huggingface_hub import constants
 from stagepipe import ConfigError
 from stagepipe.cli import main
 from stagepipe.config import hub as our_hub
+from stagepipe.config.models import preset_for
 from stagepipe.config.plan import load_plan
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.engine.served_model import ServedModel
+from stagepipe.errors import StartupError
 from stagepipe.stages.model_files import ModelFiles
 from stagepipe.worker.inline import stages_of
-from stagepipe.worker.stage_runner import StageRunner, describe
+from stagepipe.worker.stage_runner import StageRunner, build_stages, describe
 from tests.support.server import Server, free_port, run_cli
 
 REPOSITORY, TOKEN, COMMIT = "acme/wan", "hf_test", "c" * 40
@@ -235,6 +237,25 @@ def test_a_hub_id_in_place_of_a_config_needs_only_its_index_and_no_torch(hub):
     assert done.stdout == "acme--wan acme/wan wan.denoiser v2 False\n", done.stderr
     assert not done.stderr
     assert hub.fetched == {"model_index.json"}
+
+
+def test_a_modular_checkpoint_is_served_from_its_own_repository_only(hub_here):
+    index = json.loads(FILES["model_index.json"]) | {"_class_name": "WanModularPipeline"}
+    for name in ("tokenizer", "text_encoder", "transformer", "vae", "scheduler"):
+        index[name] = [*index[name], {"pretrained_model_name_or_path": REPOSITORY.upper(), "subfolder": name}]
+    files = {name: data for name, data in FILES.items() if name != "model_index.json"}
+    hub_here.commits[COMMIT] = files | {"modular_model_index.json": json.dumps(index).encode()}
+    assert preset_for(REPOSITORY, None) == "diffusers" and hub_here.fetched == {"modular_model_index.json"}
+    plan = load_plan("diffusers", REPOSITORY)
+    (decoder,) = build_stages(plan.pools[2].settings)
+    decoder.stage.download()
+    decoder.stage.load()
+    assert {name.partition("/")[0] for name in hub_here.fetched if name.endswith(".safetensors")} == {"vae"}
+
+    index["vae"][2]["pretrained_model_name_or_path"] = "acme/other"
+    hub_here.commits["d" * 40] = files | {"modular_model_index.json": json.dumps(index).encode()}
+    with pytest.raises(StartupError, match="takes 'vae' from acme/other, subfolder vae, but only"):
+        build_stages(plan.pools[2].settings)
 
 
 def test_a_replaced_component_is_not_downloaded_and_its_file_may_be_on_the_hub(hub_here, monkeypatch):

@@ -47,9 +47,18 @@ class StockOmni:
 class TappedLtx2Decoder(ReplayDecoder):
     """A clip's sound leaves only as AAC, so for `npy` this reports the samples themselves, as the job's action."""
 
+    stride = 1
+
     def run(self, job, payload):
         output = super().run(job, payload)
-        return replace(output, action=output.media.audio) if job.request.output_format == "npy" else output
+        samples = output.media.audio[:, :: self.stride]
+        return replace(output, action=samples) if job.request.output_format == "npy" else output
+
+
+class TappedLongClipDecoder(TappedLtx2Decoder):
+    """All of its samples would pass the limit on an action."""
+
+    stride = 3
 
 
 def made_by(ours, *keys, low_memory=False, **fields):

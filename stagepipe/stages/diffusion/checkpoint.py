@@ -34,7 +34,7 @@ def load_tokenizer(context: StageContext, name: str = "tokenizer") -> Any:
         raise StartupError(f"the tokenizer's vocabulary is missing from {folder}")
     cls = component_class(context, name)
     try:
-        return cls.from_pretrained(folder, local_files_only=True)
+        return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         # Transformers takes a spiece.model that it cannot parse for a tiktoken file, and asks for that package.
         cause = "its SentencePiece model is damaged" if "tiktoken" in str(error).lower() else error

@@ -46,7 +46,8 @@ def restore_solver(solver: Any, memory: SolverMemory, index: int) -> None:
 
 @contextmanager
 def decoding(vae: Any, tile: int | None, spatial_ratio: int) -> Iterator[None]:
-    """For one call of `vae.decode`: in tiles that overlap by a quarter, or whole. Nothing is left on the model."""
+    """For one call of `vae.decode`: in tiles that overlap by a quarter, or as in stock. Nothing is left on it."""
+    own = {name: value for name, value in vars(vae).items() if name.startswith(("tile_", "use_tiling"))}
     if tile and hasattr(vae, "tile_latent_min_size"):  # AutoencoderKL takes no sizes as arguments.
         vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile // spatial_ratio
         vae.enable_tiling()
@@ -59,5 +60,6 @@ def decoding(vae: Any, tile: int | None, spatial_ratio: int) -> Iterator[None]:
         yield
     finally:
         vae.disable_tiling()
+        vars(vae).update(own)  # Some VAEs tile unless they are told not to.
         if hasattr(vae, "clear_cache"):
             vae.clear_cache()  # An exception would leave the feature cache there.

@@ -4,7 +4,6 @@ Both libraries take seconds to import, so that waits until a component is really
 """
 
 import importlib
-import json
 import logging
 import re
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 
 from stagepipe import logs
+from stagepipe.config import models
 from stagepipe.errors import StartupError
 from stagepipe.protocol.to_worker import DtypeName
 from stagepipe.schema import FieldError
@@ -51,11 +51,11 @@ def import_model_classes(model: str, revision: str | None) -> None:
     """Imports the classes that model_index.json names, so that forked workers find them ready. It uses no network."""
     from huggingface_hub import try_to_load_from_cache
 
-    index = Path(model, "model_index.json")
-    if not index.is_absolute():
-        cached = try_to_load_from_cache(model, index.name, revision=revision)
-        index = Path(cached) if isinstance(cached, str) else index
-    entries = json.loads(index.read_bytes()).values() if index.is_absolute() else _USUAL_CLASSES
+    folder = Path(model)
+    if not folder.is_absolute():
+        cached = (try_to_load_from_cache(model, name, revision=revision) for name in models.INDEXES)
+        folder = next((Path(index).parent for index in cached if isinstance(index, str)), folder)
+    entries = models.read_index(folder).values() if folder.is_absolute() else _USUAL_CLASSES
     for entry in entries:
         match entry:
             case str(pipeline) if pipeline.endswith("Pipeline") and "stagepipe.stages.replay" in sys.modules:

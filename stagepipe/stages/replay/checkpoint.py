@@ -1,6 +1,5 @@
 """Reads what a checkpoint's config files say about its pipeline: its parts, who owns each, and its rules."""
 
-import inspect
 import re
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,8 @@ from stagepipe.stages.diffusion.internals import EULER
 from stagepipe.stages.loading.components import component_class, library
 from stagepipe.stages.loading.known_checkpoints import with_authors_settings
 from stagepipe.stages.replay.hints import hints_for
-from stagepipe.stages.replay.signature import CallSignature
+from stagepipe.stages.replay.modular import ModularCheckpoint
+from stagepipe.stages.replay.signature import CallSignature, parameters_of
 from stagepipe.stages.replay.turn import Owner
 
 _DENOISERS = re.compile(r"(prior_)?(transformer|unet|controlnet|prior|unconditional_transformer)(_\d)?|decoder|model")
@@ -40,24 +40,37 @@ class PipelineCheckpoint:
         self._model = model = context.model
         self.index = model.read_json("model_index.json")
         named = model.pipeline or str(self.index.get("_class_name"))
-        self.main = CallSignature(_pipeline_class(_RENAMED.get(named, named)))
+        cls = _pipeline_class(_RENAMED.get(named, named))
+        listed = [name for name, entry in self.index.items() if isinstance(entry, list) and entry and entry[0]]
+        is_classic = issubclass(cls, library("diffusers").DiffusionPipeline)
+        self.modular = None if is_classic else ModularCheckpoint(cls, self.index, listed)
+        self.main: CallSignature = self.modular.workflows[0] if self.modular else CallSignature(cls)
         self.main.require_servable()
         karras = getattr(context.options, "use_karras_sigmas", None)
         self.scheduler_changes: dict[str, object] = {} if karras is None else {"use_karras_sigmas": karras}
         """The settings that an option puts in the place of the scheduler's own."""
         self.hints = hints_for(self.main.name, model, is_generic=context.uses.startswith("diffusers."))
-        listed = [name for name, entry in self.index.items() if isinstance(entry, list) and entry and entry[0]]
-        wanted = [name for name in listed if name in _constructor_of(self.main.cls) and name not in self.hints.unused]
+        taken = self.modular.loads if self.modular else parameters_of(cls.__init__)
+        wanted = [name for name in listed if name in taken and name not in self.hints.unused]
+        model.require_own(wanted)
         self.classes = {name: component_class(context, name) for name in wanted}
+        for name in wanted:
+            if self.classes[name].__name__.startswith("AutoModel"):
+                raise StartupError(f"the checkpoint's index must name the class of '{name}' itself, not an AutoModel")
         self.models = [name for name, cls in self.classes.items() if issubclass(cls, torch.nn.Module)]
         self.denoisers = [name for name in self.models if _DENOISERS.fullmatch(name)]
         self.denoisers.sort(key=lambda name: not name.startswith(("transformer", "unet")))
         if not self.denoisers:
             raise StartupError(f"{self.main.name} cannot be served: it has no transformer or UNet to denoise with")
+        others = [name for name in self.models if not self.is_autoencoder(name)]
+        self.encoders = [name for name in others if self.owner_of(name, "forward") == "encoder"]
+        """The models that only the encoder runs."""
 
     @cached_property
     def signatures(self) -> list[CallSignature]:
         """The main class, and those that Diffusers' auto pipelines would pick for the inputs that it does not take."""
+        if self.modular:
+            return list(self.modular.workflows)
         if self._model.pipeline or self.main.modality == "audio" or self.hints.rules.get("modes"):
             return [self.main]
         with logs.muted():  # It imports every pipeline, and some miss packages that they would like.
@@ -92,9 +105,11 @@ class PipelineCheckpoint:
         """With the class's own defaults for what the file leaves out."""
         cls = self.classes.get(name)
         if cls is None:
-            return {}
+            return dict(getattr(self.modular and self.modular.made.get(name), "config", {}))
         file = getattr(cls, "config_name", "config.json")
-        defaults = {key: one.default for key, one in _constructor_of(cls).items() if one.default is not one.empty}
+        defaults = {
+            key: one.default for key, one in parameters_of(cls.__init__).items() if one.default is not one.empty
+        }
         return (
             defaults | self._model.read_json(f"{name}/{file}") | (self.scheduler_changes if name == "scheduler" else {})
         )
@@ -151,6 +166,7 @@ class PipelineCheckpoint:
             samplers=("euler_linear",) * self.has_flow_euler,
             fixed_steps=None if "num_inference_steps" in main.fields else defaults.num_inference_steps,
             takes_lora=True,
+            makes_sound=bool(self.modular and self.modular.makes_sound),
             guided_above=1.0 if "negative_prompt" in main.fields and "true_cfg_scale" not in main.fields else None,
             arguments=dict(sorted(arguments.items())) | dict(hints.arguments),
             optional=tuple(optional),
@@ -160,9 +176,11 @@ class PipelineCheckpoint:
 
     def constructor_arguments(self, signature: CallSignature, parts: dict[str, Any]) -> dict[str, Any]:
         """Its components, the plain values in model_index.json, and None for whatever else it must be given."""
+        if self.modular:
+            return parts | {"encoders": self.encoders}
         given = {name: value for name, value in self.index.items() if not isinstance(value, list) or name.endswith("s")}
         arguments = {}
-        for name, parameter in _constructor_of(signature.cls).items():
+        for name, parameter in parameters_of(signature.cls.__init__).items():
             if name in parts or (name in given and name not in self.hints.unused):
                 arguments[name] = parts[name] if name in parts else given[name]
             elif parameter.default is parameter.empty:
@@ -192,7 +210,8 @@ class PipelineCheckpoint:
         denoiser = self.config(self.denoisers[0])
         patch = denoiser.get("patch_size") or denoiser.get("all_patch_size") or 1
         side = int(patch[-1] if isinstance(patch, list | tuple) else patch)
-        packs_itself = self.main.modality == "image" and hasattr(self.main.cls, "_pack_latents")
+        may_pack = self.denoisers[0] != "unet" if self.modular else hasattr(self.main.cls, "_pack_latents")
+        packs_itself = self.main.modality == "image" and may_pack
         return max(side, 2) if packs_itself else side
 
     def _tasks_of(self, needs: tuple[InputKind, ...], may_have: tuple[InputKind, ...]) -> list[Task]:
@@ -200,15 +219,11 @@ class PipelineCheckpoint:
         return [msgspec.convert(f"{source}-to-{self.main.modality}", Task) for source in sources]
 
 
-def _constructor_of(cls: Any) -> dict[str, Any]:
-    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
-    return {one.name: one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
-
-
 def _pipeline_class(name: str) -> Any:
     diffusers = library("diffusers")
     cls = getattr(diffusers, name, None)
-    if isinstance(cls, type) and issubclass(cls, diffusers.DiffusionPipeline):
+    base = "ModularPipeline" if name.endswith("ModularPipeline") else "DiffusionPipeline"
+    if isinstance(cls, type) and issubclass(cls, getattr(diffusers, base)):
         return cls
     if isinstance(cls, type) and hasattr(cls, "_backends"):
         raise StartupError(f"{name} needs packages that are not installed: {', '.join(cls._backends)}")

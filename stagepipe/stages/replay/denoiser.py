@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -239,7 +240,7 @@ class _DenoisingPool(JobPool):
                 ("uses",), f"the pipeline calls {call.method} again while it denoises, so it cannot be split"
             )
         model = models.models[call.component] if call.component in models.own else models.adopt(call.component)
-        call.function = getattr(model, call.method)
+        call.function = attrgetter(call.method)(model)
         return models.call(call)
 
     def _through_cache(self, call: ModelCall, place: int, run: Any) -> Any:

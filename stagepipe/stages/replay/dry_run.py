@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 from unittest import mock
 
@@ -71,10 +72,10 @@ class DryTurn(Turn):
         with _disable_current_modes():
             twin = self._models.meta_twin(call.component)
             args, kwargs = codec.map_tensors((call.args, call.kwargs), lambda tensor: tensor.to("meta"))
-        if "use_cache" not in kwargs and hasattr(twin, "generation_config"):
+        if "use_cache" not in kwargs and hasattr(twin, "generation_config") and "." not in call.method:
             kwargs["use_cache"] = False
         with _autocast_on_meta():
-            return self._models.call(replace(call, function=getattr(twin, call.method), args=args, kwargs=kwargs))
+            return self._models.call(replace(call, function=attrgetter(call.method)(twin), args=args, kwargs=kwargs))
 
     def _with_values(self, result: Any) -> Any:
         return codec.map_tensors(result, lambda like: torch.ones(like.shape, dtype=like.dtype, device=self._device))

@@ -4,13 +4,14 @@ An entry keeps a preset's fields and defaults as they were released, or saves me
 """
 
 import importlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from stagepipe.errors import StartupError
+from stagepipe.errors import RequestError, StartupError
 from stagepipe.protocol.request import Settings
 from stagepipe.protocol.rules import Argument, InputMode
 from stagepipe.stages.base import Job
@@ -57,6 +58,8 @@ class Hints:
 def hints_for(pipeline: str, model: ModelFiles, is_generic: bool) -> Hints:
     """The generic stages keep the pipeline's own defaults, where those that are named for a family have better."""
     read = next((read for prefix, read in _BY_PREFIX.items() if pipeline.startswith(prefix)), None)
+    if pipeline.endswith("ModularPipeline"):
+        read = _MODULAR.get(pipeline)
     hints = read(pipeline, model) if read else Hints()
     return hints if is_generic else replace(hints, **hints.in_its_family)
 
@@ -191,6 +194,33 @@ def _cosmos_3(pipeline: str, model: ModelFiles) -> Hints:
     )
 
 
+def _minimax_h3(pipeline: str, model: ModelFiles) -> Hints:
+    """Its blocks check a request only after the prompt is encoded, and round a clip's length up to whole chunks."""
+    h3 = importlib.import_module("diffusers.modular_pipelines.minimax_h3.modular_pipeline")
+    index, vae, fps = model.read_json("model_index.json"), model.read_json("vae/config.json"), h3.MINIMAX_H3_FPS
+    chunk, ratio = vae.get("clip_length", 17), math.prod(vae.get("temporal_downsample_factors", (4,)))
+    lengths = [count for count in range(5 * fps, 15 * fps + 1) if count % chunk == math.ceil(chunk / ratio)]
+    canvas = index.get("canvas_short_edge", 768), index.get("canvas_max_pixels", 768 * 1344)
+    height, width = h3.resolve_canvas_size(16, 9, 32, *canvas)
+
+    def prepare(job: Job, call: dict[str, Any]) -> None:
+        request = job.request
+        for name, is_wrong, problem in (
+            ("fps", request.fps != fps, f"this model makes its sound for {fps} frames a second"),
+            ("num_inference_steps", request.num_inference_steps < 2, "this model needs 2 or more"),
+            ("num_frames", request.num_frames > lengths[-1], f"this model makes at most {lengths[-1]} frames"),
+        ):
+            if is_wrong:
+                raise RequestError(f"{name}: {problem}", param=name)
+        call["num_frames"] = next(count for count in lengths if count >= request.num_frames)
+
+    return Hints(
+        defaults=Settings(size=f"{width}x{height}", fps=fps),
+        rules={"frame_multiple": 1, "min_frames": lengths[0] - chunk + 1},
+        prepare=prepare,
+    )
+
+
 _BY_PREFIX: dict[str, Callable[[str, ModelFiles], Hints]] = {
     "Flux2": lambda pipeline, model: Hints(),
     "Flux": _flux,
@@ -203,3 +233,9 @@ _BY_PREFIX: dict[str, Callable[[str, ModelFiles], Hints]] = {
     "Helios": lambda pipeline, model: Hints(decodes_in_loop=True),
 }
 """The first whose key begins the pipeline class's name counts."""
+_MODULAR: dict[str, Callable[[str, ModelFiles], Hints]] = {
+    "FluxModularPipeline": _flux,
+    "QwenImageModularPipeline": _qwen_image,
+    "MiniMaxH3ModularPipeline": _minimax_h3,
+}
+"""A family's Modular pipeline takes other arguments than its classic one, so it has no hints unless it is here."""

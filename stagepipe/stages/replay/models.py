@@ -12,7 +12,7 @@ from stagepipe.stages.base import StageContext
 from stagepipe.stages.loading.components import Component, Parts
 from stagepipe.stages.replay import codec
 from stagepipe.stages.replay.checkpoint import PipelineCheckpoint
-from stagepipe.stages.replay.turn import CURRENT, ModelCall, Owner
+from stagepipe.stages.replay.turn import ModelCall, Owner, route
 
 logger = logging.getLogger(__name__)
 
@@ -150,6 +150,9 @@ class PoolModels:
             if hasattr(model, method):
                 routed = route(self._checkpoint.owner_of(name, method), name, method, getattr(model, method))
                 object.__setattr__(model, method, routed)
+        # Some pipelines call a part of a text encoder, to leave out its head.
+        for key, part in model.named_children() if name in self._checkpoint.encoders else ():
+            object.__setattr__(part, "forward", route("encoder", name, f"{key}.forward", part.forward))
         object.__setattr__(model, "to", functools.partial(self._to, name))
 
     def _to(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -168,16 +171,6 @@ class PoolModels:
                     parameter.data = (
                         _hollow_like(parameter, dtype, parameter.device) if is_hollow else parameter.to(dtype)
                     )
-
-
-def route(owner: Owner, component: str, method: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)  # Pipelines inspect signatures.
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        if (turn := CURRENT.get()) is None:
-            return function(*args, **kwargs)
-        return turn.on_model_call(ModelCall(owner, component, method, function, args, kwargs))
-
-    return routed
 
 
 def _caster(source: torch.dtype, target: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -19,14 +19,14 @@ from stagepipe.stages.diffusion.solver import NO_RESPACING, fixed_shift
 from stagepipe.stages.loading.components import library
 from stagepipe.stages.options.no_waiting import no_waiting
 from stagepipe.stages.replay.checkpoint import PipelineCheckpoint
-from stagepipe.stages.replay.models import route
 from stagepipe.stages.replay.signature import CallSignature
-from stagepipe.stages.replay.turn import CURRENT, Turn
+from stagepipe.stages.replay.turn import CURRENT, Turn, route
 
 PROMPT_METHODS = re.compile(r"_?encode_(prompt|image)\w*")
 """These are taped whole, because their results are far smaller than those of the models that they call."""
 
 _TOKENIZER = re.compile(r"(text_)?tokenizer(_\d)?")
+_STATEFUL = re.compile(r"(scheduler|guider)(_\d)?$")
 _CLIP_TOKENS, _USUAL_TOKENS = 77, 512
 _IN_A_WARM_UP = {"use_resolution_binning": False, "_auto_resize": False, "strength": 1.0}
 """Otherwise a tiny job would be enlarged, or left with no step."""
@@ -39,10 +39,13 @@ class PipelineFactory:
         self._checkpoint, self._context, self._models = checkpoint, context, models
         self._device = torch.device("cpu") if context.is_counting else context.device
         self.parts = {name: self._load(name) for name in checkpoint.classes.keys() - models.keys()}
+        self.parts |= checkpoint.modular.made if checkpoint.modular else {}
         if context.is_counting:
-            wanted = inspect.signature(checkpoint.main.cls).parameters
+            wanted = (
+                checkpoint.modular.loads if checkpoint.modular else inspect.signature(checkpoint.main.cls).parameters
+            )
             self.parts |= {name: _plain_tokenizer(name, checkpoint) for name in wanted if _TOKENIZER.fullmatch(name)}
-        self._stateful = [name for name in self.parts if name.endswith(("scheduler", "guider"))]
+        self._stateful = [name for name in self.parts if _STATEFUL.search(name)]
         self._prototypes: dict[str, Any] = {}
         self._prototype(checkpoint.main)
 
@@ -59,7 +62,7 @@ class PipelineFactory:
         if "Tokenizer" in cls.__name__:
             return None if self._context.is_counting else load_tokenizer(self._context, name)
         try:
-            return cls.from_pretrained(folder, local_files_only=True)
+            return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
             raise StartupError(f"cannot load {folder}: {' '.join(str(error).split())}") from None
 

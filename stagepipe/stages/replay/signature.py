@@ -45,13 +45,18 @@ _MOST_IMAGES = 10
 _MOST_TOKENS = 2048
 
 
+def parameters_of(method: Any) -> dict[str, inspect.Parameter]:
+    """Its named ones, without `self`."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return {one.name: one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+
+
 class CallSignature:
     """Maps requests onto one pipeline class."""
 
-    def __init__(self, cls: Any) -> None:
+    def __init__(self, cls: Any, parameters: dict[str, inspect.Parameter] | None = None) -> None:
         self.cls, self.name = cls, cls.__name__
-        parameters = list(inspect.signature(cls.__call__).parameters.values())[1:]
-        self.parameters = {one.name: one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+        self.parameters = parameters or parameters_of(cls.__call__)
         self.fields = self._names_for(FIELDS)
         self.inputs: dict[InputKind, str] = self._names_for(INPUTS)
 
@@ -61,9 +66,14 @@ class CallSignature:
             return "video"
         return "audio" if "audio_length" in self.fields else "image"
 
-    def require_servable(self) -> None:
+    @property
+    def impossible_arguments(self) -> list[str]:
+        """Those that it must be given, and that no request can give."""
         known = {*self.fields.values(), *self.inputs.values()}
-        if needed := [name for name, one in self.parameters.items() if one.default is one.empty and name not in known]:
+        return [name for name, one in self.parameters.items() if one.default is one.empty and name not in known]
+
+    def require_servable(self) -> None:
+        if needed := self.impossible_arguments:
             raise StartupError(
                 f"{self.name} cannot be served: it needs {', '.join(needed)}, which no request can give. "
                 "Set `pipeline` to a class that starts from a prompt, an image or a video, or write a stage of your own"

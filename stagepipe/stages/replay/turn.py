@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -189,6 +190,16 @@ class SuspendedCall:
             self._global_state = torch.get_rng_state()
             torch.set_rng_state(outside)
         return self.turn
+
+
+def route(owner: Owner, component: str, method: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)  # Pipelines inspect signatures.
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if (turn := CURRENT.get()) is None:
+            return function(*args, **kwargs)
+        return turn.on_model_call(ModelCall(owner, component, method, function, args, kwargs))
+
+    return routed
 
 
 def _calls_in(tape: Tape) -> Iterator[tuple[TapedCall, bool]]:

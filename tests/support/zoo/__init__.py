@@ -156,12 +156,12 @@ class SplitRun(NamedTuple):
     has_short_tape: bool
 
 
-def run(ours, fields, resumes=slice(None)):
+def _frames_or_sound(step):
+    return step.output.get("media.frames", step.output.get("media.audio")).cpu().numpy()
+
+
+def run(ours, fields, resumes=slice(None), made_by=_frames_or_sound):
     """Takes a job through the three stages, and again from its checkpoints."""
-
-    def made_by(step):
-        return step.output.get("media.frames", step.output.get("media.audio")).cpu().numpy()
-
     jobs, saved = ours.jobs(**fields), []
     for step in ours.runner.run(jobs, START):
         if step.stage_index == 1 and step.last:
