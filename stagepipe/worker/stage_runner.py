@@ -15,8 +15,9 @@ from stagepipe.errors import PayloadError
 from stagepipe.payload.flat import Flat, flatten, map_tensors, unflatten
 from stagepipe.payload.types import OmniPayload, PayloadMeta
 from stagepipe.protocol.caching import CacheRules
+from stagepipe.protocol.connectors import CONNECTORS
 from stagepipe.protocol.request import ResolvedRequest
-from stagepipe.protocol.rules import PoolFacts, StageFacts
+from stagepipe.protocol.rules import PoolFacts, SizeRule, StageFacts
 from stagepipe.protocol.to_worker import PoolSettings
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.model_files import ModelFiles
@@ -102,13 +103,21 @@ def build_stages(pool: PoolSettings, ranks: Ranks | None = None) -> list[BoundSt
     ]
 
 
+def _slot_bytes(pool: PoolSettings, output_size: SizeRule) -> int:
+    """A size that was set with plain latents in mind must not fail a tape. On the host, unused room costs nothing."""
+    largest = output_size.largest(pool.limits)
+    if output_size.is_generous and not any(CONNECTORS[name].on_gpu for name in pool.output_connectors):
+        return max(largest, pool.max_output_bytes or 0)
+    return pool.max_output_bytes or largest
+
+
 def describe(bound_stages: Sequence[BoundStage]) -> PoolFacts:
     stages, pool = [bound.stage for bound in bound_stages], bound_stages[0].pool
     output_size = stages[-1].output_size()
     return PoolFacts(
         rules=next(filter(None, (stage.rules() for stage in stages)), None),
         output_size=output_size,
-        slot_bytes=pool.max_output_bytes or output_size.largest(pool.limits),
+        slot_bytes=_slot_bytes(pool, output_size),
         streams=any(stage.streams for stage in stages),
         can_checkpoint=any(map(StageRunner(bound_stages).can_save, range(len(stages)))),
         cache=_cache_rules(stages),

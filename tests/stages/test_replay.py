@@ -17,7 +17,7 @@ from stagepipe.payload.packing import lay_out
 from stagepipe.protocol.inputs import IMAGE_NAMES
 from stagepipe.stages.replay import codec
 from stagepipe.testing import check_stage
-from stagepipe.worker.stage_runner import build_stages
+from stagepipe.worker.stage_runner import build_stages, describe
 from tests.support import zoo
 from tests.support.checkpoints import edit_json
 from tests.support.families import check_family, read_npy
@@ -90,6 +90,15 @@ def test_real_pools_equal_stock_whatever_interrupts_them(models, tmp_path, name)
     case = JOB | fields_of(name, tmp_path) | {"output_format": "npy"}
     steps = {"helios": 8}.get(name, 4)
     check_family(tmp_path, "diffusers", models(name), stock, case, (), read, zoo.overrides_for(name), steps=steps)
+
+
+def test_a_slot_that_was_sized_for_latents_still_holds_a_tape(models):
+    def slot_bytes(overrides):
+        denoiser = load_plan("diffusers", str(models("sana")), overrides).pools[1]
+        return describe(build_stages(denoiser.settings)).slot_bytes
+
+    assert slot_bytes({"stages.decoder.input.max_bytes": 4096}) == slot_bytes({}) > 4096
+    assert slot_bytes({"stages.decoder.input.max_bytes": 2**36}) == 2**36
 
 
 def test_the_source_does_not_name_these_families():
