@@ -383,8 +383,11 @@ class Engine:
 
     def _tenant_status(self, name: str) -> TenantStatus:
         terms, (queued, running) = asdict(self.tenants.named(name)), self.jobs.counts_of(name)
-        terms["max_queued_jobs"] = terms["max_queued_jobs"] or self.plan.config.limits.max_queued_jobs
+        terms["max_queued_jobs"] = self.queue_limit(name)
         return TenantStatus(**terms, queued=queued, running=running, usage=self.usage.totals.get(name, UsageTotals()))
+
+    def queue_limit(self, tenant: str) -> int:
+        return self.tenants.named(tenant).max_queued_jobs or self.plan.config.limits.max_queued_jobs
 
     def own_status(self) -> ServerStatus:
         return ServerStatus(

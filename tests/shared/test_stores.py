@@ -205,6 +205,15 @@ async def test_servers_that_adopt_at_once_never_get_the_same_job(pair):
     assert sorted(record.id for batch in batches for record in batch) == [record.id for record in records]
 
 
+async def test_a_tenants_full_queue_keeps_out_only_its_own_waiting_jobs(pair):
+    _, one, two = pair
+    waiting, begun, of_other = job(one, tenant="a"), job(one, tenant="a"), job(one, tenant="b")
+    await asyncio.gather(*map(one.insert, (waiting, begun, of_other)))
+    await one.save([(waiting, False), (begun, True), (of_other, False)], release=True)
+    assert [record.id for record in await two.adopt(9, "w", False, full=["a"])] == [begun.id, of_other.id]
+    assert [record.id for record in await two.adopt(9, "w", False)] == [waiting.id]
+
+
 async def test_only_jobs_that_have_not_begun_go_to_an_idle_server_or_to_new_weights(pair):
     shared, one, two = pair
     begun, older, newer = job(one), job(one), job(one)

@@ -55,6 +55,8 @@ class LeaseHolder(Protocol):
 
     def own_status(self) -> ServerStatus: ...
 
+    def queue_limit(self, tenant: str) -> int: ...
+
     def resume(self, job: ActiveJob) -> None: ...
 
 
@@ -289,13 +291,11 @@ class LeaseKeeper:
             return
         takes_other_weights = self._config.recovery.run_on_new_weights
         # Twice the limit, so that a full queue does not keep a lost server's jobs out for good.
-        room = 2 * self._config.limits.max_queued_jobs - max(self._tracker.waiting.values(), default=0)
-        records: list[JobRecord] = []
+        full = [name for name, count in self._tracker.waiting.items() if count >= 2 * self._engine.queue_limit(name)]
         were_waiting = False
         async with self._taking:
-            if room > 0:
-                lapsed = self._trusts_lapses_from <= time.monotonic() < self._renewed_at + self._long_gap_s
-                records = await self._store.adopt(min(room, _BATCH), model.weights, takes_other_weights, lapsed)
+            lapsed = self._trusts_lapses_from <= time.monotonic() < self._renewed_at + self._long_gap_s
+            records = await self._store.adopt(_BATCH, model.weights, takes_other_weights, lapsed, full)
             if records:
                 self._wakers["take"].set()
             elif own.ready and (idle := self._idle_room(model)) and any(other.jobs for other in self.others):

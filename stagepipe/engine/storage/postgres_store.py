@@ -258,11 +258,18 @@ class PostgresJobStore(JobStore):
         """
         await self._run(statement, id=job, lease=lease)
 
-    async def adopt(self, limit: int, weights: str, takes_other_weights: bool, lapsed: bool = True) -> list[JobRecord]:
-        """Takes jobs that were given up, or whose lease has lapsed. Some may be for weights that no server has."""
+    async def adopt(
+        self, limit: int, weights: str, takes_other_weights: bool, lapsed: bool = True, full: Sequence[str] = ()
+    ) -> list[JobRecord]:
+        """Takes jobs that were given up, or whose lease has lapsed. Some may be for weights that no server has.
+
+        Of the tenants in `full`, it takes only the jobs that have begun.
+        """
         is_free = f"(server IS NULL OR (%(lapsed)s AND server != %(server)s AND {_HAS_LOST_ITS_SERVER}))"
-        which = f"{is_free} AND ({_CAN_RUN_HERE} OR {_CAN_RUN_NOWHERE}) ORDER BY has_begun DESC, id"
-        return await self._take(which, limit, weights=weights, takes_other_weights=takes_other_weights, lapsed=lapsed)
+        fits = "(has_begun OR (SELECT tenant FROM stagepipe_jobs WHERE id = lease.id) != ALL (%(full)s::text[]))"
+        which = f"{is_free} AND {fits} AND ({_CAN_RUN_HERE} OR {_CAN_RUN_NOWHERE}) ORDER BY has_begun DESC, id"
+        values = {"takes_other_weights": takes_other_weights, "lapsed": lapsed, "full": list(full)}
+        return await self._take(which, limit, weights=weights, **values)
 
     async def take_waiting(
         self, limit: int, weights: str, takes_other_weights: bool, after_s: float
