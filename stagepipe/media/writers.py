@@ -23,6 +23,8 @@ Frames = NDArray[np.uint8]
 
 # x264's output depends on its thread count, so that must not follow the machine or the load.
 _X264_THREADS = 4
+_PIXELS_WORTH_THREADS = 2**18
+"""From here on the colours are converted on threads too, since on one that takes longer than the encoding."""
 _EXACT_SCALING = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 _BT709_MATRIX = 1
 
@@ -90,6 +92,7 @@ class Mp4Writer(ClipWriter):
         context.color_primaries, context.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         context.thread_type, context.thread_count = "SLICE", _X264_THREADS
         self._reformatter = VideoReformatter()
+        self._colour_threads = _X264_THREADS if width * height >= _PIXELS_WORTH_THREADS else 1
 
     def _write(self, frames: Frames) -> None:
         for index, pixels in enumerate(frames, start=self._count):
@@ -99,7 +102,7 @@ class Mp4Writer(ClipWriter):
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
                 interpolation=_EXACT_SCALING,
-                threads=1,
+                threads=self._colour_threads,
             )
             frame.pts = index
             self._encode(frame)

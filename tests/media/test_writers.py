@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from stagepipe import PayloadError
+from stagepipe.media import writers
 from stagepipe.media.writers import Mp4Writer, NpyWriter
 from stagepipe.protocol.request import CodecOptions
 from tests.support.clips import decode_mp4
@@ -70,3 +71,10 @@ def test_npy_is_lossless_and_refuses_a_change_of_size(tmp_path):
         writer.write(frames[:, :, :4])
     writer.finish()
     np.testing.assert_equal(np.load(tmp_path / "clip"), frames)
+
+
+def test_colours_converted_on_threads_give_the_same_file(tmp_path, monkeypatch):
+    frames = np.random.default_rng(0).integers(0, 256, (2, 480, 832, 3), np.uint8)
+    on_threads = write_mp4(tmp_path / "threads", frames)
+    monkeypatch.setattr(writers, "_PIXELS_WORTH_THREADS", 2**30)
+    assert write_mp4(tmp_path / "one", frames) == on_threads
