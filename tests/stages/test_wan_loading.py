@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import pytest
 import safetensors.torch
@@ -115,3 +116,23 @@ def test_a_folder_is_known_by_its_contents_not_its_path(wan21, model):
     tensors = safetensors.torch.load((model / WEIGHTS["denoiser"]).read_bytes())
     safetensors.torch.save_file({name: 2 * value for name, value in tensors.items()}, model / WEIGHTS["denoiser"])
     assert identity(model) != identity(wan21)
+
+
+def test_shards_are_read_on_threads_and_give_the_same_weights(model, monkeypatch):
+    from diffusers.models import model_loading_utils, modeling_utils
+
+    (whole := stage_of(model, "denoiser")).load()
+    expected, threads = whole._experts["high_noise"].model, set()
+    expected.save_pretrained(model / "sharded", max_shard_size="40KB")
+    shutil.rmtree(model / "transformer")
+    (model / "sharded").rename(model / "transformer")
+    read = model_loading_utils.load_state_dict
+    monkeypatch.setattr(
+        model_loading_utils,
+        "load_state_dict",
+        lambda *given, **more: threads.add(threading.current_thread()) or read(*given, **more),
+    )
+    (sharded := stage_of(model, "denoiser")).load()
+    torch.testing.assert_close(sharded._experts["high_noise"].model.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    assert threads and threading.current_thread() not in threads
+    assert not modeling_utils.HF_ENABLE_PARALLEL_LOADING

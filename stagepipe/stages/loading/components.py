@@ -5,11 +5,12 @@ Both libraries take seconds to import, so that waits until a component is really
 
 import importlib
 import logging
+import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from stagepipe.errors import StartupError
 from stagepipe.protocol.to_worker import DtypeName
 from stagepipe.schema import FieldError
 from stagepipe.stages.base import StageContext
-from stagepipe.stages.loading import weight_files
+from stagepipe.stages.loading import fp8_products, weight_files
 from stagepipe.stages.loading.key_names import refuse_extra_keys
 from stagepipe.stages.loading.matching import SCALE_SUFFIXES, MatchedWeights
 from stagepipe.stages.loading.quantized import QuantizedLayer
@@ -91,9 +92,10 @@ class Component:
         *,
         dtype: DtypeName | None = None,
         fp8: bool = False,
+        fp8_matmul: bool = False,
         offload: bool = False,
     ) -> None:
-        """`dtype` beats the pool's. `fp8` is for Diffusers' models only."""
+        """`dtype` beats the pool's. `fp8` and `fp8_matmul` are for Diffusers' models only."""
         if offload:
             _check_offload(context.device)
         self._context = context
@@ -101,6 +103,7 @@ class Component:
         self._recommended = recommended
         self._dtype_name = dtype or context.dtype
         self._fp8 = fp8
+        self._fp8_matmul = fp8_matmul
         self._offload = offload
         self._sizes: dict[Parts, dict[str, int]] = {}
 
@@ -146,6 +149,8 @@ class Component:
             prepare(model)
         if is_counted:
             return model
+        if self._fp8_matmul:
+            fp8_products.convert(model, self._context.device)
         if self._fp8:
             model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype, skip_modules_classes=(QuantizedLayer,))
         if not self._offload:
@@ -153,6 +158,7 @@ class Component:
         _offload_blocks(model, self._context.device)
         return model
 
+    @torch.inference_mode(False)  # A model may be loaded during a step, and the reading threads are not in that mode.
     def _read(self, without: Parts) -> Any:
         if self._context.device.type == "cpu" and self.dtype == torch.bfloat16 and not cpu_has_bfloat16():
             logger.warning("this CPU emulates bfloat16: '%s' would be several times as fast in float32", self._name)
@@ -166,9 +172,10 @@ class Component:
             return model
         folder = self._context.model.folder / self._name
         try:
-            model, report = self._class.from_pretrained(
-                folder, dtype=self.dtype, use_safetensors=True, local_files_only=True, output_loading_info=True
-            )
+            with _shards_on_threads() if self._is_diffusers else nullcontext():
+                model, report = self._class.from_pretrained(
+                    folder, dtype=self.dtype, use_safetensors=True, local_files_only=True, output_loading_info=True
+                )
         except (OSError, ValueError, RuntimeError) as error:
             raise StartupError(f"cannot load {folder}: {error}") from None
         unloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
@@ -226,6 +233,8 @@ class Component:
             if isinstance(layer, QuantizedLayer):
                 scale = layer.weight_scale if parameter is layer.weight else None
                 sizes[name] = parameter.nbytes + (0 if scale is None else scale.nbytes)
+            elif self._fp8_matmul and fp8_products.suits(layer, name.rpartition(".")[0]) and parameter is layer.weight:
+                sizes[name] = parameter.numel() + torch.float32.itemsize * len(parameter)
             else:
                 sizes[name] = parameter.numel() if self._is_cast_to_fp8(name) else parameter.nbytes
         return {name: size for name, size in sizes.items() if not name.startswith(_starts(without))}
@@ -265,6 +274,18 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+@contextmanager
+def _shards_on_threads() -> Iterator[None]:
+    """Transformers does so by itself. Diffusers reads its variable only on import, so setting that is too late."""
+    loader = importlib.import_module("diffusers.models.modeling_utils")
+    before = loader.HF_ENABLE_PARALLEL_LOADING
+    vars(loader)["HF_ENABLE_PARALLEL_LOADING"] = before or "HF_ENABLE_PARALLEL_LOADING" not in os.environ
+    try:
+        yield
+    finally:
+        vars(loader)["HF_ENABLE_PARALLEL_LOADING"] = before
 
 
 def _check_offload(device: torch.device) -> None:

@@ -6,6 +6,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from stagepipe.stages.loading.weight_files import FP8, StoredTensor
 logger = logging.getLogger(__name__)
 
 SCALE_SUFFIXES = (".scale_weight", ".weight_scale")
+_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,13 @@ class MatchedWeights:
         def fetch(tensor: StoredTensor) -> torch.Tensor:
             return tensor.read() if values else torch.empty(tensor.stored_shape, dtype=tensor.dtype, device="meta")
 
-        for names, source in self._sources.items():
-            if source and (kept := [name for name in names if not name.startswith(but)]):
+        def place(names: tuple[str, ...]) -> None:
+            if (source := self._sources[names]) and (kept := [name for name in names if not name.startswith(but)]):
                 places = [(model.get_submodule(path), leaf) for path, _, leaf in (n.rpartition(".") for n in kept)]
                 _place(places, source, fetch, dtype_of(kept[0]))
+
+        with ThreadPoolExecutor(_READERS) as threads:  # It starts none until it is used.
+            list((threads.map if values else map)(place, self._sources))
 
     def _check(self, source: Source, wanted: torch.Tensor) -> None:
         where, tensor, scale = f"{self._origin}: {source.key}", source.tensor, source.scale

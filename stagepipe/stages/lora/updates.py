@@ -173,7 +173,8 @@ def merge(model: torch.nn.Module, adapter: Adapter, scale: float, device: torch.
 
 def is_plain(parameter: Tensor) -> bool:
     """Whether it holds its values as they are used, and not in eight bits or packed."""
-    return parameter.is_floating_point() and parameter.itemsize > 1
+    is_wrapped = type(parameter) not in (Tensor, torch.nn.Parameter)  # torchao's claim the dtype that they stand for.
+    return parameter.is_floating_point() and parameter.itemsize > 1 and not is_wrapped
 
 
 def is_quantised(layer: torch.nn.Linear) -> bool:
