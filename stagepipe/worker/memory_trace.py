@@ -28,6 +28,8 @@ class LiveBytes(TorchDispatchMode):
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             return 0  # There is no value to read, and no shape depends on one.
         result = func(*args, **(kwargs or {}))
+        if func is _aten.convolution.default and result.is_meta and _has_channels_last(args[0]):
+            result = result.movedim(1, -1).contiguous().movedim(-1, 1)  # A real device keeps that layout.
         known = {id(storage) for storage in _storages((args, kwargs))}
         for storage in _storages(result):
             if id(storage) not in known:
@@ -64,6 +66,10 @@ class _FusedKernels(TorchFunctionMode):
 def tracing() -> Iterator[LiveBytes]:
     with torch.no_grad(), _FusedKernels(), LiveBytes() as live_bytes:
         yield live_bytes
+
+
+def _has_channels_last(planes: torch.Tensor) -> bool:
+    return planes.ndim > 3 and planes.movedim(1, -1).is_contiguous() and not planes.is_contiguous()
 
 
 def _storages(values: object) -> list[torch.UntypedStorage]:

@@ -57,13 +57,13 @@ def test_check_says_that_the_default_preset_fits_16_gb_and_how(folder):
     report = json.loads(result.stdout)
     (card,) = report["devices"]
     assert result.exit_code == 0 and report["fits"] is True
-    assert (card["name"], card["capacity_bytes"]) == ("cuda:0", 16 * GIB) and 11 * GIB < card["peak_bytes"] < 13 * GIB
+    assert (card["name"], card["capacity_bytes"]) == ("cuda:0", 16 * GIB) and 10 * GIB < card["peak_bytes"] < 11 * GIB
     assert report["measures"] == [f"{ENCODER} (stages.encoder.options.offload=true)"]
 
 
 @pytest.mark.parametrize(
     ("gigabytes", "measures"),
-    [(80, []), (24, []), (16, [ENCODER]), (10, [ENCODER, BLOCKS]), (9.5, [ENCODER, BLOCKS, HOST])],
+    [(80, []), (24, []), (16, [ENCODER]), (9, [ENCODER, BLOCKS]), (7.6, [ENCODER, BLOCKS, HOST])],
 )
 def test_measures_are_taken_in_order_and_only_as_far_as_needed(fit, gigabytes, measures):
     assert fit(gigabytes).fits and taken(fit(gigabytes)) == measures
@@ -74,10 +74,10 @@ def test_only_the_stages_on_a_full_card_take_measures(fit):
     assert fit(12, 2).fits and taken(fit(12, 2)) == [ENCODER]
 
 
-@pytest.mark.parametrize("gigabytes", [2, 8, 9])
+@pytest.mark.parametrize("gigabytes", [2, 6, 7])
 def test_every_piece_of_advice_in_a_refusal_works(fit, gigabytes):
     refused = fit(gigabytes)
-    assert not refused.fits and f"cuda:0 has {gigabytes}.00 GiB and needs 9." in refused.refusal()
+    assert not refused.fits and f"cuda:0 has {gigabytes}.00 GiB and needs 7." in refused.refusal()
     ways = [re.findall(r"--set ([^\s,]+)", line) for line in refused.refusal().splitlines() if "--set" in line]
     checkable = [settings for settings in ways if "options" not in settings[0]]  # Those take a count of their own.
     assert checkable and all(fit(gigabytes, 1, *settings).fits for settings in checkable)
@@ -97,7 +97,7 @@ def test_two_pipelines_share_a_card(folder, counts):
 
 def test_a_request_that_cannot_fit_is_told_the_largest_that_would(fit, counts):
     admission = fit(16).fitted_plan().admission(facts_of(counts))
-    with pytest.raises(RequestError, match=r"1280x720 with 81 frames needs 2\d\.\d\d GiB .* has 16\.00") as refused:
+    with pytest.raises(RequestError, match=r"1280x720 with 81 frames needs 16\.\d\d GiB .* has 16\.00") as refused:
         admission.resolve(GenerationRequest(prompt="a", size="1280x720"))
     width, height = map(int, re.search(r"the largest that fits is (\d+)x(\d+)", str(refused.value)).groups())
     assert refused.value.code == "exceeds_memory" and width > 832
@@ -107,7 +107,7 @@ def test_a_request_that_cannot_fit_is_told_the_largest_that_would(fit, counts):
 
 
 def test_measures_reach_the_stages_and_keep_checkpoints_valid(fit, counts):
-    plain, tight = (fit(gigabytes).fitted_plan() for gigabytes in (80, 9.5))
+    plain, tight = (fit(gigabytes).fitted_plan() for gigabytes in (80, 7.6))
     assert [build_stages(pool.settings)[0].stage.context.options.offload for pool in tight.pools[:2]] == [True, True]
     assert [plan.pools[1].settings.output_connectors for plan in (plain, tight)] == [("cuda_ipc", "shm"), ("shm",)]
     assert ServedModel(plain, facts_of(counts)).fingerprint == ServedModel(tight, facts_of(counts)).fingerprint

@@ -96,7 +96,10 @@ class PictureDecoder(Stage):
         return self._component.weight_bytes(without="encoder")
 
     def load(self) -> None:
-        self._vae = self._component.load(without="encoder")
+        self._vae = self._component.load(without="encoder", prepare=self.prepare)
+
+    def prepare(self, vae: Any) -> None:
+        """Gets the model while it is on the host."""
 
     def warm_up(self, job: Job) -> None:
         self.frames(job, self._blank_latents(job))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stagepipe.stages import lean_vae
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.loading.components import Component, Parts
 from stagepipe.stages.replay import codec
@@ -57,7 +58,7 @@ class PoolModels:
         logger.warning("the pipeline returns to '%s' while it denoises, so this pool loads that model too", name)
         self._context.model.download([name])
         self.own.append(name)
-        loaded = self.components[name].load()
+        loaded = self._made_lean(self.components[name].load())
         self._route_calls(name, loaded)
         self.models[name] = loaded
         return loaded
@@ -69,7 +70,7 @@ class PoolModels:
     def meta_twin(self, name: str) -> Any:
         """A denoiser's has few blocks, which changes neither its result's shape nor its working memory."""
         if name not in self._twins:
-            twin = self._twins[name] = self.components[name].without_values().eval()
+            twin = self._twins[name] = self._made_lean(self.components[name].without_values().eval())
             for blocks in twin.children() if name in self._checkpoint.denoisers else ():
                 is_stack = isinstance(blocks, torch.nn.ModuleList) and len(set(map(type, blocks))) == 1
                 if is_stack and len(blocks) > _MANY_BLOCKS:
@@ -121,8 +122,13 @@ class PoolModels:
         if name not in self.own or checkpoint.is_autoencoder(name):
             own_dtype = getattr(options, "vae_dtype", None) if name == checkpoint.vae else None
             return Component(context, name, recommended, dtype=own_dtype)
-        fp8, offload = getattr(options, "fp8_weights", False), getattr(options, "offload", False)
-        return Component(context, name, recommended, fp8=fp8, offload=offload)
+        fp8, fp8_matmul, offload = (getattr(options, key, False) for key in ("fp8_weights", "fp8_matmul", "offload"))
+        return Component(context, name, recommended, fp8=fp8, fp8_matmul=fp8_matmul, offload=offload)
+
+    def _made_lean(self, model: Any) -> Any:
+        if self._context.numerics == "fast":
+            lean_vae.install(model)
+        return model
 
     def _unused_half(self, name: str) -> Parts:
         if not self._is_autoencoder(name):
@@ -134,7 +140,7 @@ class PoolModels:
         component, half = self.components[name], self._unused_half(name)
         if self._context.is_counting:
             return _hollow(component.without_values(), self._host_device)
-        model = component.load(half, functools.partial(prepare, name))
+        model = self._made_lean(component.load(half, functools.partial(prepare, name)))
         for weight in model.parameters() if self._context.numerics == "reference" else ():
             weight.requires_grad_(weight.is_floating_point())  # As in stock, since torch picks its kernels by this.
         if isinstance(half, str):  # A VAE may look at the half that it does not run.

@@ -6,21 +6,24 @@ Each step decodes one latent frame, so memory does not grow with the clip's leng
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import torch
 
 from stagepipe.payload.types import Media, OmniPayload
 from stagepipe.protocol.rules import SizeRule
+from stagepipe.stages import lean_vae
 from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion.decoder import PictureDecoder, latent_of
 from stagepipe.stages.diffusion.pixels import LatentScale, checked_frames
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.family import read_family
 from stagepipe.stages.wan.state import refuse_half_denoised
-from stagepipe.stages.wan.vae import decode_by_frame
 
 _CHUNKS_TO_PEAK = 3
 """The first chunk is a single frame, and the VAE's cache is full only after the second."""
+_TILED_SPAN = 8
+"""The latent frames in each tile's turn. A turn also costs a copy of the tile's cache from the host and back."""
 
 
 @dataclass
@@ -38,19 +41,22 @@ class WanDecoder(PictureDecoder):
 
     def __init__(self, context: StageContext) -> None:
         self._family = read_family(context.model)
-        is_fast_on_gpu = context.numerics == "fast" and context.device.type != "cpu"
-        self.recommended_dtype = torch.bfloat16 if is_fast_on_gpu else torch.float32
+        self._is_fast = context.numerics == "fast"
+        self._is_fast_on_gpu = self._is_fast and context.device.type != "cpu"
+        self.recommended_dtype = torch.bfloat16 if self._is_fast_on_gpu else torch.float32
         super().__init__(context, self._family.channels, self._family.spatial_ratio, self._family.temporal_ratio)
 
     def output_size(self) -> SizeRule:
         return SizeRule(per_pixel=3 * self._family.temporal_ratio)
 
+    def prepare(self, vae: Any) -> None:
+        if self._is_fast:
+            lean_vae.install(vae)
+
     def load(self) -> None:
         super().load()
         vae = self._vae
         self._scale = LatentScale(vae, vae.dtype)
-        if self.context.numerics == "fast":
-            internals.speed_up_decoder(vae.decoder)
         if self.context.device.type == "cpu":
             # Any parameter that is still a view of the file keeps all of it mapped, beside the copies.
             for parameter in vae.parameters():
@@ -62,7 +68,7 @@ class WanDecoder(PictureDecoder):
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         if self._vae.use_tiling:
-            pixels: torch.Tensor = self._vae.tiled_decode(self._scale.restored(latents), return_dict=False)[0]
+            pixels: torch.Tensor = self._vae.decode(self._scale.restored(latents), return_dict=False)[0]
             return pixels
         return torch.cat(list(self._by_frame(latents)), dim=2)
 
@@ -86,15 +92,24 @@ class WanDecoder(PictureDecoder):
 
     def _chunks(self, job: Job, latents: torch.Tensor) -> Iterator[torch.Tensor]:
         """The frames of each latent frame in turn."""
-        if self._tiling.side_for(job):
-            pixels = self.pixels(job, latents)
-            chunks = iter(pixels.tensor_split(list(range(1, pixels.shape[2], self._family.temporal_ratio)), dim=2))
-        else:
-            chunks = self._by_frame(latents)
+        chunks = self._in_tiles(job, latents) if self._tiling.side_for(job) else self._by_frame(latents)
         yield from checked_frames(chunks, latents.shape[2])
 
+    def _in_tiles(self, job: Job, latents: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Streaming takes much host memory. That is the very memory that tiles are to save on a CPU."""
+        if self._is_fast_on_gpu and not job.low_memory:
+            side = (self._tiling.side_for(job) or 0) // self._family.spatial_ratio
+            tiles = lean_vae.Tiles((side, side), (side * 3 // 4,) * 2)
+            spans = lean_vae.decode_in_tiles(self._vae, self._scale.restored(latents), tiles, _TILED_SPAN)
+        else:
+            spans = iter([self.pixels(job, latents)])
+        step = self._family.temporal_ratio
+        for number, pixels in enumerate(spans):
+            yield from pixels.tensor_split(list(range(step if number else 1, pixels.shape[2], step)), dim=2)
+
     def _by_frame(self, latents: torch.Tensor) -> Iterator[torch.Tensor]:
-        return decode_by_frame(self._vae, self._scale.restored(latents), self.context.numerics == "fast")
+        decode = lean_vae.decode_by_frame if self._is_fast else internals.decode_by_frame
+        return decode(self._vae, self._scale.restored(latents))
 
 
 def _trajectory_steps(job: Job) -> int:

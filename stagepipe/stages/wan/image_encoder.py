@@ -5,6 +5,7 @@ from PIL import Image
 
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import ResolvedRequest
+from stagepipe.stages import lean_vae
 from stagepipe.stages.base import StageContext
 from stagepipe.stages.diffusion.pixels import LatentScale
 from stagepipe.stages.loading.components import Component, component_class
@@ -18,6 +19,7 @@ class ImageEncoder:
     def __init__(self, context: StageContext, family: WanFamily) -> None:
         self._context = context
         self._family = family
+        self._is_fast = context.numerics == "fast"
         self._vae_component = Component(context, "vae", torch.float32, dtype=context.options.vae_dtype)
         self._clip_component = Component(context, "image_encoder", torch.float32) if family.clip_shape else None
 
@@ -29,7 +31,7 @@ class ImageEncoder:
         return self._vae_component.weight_bytes(without="decoder") + clip_bytes
 
     def load(self) -> None:
-        self._vae = self._vae_component.load(without="decoder")
+        self._vae = self._vae_component.load(without="decoder", prepare=lean_vae.install if self._is_fast else None)
         from diffusers.video_processor import VideoProcessor
 
         self._resizer = VideoProcessor(vae_scale_factor=self._family.spatial_ratio)
@@ -53,8 +55,10 @@ class ImageEncoder:
     def latent(self, frames: list[Image.Image], request: ResolvedRequest) -> torch.Tensor:
         """Of the first frame alone, or of a clip that is grey wherever no frame is given."""
         resized = (self._resizer.preprocess(frame, height=request.height, width=request.width) for frame in frames)
-        clip, *last = (pixels.to(self._context.device, torch.float32).unsqueeze(2) for pixels in resized)
+        clip = [pixels.to(self._context.device, self._vae.dtype) for pixels in resized]
         if self._family.image_input == "channels":
-            grey = clip.new_zeros(1, 3, request.num_frames - len(frames), request.height, request.width)
-            clip = torch.cat([clip, grey, *last], dim=2)
-        return self._scale.normalised(internals.encode_video(self._vae, clip.to(self._vae.dtype)))
+            clip[1:1] = [torch.zeros_like(clip[0])] * (request.num_frames - len(frames))
+        if not self._is_fast:
+            return self._scale.normalised(internals.encode_video(self._vae, torch.stack(clip, dim=2)))
+        means, _ = lean_vae.encode(self._vae, clip).chunk(2, dim=1)
+        return self._scale.normalised(means)

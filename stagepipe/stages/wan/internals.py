@@ -1,6 +1,6 @@
-"""Holds every use of Diffusers' private API for Wan. pyproject.toml pins the versions that this fits."""
+"""Holds every use of private API for Wan. pyproject.toml pins the versions that this fits."""
 
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,34 +21,20 @@ def attend(
     return result
 
 
-def speed_up_decoder(decoder: Any) -> None:
-    """The same mathematics, with channels last and fewer passes over the activations."""
-    from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
-
-    torch.nn.utils.convert_conv3d_weight_memory_format(decoder, torch.channels_last_3d)
-    torch.nn.utils.convert_conv2d_weight_memory_format(decoder, torch.channels_last)
-    for module in decoder.modules():
-        if isinstance(module, WanRMS_norm) and module.channel_first and module.gamma.dtype == torch.float32:
-            if not isinstance(module.bias, torch.Tensor):
-                module.forward = partial(_normalise_channels, module.gamma * module.scale)
-        elif isinstance(module, torch.nn.Conv3d) and _suits_onednn(module.weight):
-            vars(module)["_conv_forward"] = partial(_convolve_with_onednn, module)
+def is_plain(layer: torch.nn.Module) -> bool:
+    """Whether a linear layer is no more than its weight and bias: neither quantised, nor wrapped."""
+    return type(layer) is torch.nn.Linear and "forward" not in vars(layer)
 
 
-def _normalise_channels(gain: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-    by_pixel = features.movedim(1, -1).contiguous()  # Where this copies, the next convolution would have.
-    length = torch.linalg.vector_norm(by_pixel, dim=-1, keepdim=True).clamp_min_(1e-12)
-    normalised: torch.Tensor = (by_pixel / length).mul_(gain.view(-1)).movedim(-1, 1)
-    return normalised
+def has_adapters(*layers: torch.nn.Module) -> bool:
+    """A job's adapters are hooks, which run only if the layer itself is called. A compiled pass has none."""
+    return not torch.compiler.is_compiling() and any(layer._forward_hooks for layer in layers)
 
 
-def _suits_onednn(weight: torch.Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def _convolve_with_onednn(layer: Any, features: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """For a small input torch would choose its own convolution, which is much slower."""
-    return torch.mkldnn_convolution(features, weight, bias, layer.padding, layer.stride, layer.dilation, layer.groups)
+def linear_and_gelu(layer: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """One kernel on a GPU, with the tanh form of GELU that Wan has. A CPU would take the other form."""
+    wide = torch._addmm_activation(layer.bias, tokens.flatten(0, 1), layer.weight.T, use_gelu=True)
+    return wide.view(*tokens.shape[:2], -1)
 
 
 def encode_video(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
@@ -59,15 +45,14 @@ def encode_video(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
         vae.clear_cache()  # An exception would leave the feature cache on the model.
 
 
-def empty_decoder_cache(vae: Any) -> list[Any]:
-    return [None] * int(vae._cached_conv_counts["decoder"])
-
-
-def decode_latent_frame(vae: Any, latent: torch.Tensor, cache: list[Any], first: bool) -> torch.Tensor:
-    """One turn of the loop in `AutoencoderKLWan._decode`, with the feature cache ours and not the model's."""
+def decode_by_frame(vae: Any, latents: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The loop of `AutoencoderKLWan._decode`, a turn at a time, with the feature cache ours and not the model's."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
-    pixels: torch.Tensor = vae.decoder(latent, feat_cache=cache, feat_idx=[0], first_chunk=first)
-    if vae.config.patch_size is not None:
-        pixels = unpatchify(pixels.contiguous(), patch_size=vae.config.patch_size)
-    return pixels.clamp(-1.0, 1.0)
+    cache = [None] * int(vae._cached_conv_counts["decoder"])
+    for index, latent in enumerate(vae.post_quant_conv(latents).split(1, dim=2)):
+        pixels: torch.Tensor = vae.decoder(latent, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
+        if vae.config.patch_size is not None:
+            pixels = unpatchify(pixels.contiguous(), patch_size=vae.config.patch_size)
+        yield pixels.clamp_(-1.0, 1.0)
+        del pixels

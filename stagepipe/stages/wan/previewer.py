@@ -10,7 +10,7 @@ from stagepipe.stages.base import StageContext
 from stagepipe.stages.diffusion import previews
 from stagepipe.stages.diffusion.pixels import LatentScale, to_frames
 from stagepipe.stages.loading.components import Component
-from stagepipe.stages.wan.vae import decode_by_frame
+from stagepipe.stages.wan.internals import decode_by_frame
 
 _TOY_VAE_BYTES = 16 * 2**20
 _LEAD_IN_FRAMES = 2
