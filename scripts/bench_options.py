@@ -41,6 +41,8 @@ class Variant:
         runner = StageRunner(bound_stages)
         runner.download()
         runner.load()
+        if device != "cpu":
+            runner.warm_up(self.admission.heaviest_default_job)  # It compiles there.
 
     @torch.inference_mode()
     def generate(self) -> tuple[torch.Tensor, list[str]]:
@@ -87,9 +89,12 @@ def variants(shape: str, tile: int, backend: str) -> dict[str, dict[str, Any]]:
         },
         "step_cache: {method: taylor, interval: 2}": {"step_cache": {"method": "taylor", "interval": 2}},
         "step_cache: {method: taylor, interval: 4}": {"step_cache": {"method": "taylor", "interval": 4}},
+        "guidance_interval: [0, 0.5]": {"guidance_interval": [0, 0.5]},
+        "guidance_reuse: 0.5": {"guidance_reuse": 0.5},
         f"compile: [{shape}]": {"compile": [shape]},
         f"attention_backend: {backend}": {"attention_backend": backend},
         "fp8_weights: true": {"fp8_weights": True},
+        "fp8_matmul: true": {"fp8_matmul": True},
         "offload: true": {"offload": True},
         "vae_dtype: bfloat16": {"vae_dtype": "bfloat16"},
         f"vae_tile: {tile}": {"vae_tile": tile},

@@ -17,8 +17,9 @@ MOST_LEVELS = 2
 LEAST_PSNR_DB = 30.0
 """It holds where any model is in 16 bits, and on a GPU, whose float32 convolutions are TF32."""
 
-_APPROXIMATIONS = ("step_cache", "fp8_weights", "vae_tile")
+_APPROXIMATIONS = ("step_cache", "guidance_interval", "guidance_reuse", "fp8_weights", "fp8_matmul", "vae_tile")
 _OTHER_KERNELS = ("attention_backend", "compile")
+_UNSET = ("none", "", "[]", "{}", "false", "no", "off")
 
 
 class StockQuestion(Struct):
@@ -100,8 +101,9 @@ def compare(name: str, ours_npy: bytes, stock_npy: bytes, most_levels: int | Non
 
 
 def _options_set(plan: Plan, names: tuple[str, ...]) -> Iterator[str]:
-    """A config's values are still text here."""
+    """A config's values are still text here. 0 turns a switch off, but is the most that `guidance_reuse` can do."""
     for pool in plan.pools:
         for name in names:
-            if (value := pool.settings.options.get(name)) and str(value).lower() not in ("false", "no", "off", "0"):
+            value = str(pool.settings.options.get(name)).lower()
+            if value not in _UNSET and (value != "0" or name == "guidance_reuse"):
                 yield f"stages.{pool.name}.options.{name}"

@@ -15,7 +15,7 @@ from stagepipe.protocol.events import ProgressEvent, Result, result_of
 from stagepipe.protocol.files import FILE_KINDS, FileLayout
 from stagepipe.protocol.jobs import JobRecord
 from stagepipe.protocol.request import GenerationRequest
-from stagepipe.stages.base import Job
+from stagepipe.stages.base import Job, Stage
 from stagepipe.worker import failures, memory
 from stagepipe.worker.io.output_file import OutputFile
 from stagepipe.worker.stage_runner import BoundStage, ResumePoint, StageRunner, build_stages, describe
@@ -30,6 +30,10 @@ def stages_of(plan: Plan, pool: PoolPlan) -> list[BoundStage]:
         raise plan.stage_error(pool.name, error.path, error.problem) from None
 
 
+def _may_compile(stage: Stage) -> bool:
+    return stage.role == "denoiser" and stage.context.device.type == "cuda" and stage.context.numerics == "fast"
+
+
 class InlinePipeline:
     """Loads every stage here, and runs one job at a time."""
 
@@ -41,6 +45,9 @@ class InlinePipeline:
         self._runner = StageRunner([bound for stages in pools.values() for bound in stages])
         self._runner.download()
         self._runner.load()
+        # A denoiser on a GPU compiles as it warms up, and without that it would round differently from a server's.
+        if compiling := [bound for bound in self._runner.stages if _may_compile(bound.stage)]:
+            StageRunner(compiling).warm_up(self._admission.heaviest_default_job)
 
     def generate(self, request: GenerationRequest, on_progress: OnProgress | None = None) -> Result:
         files = request.inputs

@@ -145,6 +145,9 @@ def test_options_that_stock_lacks_are_named():
 
     assert "stages.denoiser.options.fp8_weights" in comparison.why_stock_differs(plan("fp8_weights=true"), JOB)
     assert comparison.why_stock_differs(plan("fp8_weights=false"), JOB) is None
+    for setting in ("fp8_matmul=true", "guidance_reuse=0", "guidance_interval=[0, 0.5]"):
+        assert setting.partition("=")[0] in comparison.why_stock_differs(plan(setting), JOB)
+    assert comparison.why_rounding_differs(plan("compile=[]")) is None
     assert "attention_backend" in comparison.why_rounding_differs(plan("attention_backend=_native_math"))
     assert comparison.why_rounding_differs(plan("max_loaded_loras=1")) is None
 

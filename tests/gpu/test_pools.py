@@ -38,6 +38,7 @@ def test_pools_with_the_defaults_equal_one_process(gpu, monkeypatch):
         for name, value in pretend_environment().items():
             monkeypatch.setenv(name, value)
     case, alone = BASE | {"size": "32x32"}, Ours(DEMO_MODEL, numerics="fast", dtype="auto", device=gpu)
+    alone.runner.warm_up(alone.jobs(**case)[0].request)
     settings = overrides("fast", "auto", gpu) | {"recovery.checkpoint_interval_s": 0}
     settings |= {f"defaults.{key}": case[key] for key in ("size", "num_frames")}
     with stagepipe.Pipeline("demo", overrides=settings) as pipe:

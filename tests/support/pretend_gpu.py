@@ -109,6 +109,7 @@ class PretendGpus:
             "default_stream": lambda device=None: self.default_streams[self.card_named(device)],
             "device_count": lambda: self.count,
             "empty_cache": lambda: None,
+            "get_device_capability": lambda device=None: (8, 9),
             "get_device_properties": lambda device: types.SimpleNamespace(uuid=f"pretend-{self.card_named(device)}"),
             "init": lambda: None,
             "max_memory_allocated": lambda device=None: 0,
@@ -228,7 +229,7 @@ class _Rules(TorchFunctionMode):
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
         if kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
-        result = function(*args, **kwargs)
+        result = (_addmm_and_gelu if name == "_addmm_activation" else function)(*args, **kwargs)
         if card is not None:
             given = {id(tensor.untyped_storage()) for tensor in tensors}
             for tensor in _tensors_in([result]):
@@ -273,6 +274,11 @@ class _Rules(TorchFunctionMode):
             tensor.untyped_storage().pretend_card = card
             self._gpus.contexts.add(card)
         return tensor
+
+
+def _addmm_and_gelu(bias, rows, weight, use_gelu):
+    """CUDA takes the tanh form of GELU here, and a CPU the exact one."""
+    return torch.nn.functional.gelu(torch.addmm(bias, rows, weight), approximate="tanh")
 
 
 def _card_of(tensor):

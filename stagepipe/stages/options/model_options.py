@@ -28,6 +28,7 @@ class ModelOptions(Struct, frozen=True):
     attention_backend: str | None = None
     fp8_weights: bool = False
     offload: bool = False
+    fp8_matmul: bool = False
 
 
 def refusal(key: str, problem: str) -> FieldError:
@@ -36,17 +37,25 @@ def refusal(key: str, problem: str) -> FieldError:
 
 @contextmanager
 def refusing(key: str, problem: str) -> Iterator[None]:
-    """Blames an error on the option. torch.compile follows its first paragraph with advice for its own developers."""
+    """Blames an error on the option."""
     try:
         yield
     except _UNUSABLE as error:
-        gist = " ".join(str(error).strip().partition("\n\n")[0].split())[:500] or type(error).__name__
-        raise refusal(key, f"{problem}: {gist}") from None
+        raise refusal(key, f"{problem}: {gist_of(error)}") from None
+
+
+def gist_of(error: Exception) -> str:
+    """torch.compile follows its first paragraph with advice for its own developers."""
+    return " ".join(str(error).strip().partition("\n\n")[0].split())[:500] or type(error).__name__
 
 
 def check(options: ModelOptions, parallel: Parallel) -> None:
     if options.compile and options.fp8_weights:
         raise refusal("compile", "cannot be used with fp8_weights, which replaces each layer's weights as it runs")
+    if options.fp8_matmul and options.fp8_weights:
+        raise refusal("fp8_matmul", "cannot be used with fp8_weights; it stores the weights in fp8 by itself")
+    if options.fp8_matmul and options.offload:
+        raise refusal("fp8_matmul", "cannot be used with offload: torchao's weights must stay on the GPU")
     if (backend := options.attention_backend) is not None:
         from diffusers.models.attention_dispatch import AttentionBackendName
 

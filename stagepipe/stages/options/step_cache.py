@@ -38,6 +38,8 @@ class StepCacheMemory(Struct, frozen=True, kw_only=True):
     """`taylor`: the result of `computed_step`, which was changing by `slope` a step."""
     slope: torch.Tensor | None = None
     computed_step: int = 0
+    guidance: torch.Tensor | None = None
+    """`guidance_reuse`: the prompt's velocity less the negative prompt's, when both were last computed."""
 
     def emptied(self) -> "StepCacheMemory":
         return StepCacheMemory(skipped_passes=self.skipped_passes)

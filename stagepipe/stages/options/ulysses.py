@@ -69,6 +69,12 @@ class Ulysses:
                 undo.callback(setattr, processor, "_parallel_config", None)
             yield
 
+    def tokens_before_own_part(self, tokens: int) -> int:
+        if tokens < _FEWEST_TOKENS_PER_RANK * self._degree:
+            return 0
+        rank: int = self._group.rank()
+        return rank * (tokens // self._degree) + min(rank, tokens % self._degree)
+
     def _own_part(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.tensor_split(self._degree, dim=1)[self._group.rank()]
 

@@ -17,7 +17,8 @@ from stagepipe.stages import lora
 from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion import previews
 from stagepipe.stages.diffusion.decoder import with_shape
-from stagepipe.stages.options import model_options, step_cache
+from stagepipe.stages.options import attention_kernels, model_options, step_cache
+from stagepipe.stages.options.compiled_blocks import CompiledShapes, shape_of
 from stagepipe.stages.options.model_options import ModelOptions, refusal
 from stagepipe.stages.options.step_cache import StepCacheMemory
 from stagepipe.stages.replay import codec, latents, older_checkpoints
@@ -65,6 +66,7 @@ class ReplayDenoiser(ReplayStage):
         options, checkpoint = context.options, self.checkpoint
         self._check_options()
         self.denoising = {name: DenoisingModel(context, name) for name in checkpoint.denoisers}
+        self.compiled_shapes = CompiledShapes(context, obstacle=self._obstacle_to_compiling())
         self._main = checkpoint.denoisers[0]
         cache = lora.AdapterCache(options.max_loaded_loras)
         self._adapters = lora.Adapters(context, self.models.components[self._main], checkpoint.hints.layout, cache)
@@ -87,7 +89,7 @@ class ReplayDenoiser(ReplayStage):
     def prepare(self, name: str, model: Any) -> None:
         if name == self._main:
             self._adapters.prepare(model)
-        self.denoising[name].prepare(model)
+        self.denoising[name].prepare(model, self.compiled_shapes.may_have_any)
 
     def load(self) -> None:
         super().load()
@@ -95,6 +97,7 @@ class ReplayDenoiser(ReplayStage):
             logger.warning(self.checkpoint.hints.notice)
         for name, denoising in self.denoising.items() if not self.context.is_counting else ():
             denoising.set_up(self.models.models[name])
+        attention_kernels.warn_of_a_slow_kernel(self.context, self.models.dtype)
 
     def pool_for(self, job: Job, state: ReplayState | None = None) -> "_DenoisingPool":
         adapters = {self._main: self._adapters.select(job, self.models.models[self._main])}
@@ -105,6 +108,10 @@ class ReplayDenoiser(ReplayStage):
         for shape in self.context.options.compile or ():
             with model_options.refusing("compile", f"failed for {shape}"):
                 self.run_dry(with_shape(job, *map(int, shape.split("x"))))
+        self.compiled_shapes.add_default(job.request, functools.partial(self.run_dry, job))
+
+    def publish(self) -> dict[str, Any]:
+        return self.compiled_shapes.publish()
 
     def count_steps(self, job: Job) -> int:
         """Only the pipeline knows, and it may have several loops, so this follows what it has shown so far."""
@@ -191,15 +198,21 @@ class ReplayDenoiser(ReplayStage):
             del self._verdicts[next(iter(self._verdicts))]
         self._verdicts[kind] = verdict
 
+    def _obstacle_to_compiling(self) -> str | None:
+        for cls in (self.checkpoint.classes[name] for name in self.checkpoint.denoisers):
+            if not getattr(cls, "_repeated_blocks", None):
+                return f"Diffusers names no blocks to compile in a {cls.__name__}"
+        return None
+
     def _check_options(self) -> None:
         options, parallel = self.context.options, self.context.ranks.parallel
         model_options.check(options, parallel)
+        if options.compile and (obstacle := self._obstacle_to_compiling()):
+            raise refusal("compile", obstacle)
         if parallel.guidance > 1:
             raise FieldError(("parallel", "guidance"), "needs Wan's own loop; use parallel.ulysses for this model")
         for name in self.checkpoint.denoisers:
             cls, heads = self.checkpoint.classes[name], self.checkpoint.config(name).get("num_attention_heads")
-            if options.compile and not getattr(cls, "_repeated_blocks", None):
-                raise refusal("compile", f"Diffusers names no blocks to compile in a {cls.__name__}")
             if parallel.ulysses > 1 and not getattr(cls, "_cp_plan", None):
                 raise FieldError(("parallel", "ulysses"), f"Diffusers has no plan for splitting a {cls.__name__}")
             if parallel.ulysses > 1 and isinstance(heads, int):
@@ -215,9 +228,8 @@ class _DenoisingPool(JobPool):
         """The pipeline has asked for a decode of NaN. A stand-in's statistics can cause that too."""
         self._denoising, self._state, self._adapters = stage.denoising, state, adapters
         self._decodes_in_loop = stage.checkpoint.hints.decodes_in_loop
-        options, request = stage.context.options, job.request
-        self._is_compiled = f"{request.width}x{request.height}x{request.num_frames}" in (options.compile or ())
-        self._cache = options.step_cache
+        self._is_compiled = stage.compiled_shapes.has(shape_of(job.request))
+        self._cache = stage.context.options.step_cache
 
     def compute(self, call: ModelCall, place_in_step: int) -> Any:
         if call.owner == "decoder":
@@ -227,7 +239,8 @@ class _DenoisingPool(JobPool):
             return (torch.zeros(1, 3, 1, 1, 1, device=self.device),)  # The decoder's pool will make the real one.
         if call.owner == "encoder":
             return self._return_to_encoder(call)
-        run = functools.partial(self._denoising[call.component].run, call, self._adapters.get(call.component, ()))
+        adapters = self._adapters.get(call.component, ())
+        run = functools.partial(self._denoising[call.component].run, call, adapters, self.job.warm_up)
         self._state.passes += 1
         if self._cache is None:
             return run(self._is_compiled)

@@ -25,8 +25,8 @@ class DenoisingModel:
         self._compiled: CompiledBlocks | None = None
         self._ulysses: Ulysses | None = None
 
-    def prepare(self, model: Any) -> None:
-        if self._context.options.compile:
+    def prepare(self, model: Any, may_be_compiled: bool) -> None:
+        if may_be_compiled:
             blocks = [module for module in model.modules() if type(module).__name__ in model._repeated_blocks]
             self._compiled = CompiledBlocks(blocks, varying_sizes=None)
 
@@ -50,11 +50,10 @@ class DenoisingModel:
         if self._processors and self.model.attn_processors != self._processors:
             self.model.set_attn_processor(dict(self._processors))
 
-    def run(self, call: ModelCall, adapters: Sequence[lora.ScaledAdapter], is_compiled: bool) -> Any:
+    def run(self, call: ModelCall, adapters: Sequence[lora.ScaledAdapter], is_warm_up: bool, is_compiled: bool) -> Any:
         if self._ulysses is None:
-            with (
-                self._compiled.in_use() if self._compiled and is_compiled and not adapters else contextlib.nullcontext()
-            ):
+            compiled = self._compiled if is_compiled and not adapters else None
+            with compiled.in_use(may_compile=is_warm_up) if compiled else contextlib.nullcontext():
                 return self._pass(call.function, call.args, call.kwargs, adapters)
         ranks, results = self._context.ranks, []
         shared = [(ranks.share(each, f"{self._name}.adapter", each.to_flat), scale) for each, scale in adapters]

@@ -24,14 +24,18 @@ def with_first_frame(family: WanFamily, latents: torch.Tensor, image: torch.Tens
     return torch.cat([image, latents[:, :, 1:]], dim=2)
 
 
-def transformer_timestep(
-    family: WanFamily, timestep: torch.Tensor, latents: torch.Tensor, image: torch.Tensor | None
-) -> torch.Tensor:
-    """One for the clip, or one for each token, with 0 for those of a given frame."""
+def transformer_timestep(family: WanFamily, timestep: torch.Tensor, has_image: bool) -> torch.Tensor:
+    """A row of one for the clip, or of one for the first frame and one for the rest. A given frame's is 0."""
     if family.image_input != "first_frame":
-        return timestep.expand(1)
+        return timestep.expand(1, 1)
+    rest = timestep.float()
+    return torch.stack([torch.zeros_like(rest) if has_image else rest, rest])[None]
+
+
+def stock_timestep(family: WanFamily, timestep: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+    """Diffusers takes one for each prompt, or one for each token."""
+    if timestep.shape[1] == 1:
+        return timestep[:, 0]
     frames, height, width = latents.shape[2:]
-    per_token = timestep.float().repeat(frames, height * width // family.patch_side**2)
-    if image is not None:
-        per_token[0] = 0
-    return per_token.view(1, -1)
+    in_frame = height * width // family.patch_side**2
+    return torch.cat([timestep[:, :1].expand(-1, in_frame), timestep[:, 1:].expand(-1, (frames - 1) * in_frame)], dim=1)

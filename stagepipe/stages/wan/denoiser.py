@@ -1,6 +1,8 @@
 """Turns embeddings to latents, one sampler step at a time."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,11 +13,13 @@ from stagepipe.protocol.rules import ModelRules, SizeRule
 from stagepipe.stages.base import Job, Stage, StageContext
 from stagepipe.stages.diffusion.solver import Noise
 from stagepipe.stages.lora import AdapterCache
-from stagepipe.stages.options import step_cache
+from stagepipe.stages.options import attention_kernels, step_cache
+from stagepipe.stages.options.compiled_blocks import CompiledShapes, shape_of
 from stagepipe.stages.options.swapping import ModelSwapper
 from stagepipe.stages.wan import conditioning
 from stagepipe.stages.wan.expert import Expert
 from stagepipe.stages.wan.family import EXPERT_FOLDERS, ExpertName, read_family
+from stagepipe.stages.wan.guidance import Guidance
 from stagepipe.stages.wan.options import WanDenoiserOptions, check_denoiser_options
 from stagepipe.stages.wan.predictor import Predictor, StepInput
 from stagepipe.stages.wan.previewer import Previewer
@@ -46,7 +50,12 @@ class WanDenoiser(Stage):
             self.time_share /= len(EXPERT_FOLDERS)
         loaded_adapters = AdapterCache(options.max_loaded_loras)
         self._swapper = ModelSwapper(context.device) if options.swap_experts and len(names) > 1 else None
-        self._experts = {name: Expert(context, self._family, name, loaded_adapters, self._swapper) for name in names}
+        self._compiled_shapes = CompiledShapes(context, self._only or "denoiser")
+        self._experts = {
+            name: Expert(context, self._family, name, loaded_adapters, self._swapper, self._compiled_shapes)
+            for name in names
+        }
+        self._guidance = Guidance(options)
         self._previewer = Previewer(context)
         self._step_cache = cache = options.step_cache
         self._taylor = step_cache.Taylor(cache.interval) if cache and cache.interval else None
@@ -81,12 +90,14 @@ class WanDenoiser(Stage):
     def load(self) -> None:
         for expert in self._experts.values():
             expert.load()
+        attention_kernels.warn_of_a_slow_kernel(self.context, expert.dtype)
 
     def warm_up(self, job: Job) -> None:
-        state = self._first_state(job, self._blank_input(job))
-        for index, name in zip(range(min(job.request.num_inference_steps, 2)), [*self._experts] * 2, strict=False):
-            self._advance(job, state, index, self._experts[name])
-            state.step_cache = state.step_cache.emptied()
+        self._compiled_shapes.add_default(job.request, partial(self._compile_for, job))
+        self._first_steps(job)
+
+    def publish(self) -> dict[str, Any]:
+        return self._compiled_shapes.publish()
 
     def trace(self, job: Job) -> None:
         self._advance(job, self._first_state(job, self._blank_input(job)), 0, next(iter(self._experts.values())))
@@ -115,14 +126,14 @@ class WanDenoiser(Stage):
             expert = self._expert_at(job, index)
             predictor = self._predictor(job, state, expert)
             if not self._is_guessed(job, index):
-                member = job, index, predictor, self._step_input(job, state, index, expert)
+                member = job, index, predictor, self._step_input(job, state, index)
                 groups.setdefault(predictor.batch_key, []).append(member)
             elif len(steps) > 1:
                 predictor.forget_keys()  # They are those of a whole batch, which goes on without this job.
         for group in groups.values():
-            velocities = Predictor.velocities([(predictor, step) for _, _, predictor, step in group])
-            for (job, index, _, _), velocity in zip(group, velocities, strict=True):
-                job.scratch["batched"] = {index: velocity}
+            velocities = Predictor.in_one_pass([(predictor, step) for _, _, predictor, step in group])
+            for (job, index, _, _), own in zip(group, velocities, strict=True):
+                job.scratch["batched"] = {index: own}
 
     def step(self, job: Job, state: DenoiserState, index: int) -> OmniPayload | None:
         own_steps = self._own_steps(job)
@@ -142,6 +153,19 @@ class WanDenoiser(Stage):
             return None
         x0 = self._sampler(job).predict_x0(*job.scratch["last_step"])
         return self._previewer.middle_frame(conditioning.with_first_frame(self._family, x0, state.image_latent))
+
+    def _compile_for(self, job: Job) -> None:
+        for expert in self._experts.values():
+            expert.compile_for(shape_of(job.request))
+        if not self.context.ranks.is_alone:
+            self._first_steps(job)  # The other ranks compile as they take their first pass.
+
+    def _first_steps(self, job: Job) -> None:
+        job.scratch.clear()
+        state = self._first_state(job, self._blank_input(job))
+        for index, name in zip(range(min(job.request.num_inference_steps, 2)), [*self._experts] * 2, strict=False):
+            self._advance(job, state, index, self._experts[name])
+            state.step_cache = state.step_cache.emptied()
 
     def _first_state(self, job: Job, payload: OmniPayload) -> DenoiserState:
         family, request, embed = self._family, job.request, payload.embed
@@ -188,22 +212,26 @@ class WanDenoiser(Stage):
     def _velocity(
         self, job: Job, state: DenoiserState, index: int, expert: Expert
     ) -> tuple[torch.Tensor, step_cache.StepCacheMemory]:
-        predictor, memory = self._predictor(job, state, expert), state.step_cache
-        if expert.caches_first_block:
-            return predictor.velocity_with_first_block_cache(self._step_input(job, state, index, expert), memory)
+        request, predictor, memory = job.request, self._predictor(job, state, expert), state.step_cache
         if self._taylor and self._is_guessed(job, index):
-            return self._taylor.guess(memory, index, len(predictor.prompts))
-        velocity = job.scratch.pop("batched", {}).get(index)
-        if velocity is None:
-            velocity = predictor.velocity(self._step_input(job, state, index, expert))
+            return self._taylor.guess(memory, index, self._guidance.passes(request, index, memory))
+        if expert.caches_first_block:
+            passes, memory = predictor.velocities_with_first_block_cache(self._step_input(job, state, index), memory)
+        else:
+            passes = job.scratch.pop("batched", {}).get(index) or predictor.velocities(
+                self._step_input(job, state, index)
+            )
+        scale = request.guidance_scale_2 if expert.name == "low_noise" else request.guidance_scale
+        velocity, memory = self._guidance.combined(request, index, scale, passes, memory)
         return velocity, self._taylor.learn(memory, index, velocity) if self._taylor else memory
 
-    def _step_input(self, job: Job, state: DenoiserState, index: int, expert: Expert) -> StepInput:
-        family, latents, image = self._family, state.latents, state.image_latent
+    def _step_input(self, job: Job, state: DenoiserState, index: int) -> StepInput:
+        family, request, image = self._family, job.request, state.image_latent
         return StepInput(
-            conditioning.transformer_input(family, latents, image, "last_frame" in job.request.other_inputs),
-            conditioning.transformer_timestep(family, self._sampler(job).timesteps[index], latents, image),
-            job.request.guidance_scale_2 if expert.name == "low_noise" else job.request.guidance_scale,
+            conditioning.transformer_input(family, state.latents, image, "last_frame" in request.other_inputs),
+            conditioning.transformer_timestep(family, self._sampler(job).timesteps[index], image is not None),
+            self._guidance.passes(request, index, state.step_cache),
+            self._compiled_shapes.has(shape_of(request)),
         )
 
     def _is_guessed(self, job: Job, index: int) -> bool:

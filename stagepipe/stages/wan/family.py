@@ -49,6 +49,11 @@ class WanFamily:
         frames = (request.num_frames - 1) // self.temporal_ratio + 1
         return 1, self.channels, frames, request.height // self.spatial_ratio, request.width // self.spatial_ratio
 
+    def latent_size(self, shape: str) -> tuple[int, int, int]:
+        """The frames, height and width of the latents for WIDTHxHEIGHTxFRAMES."""
+        width, height, frames = map(int, shape.split("x"))
+        return (frames - 1) // self.temporal_ratio + 1, height // self.spatial_ratio, width // self.spatial_ratio
+
     def starts_with_image(self, request: ResolvedRequest) -> bool:
         return self.image_input == "first_frame" and request.has_image
 

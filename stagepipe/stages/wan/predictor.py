@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from stagepipe.payload.types import Embed
 from stagepipe.stages import lora
 from stagepipe.stages.options.step_cache import StepCacheMemory, first_block_cache
 from stagepipe.stages.wan.expert import Expert
+from stagepipe.stages.wan.shared_passes import Pass
 from stagepipe.stages.wan.text_attention import ImageContext, TextContext
 
 
@@ -17,7 +19,9 @@ class StepInput(NamedTuple):
 
     latents: torch.Tensor
     timestep: torch.Tensor
-    guidance: float | None
+    passes: int
+    """Two if it takes the negative prompt's too."""
+    may_be_compiled: bool
 
 
 class Predictor:
@@ -35,68 +39,58 @@ class Predictor:
         self._image = None if embed.image is None else embed.image.to(expert.dtype)
         self._identity = object()  # Not `self`: a cycle would keep the keys on the device after the job's end.
         self._branches: list[TextContext] = []
-        self._shared: tuple[list[object], TextContext] | None = None
+        self._shared: tuple[list[tuple[object, int]], TextContext] | None = None
 
-    def velocity(self, step: StepInput) -> torch.Tensor:
+    def velocities(self, step: StepInput) -> Sequence[torch.Tensor]:
+        """One for each of the step's passes."""
         if passes := self.expert.shared_passes:
-            latents, branches = step.latents.to(self.expert.dtype), self._separate_branches()
-            return _guided(passes.velocities(latents, step.timestep, branches, self.adapters), step.guidance)
+            return passes.velocities(self._separate_passes(step))
         if self.expert.joins_branches(step.latents.shape[2:]):
-            return self.velocities([(self, step)])[0]
-        return _guided([self._forward(step, branch) for branch in self._separate_branches()], step.guidance)
+            return self.in_one_pass([(self, step)])[0]
+        return [self.expert.forward(branch) for branch in self._separate_passes(step)]
 
-    def velocity_with_first_block_cache(
+    def velocities_with_first_block_cache(
         self, step: StepInput, memory: StepCacheMemory
-    ) -> tuple[torch.Tensor, StepCacheMemory]:
+    ) -> tuple[Sequence[torch.Tensor], StepCacheMemory]:
         velocities, residuals, skipped = [], [], memory.skipped_passes
-        for number, branch in enumerate(self._separate_branches()):
-            earlier = memory.residuals[number] if memory.residuals else None
+        for number, branch in enumerate(self._separate_passes(step)):
+            earlier = memory.residuals[number] if number < len(memory.residuals) else None
             with first_block_cache(self.expert.model, earlier) as outcome:
-                velocities.append(self._forward(step, branch))
+                velocities.append(self.expert.forward(branch))
                 latest, has_skipped = outcome()
             residuals.append(latest)
             skipped += has_skipped
-        return _guided(velocities, step.guidance), StepCacheMemory(skipped_passes=skipped, residuals=tuple(residuals))
+        return velocities, replace(memory, skipped_passes=skipped, residuals=tuple(residuals))
 
     @staticmethod
-    def velocities(steps: Sequence[tuple["Predictor", StepInput]]) -> list[torch.Tensor]:
-        """One pass for every branch of jobs that have the same `batch_key`."""
-        members = [predictor for predictor, _ in steps]
-        first, identities = members[0], [member._identity for member in members]
+    def in_one_pass(steps: Sequence[tuple["Predictor", StepInput]]) -> list[Sequence[torch.Tensor]]:
+        """The velocities of every branch of jobs that have the same `batch_key`."""
+        (first, first_step), identities = steps[0], [(member._identity, step.passes) for member, step in steps]
         text = first._shared[1] if first._shared and first._shared[0] == identities else None
-        for member in members:
+        for member, _ in steps:
             member.forget_keys()  # Also so that a pass that runs out of memory leaves nothing behind.
-        text = text or Predictor._joint_context(members)
-        rows = [step for predictor, step in steps for _ in predictor.prompts]
+        text = text or Predictor._joint_context(steps)
+        rows = [step for _, step in steps for _ in range(step.passes)]
         latents = torch.cat([row.latents.to(first.expert.dtype) for row in rows])
-        output = first.expert.forward(latents, torch.cat([row.timestep.float() for row in rows]), text, first.adapters)
-        for member in members:
+        timestep = torch.cat([row.timestep.float() for row in rows])
+        output = first.expert.forward(Pass(latents, timestep, text, first.adapters, first_step.may_be_compiled))
+        for member, _ in steps:
             member._shared = identities, text
-        by_job = output.split([len(member.prompts) for member in members])
-        return [_guided(own.split(1), step.guidance) for own, (_, step) in zip(by_job, steps, strict=True)]
+        return [own.split(1) for own in output.split([step.passes for _, step in steps])]
 
     def forget_keys(self) -> None:
         self._branches, self._shared = [], None
 
     @staticmethod
-    def _joint_context(members: Sequence["Predictor"]) -> TextContext:
-        images = [member._image for member in members for _ in member.prompts if member._image is not None]
-        prompts = [prompt for member in members for prompt in member.prompts]
-        return TextContext(prompts, ImageContext(torch.cat(images)) if images else None, members[0].expert.folds)
+    def _joint_context(steps: Sequence[tuple["Predictor", StepInput]]) -> TextContext:
+        images = [member._image for member, step in steps for _ in range(step.passes) if member._image is not None]
+        prompts = [prompt for member, step in steps for prompt in member.prompts[: step.passes]]
+        return TextContext(prompts, ImageContext(torch.cat(images)) if images else None, steps[0][0].expert.folds)
 
-    def _separate_branches(self) -> list[TextContext]:
+    def _separate_passes(self, step: StepInput) -> list[Pass]:
         if not self._branches:
             self.forget_keys()
             image = None if self._image is None else ImageContext(self._image)
             self._branches = [TextContext([prompt], image, self.expert.folds) for prompt in self.prompts]
-        return self._branches
-
-    def _forward(self, step: StepInput, branch: TextContext) -> torch.Tensor:
-        return self.expert.forward(step.latents.to(self.expert.dtype), step.timestep, branch, self.adapters)
-
-
-def _guided(branches: Sequence[torch.Tensor], guidance: float | None) -> torch.Tensor:
-    prompted, *negative = branches
-    if not negative or guidance is None:
-        return prompted
-    return negative[0] + guidance * (prompted - negative[0])
+        latents, texts = step.latents.to(self.expert.dtype), self._branches[: step.passes]
+        return [Pass(latents, step.timestep, text, self.adapters, step.may_be_compiled) for text in texts]

@@ -81,10 +81,10 @@ class CachedTextAttention:
 
     def __call__(self, attention: Any, tokens: torch.Tensor, to: Attended, mask: None, rotary: None) -> torch.Tensor:
         query = split_heads(attention, attention.norm_q(attention.to_q(tokens)))
-        client_job = internals.attend(query, *to.text, to.bias, self._attention_backend)
+        mixed = internals.attend(query, *to.text, to.bias, self._attention_backend)
         if to.image is not None:
-            client_job = client_job + internals.attend(query, *to.image, None, self._attention_backend)
-        projected: torch.Tensor = attention.to_out[0](client_job.flatten(2, 3).type_as(query))
+            mixed = mixed + internals.attend(query, *to.image, None, self._attention_backend)
+        projected: torch.Tensor = attention.to_out[0](mixed.flatten(2, 3).type_as(query))
         return projected
 
 
