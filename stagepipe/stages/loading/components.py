@@ -211,8 +211,9 @@ class Component:
         return model
 
     def _skeleton(self) -> Any:
+        """Torch's context misses `linspace` if its first use was in Transformers' loader, which replaces that."""
         with torch.device("meta"):
-            return self._construct()
+            return torch.nn.Module.to(self._construct(), "meta")
 
     def _construct(self) -> Any:
         cls = self._class
