@@ -33,7 +33,7 @@ function factsOf(job, index) {
     ...Object.entries(job.extra_params),
     ["Adapters", job.lora.map(({ name, scale }) => `${name} × ${scale}`).join(", ")],
     ["Inputs", job.inputs.join(", ")],
-    ["Took", job.status === "completed" ? duration(job.inference_time_s) : null],
+    ["Compute time", job.status === "completed" ? duration(job.inference_time_s) : null],
     ["Kept until", job.expires_at && moment(job.expires_at)],
     ["Negative prompt", job.settings.negative_prompt],
   ];

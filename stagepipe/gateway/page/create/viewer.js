@@ -128,7 +128,7 @@ function draw() {
 function doingOf(job, step) {
   if (hasEnded(job)) return "";
   const where = job.waiting_for ? `waiting for ${job.waiting_for}` : step && `${step.stage} · step ${step.step} of ${step.steps}`;
-  return joined(where, job.eta_s && `about ${duration(job.eta_s)} left`);
+  return joined(where, job.eta_s && `about ${duration(Math.max(job.eta_s, 1))} left`);
 }
 
 function showOutputs(job) {

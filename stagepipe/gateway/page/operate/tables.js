@@ -7,14 +7,15 @@ export function showServers(models) {
   const servers = models.flatMap((model) => model.status.servers);
   const own = servers.find((server) => server.is_this_one);
   const scope = `Pools, memory and jobs are those of ${own.name}. To scale or drain, open a server by its own address and not through a load balancer.`;
-  setText(find("#scope"), servers.some((server) => server.alive && !server.is_this_one) ? scope : "");
+  const others = servers.filter((server) => !server.is_this_one);
+  setText(find("#scope"), others.some((server) => server.alive) ? scope : "");
   syncList(find("#servers tbody"), servers, {
     template: "#server-template",
     key: (server) => `${server.name} ${server.model}`,
     update(row, server) {
       fill(row, {
         ".name": server.name,
-        ".note": server.is_this_one ? "this one" : "",
+        ".note": server.is_this_one && others.length ? "this one" : "",
         ".model": server.model,
         ".version": server.version,
         ".count": number(server.jobs),
@@ -42,7 +43,9 @@ export function showTenants(models) {
     update(row, entries) {
       const [terms] = entries;
       const total = (pick) => entries.reduce((sum, entry) => sum + pick(entry), 0);
-      const limitOf = (name) => (entries.every((entry) => entry[name]) ? ` of ${number(total((entry) => entry[name]))}` : "");
+      // A model lists the default tenant only once it has had a job, so that tenant's total may not be known.
+      const isLimited = (name) => entries.length === models.length && entries.every((entry) => entry[name]);
+      const limitOf = (name) => (isLimited(name) ? ` of ${number(total((entry) => entry[name]))}` : "");
       fill(row, {
         th: terms.name,
         ".weight": terms.weight,
