@@ -46,11 +46,16 @@ class ClipReader:
         self._options = {"max_pixels": str(min(2 * max_pixels + 2**16, 2**31 - 1))} if max_pixels else {}
 
     def fps(self) -> float | None:
+        """By the frames' own times, because a screen recording's header gives only its highest rate."""
         if self._format == "npy":
             return None
         with self._opened() as container:
             stream = container.streams.video[0]
-            return float(stream.average_rate or stream.guessed_rate or 0) or None
+            stated = float(stream.average_rate or stream.guessed_rate or 0)
+            times = [packet.pts * packet.time_base for packet in container.demux(stream) if packet.pts is not None]
+        span = max(times) - min(times) if times else 0
+        is_as_stated = not span or (stated and abs(span - (len(times) - 1) / stated) < 1 / stated)
+        return (stated or None) if is_as_stated else float((len(times) - 1) / span)
 
     def stored_size(self) -> tuple[int, int]:
         """It comes from the header, with no frame decoded."""
@@ -76,9 +81,9 @@ class ClipReader:
             stream.codec_context.options = dict(self._options)
             stretch = min(max(stream.sample_aspect_ratio or 1, Fraction(1, _LARGEST_STRETCH)), _LARGEST_STRETCH)
             for frame in container.decode(stream):
-                size = size or (max(round(frame.width * stretch), 1), frame.height, round(frame.rotation / 90))
+                size = size or (max(round(frame.width * stretch), 1), frame.height, _display_matrix(frame))
                 rgb = reformatter.reformat(frame, size[0], size[1], "rgb24", interpolation=_EXACT_SCALING, threads=1)
-                yield np.rot90(np.asarray(rgb.to_ndarray(), np.uint8), size[2])
+                yield _as_shown(np.asarray(rgb.to_ndarray(), np.uint8), *size[2])
 
     def pictures(self, count: int, width: int, height: int) -> list[Image.Image]:
         """The first frames. If they would take much memory, they are shrunk until they just cover the given size."""
@@ -113,7 +118,12 @@ class ClipReader:
     def sound_pieces(self, rate: int, channels: int) -> Iterator[Samples]:
         resampler = av.AudioResampler("fltp", "mono" if channels == 1 else "stereo", rate)
         with self._opened() as container:
-            for frame in container.decode(audio=0):
+            sound, pictures = container.streams.audio[0], container.streams.video[0]
+            sound_at, pictures_at = ((one.start_time or 0) * (one.time_base or 0) for one in (sound, pictures))
+            if sound_at > pictures_at:
+                silence = round((sound_at - pictures_at) * rate)
+                yield np.broadcast_to(np.float32(0), (channels, silence))
+            for frame in container.decode(sound):
                 yield from (np.asarray(piece.to_ndarray(), np.float32) for piece in resampler.resample(frame))
             yield from (np.asarray(piece.to_ndarray(), np.float32) for piece in resampler.resample(None))
 
@@ -138,3 +148,16 @@ class ClipReader:
             raise ValueError(f"expected uint8 of shape (frames, height, width, 3), got {dtype} of shape {shape}")
         flat = np.frombuffer(self._data, np.uint8, math.prod(shape), file.tell())
         return flat.reshape(shape, order="F" if is_transposed else "C"), file.tell() + flat.size
+
+
+def _display_matrix(frame: av.VideoFrame) -> list[int]:
+    """The part that turns and mirrors: a pixel at (x, y) is shown at (ax + cy, bx + dy)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].tolist() if matrix else [1, 0, 0, 1]
+
+
+def _as_shown(pixels: Pixels, a: int, b: int, c: int, d: int) -> Pixels:
+    across, down = a, d
+    if abs(b) > abs(a):
+        pixels, across, down = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]

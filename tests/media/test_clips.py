@@ -1,6 +1,7 @@
 """Probing, decoding and joining uploaded clips."""
 
 import io
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -33,6 +34,23 @@ def test_other_containers_are_read(container, codec):
     clip = ClipReader(encode_clip(ramp(4), container=container, codec=codec))
     np.testing.assert_allclose(np.stack(list(clip.frames())), ramp(4), atol=6)
     assert clip.fps() == 12
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_front_cameras_clip_is_mirrored_back(rotation):
+    frames = np.zeros((1, 32, 48, 3), np.uint8)
+    frames[:, :16, :16] = 255
+    (shown,) = ClipReader(encode_clip(frames, rotation=rotation, mirror=True)).frames()
+    np.testing.assert_allclose(shown, np.fliplr(np.rot90(frames[0], rotation // 90)), atol=6)
+
+
+def test_a_screen_recordings_rate_is_that_of_its_frames():
+    assert ClipReader(encode_clip(ramp(4), 30, container="webm", codec="libvpx-vp9", gap=3)).fps() == 10
+
+
+def test_sound_that_starts_late_stays_in_step():
+    (samples,) = ClipReader(encode_clip(ramp(12), tone_hz=440, delay=0.5)).sound(16000, 1, Fraction(1))
+    assert np.argmax(abs(samples) > 0.1) / 16000 == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_playlist_is_not_followed(tmp_path):

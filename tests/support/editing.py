@@ -70,19 +70,23 @@ def ramp(count, size=(48, 32)):
     return np.stack([np.full((size[1], size[0], 3), 10 * index, np.uint8) for index in range(count)])
 
 
-def encode_clip(frames, fps=12, tone_hz=None, rotation=0, container="mp4", codec="libx264"):
+def encode_clip(
+    frames, fps=12, tone_hz=None, rotation=0, container="mp4", codec="libx264", mirror=False, gap=1, delay=0
+):
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         video = output.add_stream(codec, fps, {"crf": "8"}, width=frames.shape[2], height=frames.shape[1])
-        if rotation:
-            video.set_display_rotation(rotation)
+        if rotation or mirror:
+            video.set_display_rotation(rotation, mirror)
         if tone_hz:
             audio = output.add_stream("aac", 16000, layout="mono")
             times = np.arange(round(16000 * len(frames) / fps), dtype=np.float32)[None] / 16000
             sound = av.AudioFrame.from_ndarray(0.5 * np.sin(2 * np.pi * tone_hz * times), "fltp", "mono")
-            sound.sample_rate, sound.pts = 16000, 0
+            sound.sample_rate, sound.pts = 16000, round(16000 * delay)
             output.mux(audio.encode(sound) + audio.encode(None))
-        for pixels in frames:
-            output.mux(video.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = gap * index
+            output.mux(video.encode(frame))
         output.mux(video.encode(None))
     return file.getvalue()
