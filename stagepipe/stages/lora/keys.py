@@ -5,7 +5,7 @@ So names are compared with every dot made an underscore: first with the model's 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -44,6 +44,8 @@ class Layout:
 
     names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
     """From the original model's names to Diffusers', with `#` for a block's number. A fused layer has a tuple."""
+    rename: Callable[[str], str] = str
+    """The same for names that no table can hold. Both have underscores for dots."""
     swapped: tuple[str, ...] = ()
     """Those of `names` whose two halves Diffusers has in the other order."""
     part: str = TRANSFORMER
@@ -95,7 +97,7 @@ def resolve(tensors: Tensors, model: torch.nn.Module, layout: Layout) -> Resolve
     # Where a layer is there twice, the entry that is closest to Diffusers' own spelling counts.
     for prefix, flat in sorted(own, key=lambda key: (key[1] not in weights, key[0] != f"{layout.part}.", key)):
         entry = own[prefix, flat]
-        original, names = ("", [flat]) if flat in weights else _look_up(flat, table)
+        original, names = ("", [known]) if (known := layout.rename(flat)) in weights else _look_up(flat, table)
         if not names or not all(name in weights for name in names) or entry.tensors.keys() == {"alpha"}:
             resolved.unmatched.append(entry)
             continue
