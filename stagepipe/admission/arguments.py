@@ -47,6 +47,17 @@ def resolve_arguments(rules: ModelRules, given: Mapping[str, object]) -> dict[st
     return {name: _read(name, rule, given.get(name)) for name, rule in declared.items()}
 
 
+def check_caps(rules: ModelRules, values: Mapping[str, ArgumentValue], usual: Mapping[str, ArgumentValue]) -> None:
+    """`usual` holds the values of a request that sets none."""
+    for name in (name for name, rule in declared_arguments(rules).items() if rule.is_capped):
+        value, cap, param = values[name], usual[name], f"extra_params.{name}"
+        if isinstance(value, str) or isinstance(cap, str):
+            if value != cap:
+                raise RequestError(f"{param}: only the server's defaults.extra_params may set this", param=param)
+        elif value > cap:
+            raise RequestError(f"{param}: the limit is {cap}, which defaults.extra_params can raise", param=param)
+
+
 def read_like(known: Mapping[str, ArgumentValue], given: Mapping[str, object]) -> dict[str, ArgumentValue]:
     """Those of the given fields that `known` has, each read as the type that it has there."""
     rules = {

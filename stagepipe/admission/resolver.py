@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stagepipe import schema
 from stagepipe.admission import capabilities
-from stagepipe.admission.arguments import resolve_arguments, with_stage_arguments
+from stagepipe.admission.arguments import check_caps, resolve_arguments, with_stage_arguments
 from stagepipe.admission.defaults import merge, size_of, with_aspect
 from stagepipe.admission.inputs import InputShaper, kind_fields, match_inputs, modes_of
 from stagepipe.admission.memory import check_fits
@@ -131,6 +131,9 @@ class Admission:
         resolved = _build(values, self.rules)
         capabilities.check_supported(resolved, self.rules, self._offers)
         self._check_limits(resolved, request)
+        if asked := request.extra_params:
+            usual = self.default_job.arguments
+            check_caps(self.rules, usual | {name: resolved.arguments[name] for name in asked}, usual)
         self._check_edges(resolved)
         check_fits(resolved, self.rules, self._budgets)
         return resolved, warnings + capabilities.ignored_fields(request, resolved)

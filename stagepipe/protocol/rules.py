@@ -47,6 +47,8 @@ class Argument(Struct, frozen=True, omit_defaults=True):
     maximum: float | None = None
     is_json: bool = False
     """It takes any JSON value, such as a list, and stages get that as JSON text. Empty text means none."""
+    is_capped: bool = False
+    """Only the config may raise it, or change it if it is no number, because it could get a job past the limits."""
 
 
 class InputMode(Struct, frozen=True, kw_only=True):

@@ -40,7 +40,7 @@ UNNAMED = {
 }
 """Cases for which the source has no hint of their own, and the names that it would have for them."""
 IN_POOLS = (*UNNAMED, "flux_fill", "flux2", "qwen_image_edit", "qwen_image_edit_plus", "wan_first_last", "helios")
-QUICK = ("sdxl_inpaint", "sd15_ancestral", "flux2", "wan_vace", "helios", "stable_audio_open")
+QUICK = ("sdxl_inpaint", "sd15_ancestral", "sd15_heun", "flux2", "wan_vace", "helios", "stable_audio_open")
 JOB = {"prompt": "a red fox", "seed": 1}
 
 

@@ -1,5 +1,6 @@
 """Reads what a checkpoint's config files say about its pipeline: its parts, who owns each, and its rules."""
 
+import dataclasses
 import re
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from stagepipe.stages.base import StageContext
 from stagepipe.stages.diffusion.internals import EULER
 from stagepipe.stages.loading.components import component_class, library
 from stagepipe.stages.loading.known_checkpoints import with_authors_settings
+from stagepipe.stages.lora import unet_keys
 from stagepipe.stages.replay.hints import hints_for
 from stagepipe.stages.replay.modular import ModularCheckpoint
 from stagepipe.stages.replay.signature import CallSignature, parameters_of
@@ -57,11 +59,18 @@ class PipelineCheckpoint:
         for name in wanted:
             if self.classes[name].__name__.startswith("AutoModel"):
                 raise StartupError(f"the checkpoint's index must name the class of '{name}' itself, not an AutoModel")
+            if "Multi" in self.classes[name].__name__ and name in ("controlnet", "adapter"):
+                raise StartupError(
+                    f"'{name}' is several models, and a request can give only one control image. "
+                    "Save the pipeline with one of them, and serve that folder"
+                )
         self.models = [name for name, cls in self.classes.items() if issubclass(cls, torch.nn.Module)]
         self.denoisers = [name for name in self.models if _DENOISERS.fullmatch(name)]
         self.denoisers.sort(key=lambda name: not name.startswith(("transformer", "unet")))
         if not self.denoisers:
             raise StartupError(f"{self.main.name} cannot be served: it has no transformer or UNet to denoise with")
+        if self.denoisers[0] == "unet" and isinstance(layers := self.config("unet").get("layers_per_block"), int):
+            self.hints = dataclasses.replace(self.hints, layout=unet_keys.layout(layers))
         others = [name for name in self.models if not self.is_autoencoder(name)]
         self.encoders = [name for name in others if self.owner_of(name, "forward") == "encoder"]
         """The models that only the encoder runs."""
@@ -80,7 +89,7 @@ class PipelineCheckpoint:
         for task in _AUTO_TASKS:
             if cls := getattr(auto_pipeline, f"AUTO_{task}_PIPELINES_MAPPING").get(family):
                 found.setdefault(cls.__name__, CallSignature(cls))
-        return list(found.values())
+        return [signature for signature in found.values() if not signature.impossible_arguments]
 
     def signature_for(self, request: ResolvedRequest) -> CallSignature:
         modes = zip(self.signatures, self.rules.modes, strict=True)
@@ -169,7 +178,7 @@ class PipelineCheckpoint:
             makes_sound=bool(self.modular and self.modular.makes_sound),
             guided_above=1.0 if "negative_prompt" in main.fields and "true_cfg_scale" not in main.fields else None,
             arguments=dict(sorted(arguments.items())) | dict(hints.arguments),
-            optional=tuple(optional),
+            optional=(*optional, *hints.optional),
             modes=tuple(modes),
         )
         return replace(rules, **hints.rules)
@@ -196,7 +205,9 @@ class PipelineCheckpoint:
         found = Settings(
             flow_shift=float(shift) if has_one_shift else None,
             guidance_scale=self.config("guider").get("guidance_scale"),
-            num_frames=denoiser.get("sample_frames") if self.main.modality == "video" else None,
+            num_frames=denoiser.get("sample_frames", denoiser.get("num_frames"))
+            if self.main.modality == "video"
+            else None,
         )
         if self.main.modality == "audio":
             return found

@@ -93,6 +93,8 @@ class ReplayDecoder(ReplayStage):
         else:
             output = self.begin_turn(self.pool_for(job), tape_of(payload)).advance().result
         pictures, sound, action = (_first_of(output, names) for names in (_PICTURES, _SOUNDS, ("action",)))
+        if pictures is None and sound is None and action is None:
+            raise PayloadError(f"{self.checkpoint.main.name} cannot be served: it makes no pictures, video or sound")
         if any(getattr(output, "nsfw_content_detected", None) or ()):
             job.warn("the checkpoint's safety checker has blacked the picture out")
         media = Media(frames=None if pictures is None else _frames_of(job, pictures))

@@ -3,10 +3,12 @@
 import contextvars
 import functools
 import inspect
+import re
 from typing import Any
 
 from msgspec import Struct
 
+from stagepipe.admission.arguments import declared_arguments
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.payload.types import OmniPayload
 from stagepipe.protocol.caching import CacheEntry, CacheRules
@@ -30,7 +32,11 @@ _CACHED_BY = (
     "arguments",
     "input_kinds",
 )
-_NOT_IN_THE_KEY = {"width", "height", "num_frames", "generator", "num_inference_steps", "fps", "frame_rate", "seed"}
+_IN_THE_KEY = re.compile(
+    r"\w*(prompt|embed|mask|image|guidance|duration|kwargs)\w*|device|dtype|batch_size|lora_scale|max_sequence_length"
+)
+"""The parameters that a cache entry's key settles, besides the model's own arguments."""
+_OTHER_PROMPT = re.compile(r"(negative_)?prompt_\d")
 _MOST_CACHED_BYTES = 96 * 2**20
 _LOADED_LORAS = 16
 _CLIP = "text_encoder"
@@ -105,20 +111,28 @@ class ReplayEncoder(ReplayStage):
         try:
             with lora.applied(clip, self._adapters.select(job, clip) if self._adapters else ()):
                 tape = self.begin_turn(pool, Tape(buffers=self.models.buffers)).advance().tape
-        except ValueError as error:
-            if pool.has_computed or isinstance(error, StagepipeError):
+        except (ValueError, TypeError, LookupError) as error:
+            suspects = self._changed_arguments(job)
+            is_its_own_check = isinstance(error, ValueError) and (job.request.input_kinds or not pool.has_computed)
+            if isinstance(error, StagepipeError) or not (is_its_own_check or suspects):
                 raise
-            raise RequestError(f"the pipeline refuses this request: {error}") from None
+            advice = "" if is_its_own_check else f" (check {', '.join(suspects)})"
+            raise RequestError(f"the pipeline refuses this request: {error}{advice}") from None
         self._warn_of_cuts(job, pool.tokenized)
         if not pool.may_be_cached or any(call[3] for call in tape.conditions):
             raise _UncachedError(tape.as_value())
         return tape.as_value()
 
+    def _changed_arguments(self, job: Job) -> list[str]:
+        """Only their types have been checked, so they are the likely cause of a pipeline's error."""
+        rules = declared_arguments(self.checkpoint.rules)
+        return [name for name, rule in rules.items() if job.request.arguments[name] != rule.default]
+
     def _warn_of_cuts(self, job: Job, tokenized: list[tuple[str, int, int]]) -> None:
         """Of several text encoders, only the one that reads furthest counts."""
         request, opening = job.request, self.checkpoint.hints.opening_tokens
-        for field in ("prompt", "negative_prompt"):
-            words = getattr(request, field).lower().split()
+        for field in ("prompt", "negative_prompt", *filter(_OTHER_PROMPT.fullmatch, request.arguments)):
+            words = str(request.value_of(field)).lower().split()
             uses = [use[1:] for use in tokenized if words and " ".join(words) in " ".join(use[0].lower().split())]
             limit, length = max(uses, default=(0, 0))
             if opening:
@@ -139,10 +153,7 @@ class _EncodingPool(JobPool):
     def compute(self, call: ModelCall, place_in_step: int) -> Any:
         if call.owner == self.owner:
             self.has_computed = True
-            reads_only_prompts = not (
-                call.component or inspect.signature(call.function).parameters.keys() & _NOT_IN_THE_KEY
-            )
-            self.may_be_cached &= reads_only_prompts or call.label in self._hints.cached_calls
+            self.may_be_cached &= call.label in self._hints.cached_calls or self._reads_only_the_key(call)
         _TOKENIZED.set(self.tokenized)
         return super().compute(call, place_in_step)
 
@@ -150,6 +161,14 @@ class _EncodingPool(JobPool):
         if self._hints.connects_prompts and not call.component:
             return codec.blank(codec.encode(codec.map_tensors(result, lambda tensor: tensor[..., :1])))
         return codec.encode(result)
+
+    def _reads_only_the_key(self, call: ModelCall) -> bool:
+        if call.component:
+            return False
+        signature = inspect.signature(call.function)
+        needed = {name for name, one in signature.parameters.items() if one.default is one.empty}
+        given = needed | signature.bind_partial(*call.args, **call.kwargs).arguments.keys()
+        return all(map(_IN_THE_KEY.fullmatch, given - {"self", *self.job.request.arguments}))
 
 
 @functools.cache

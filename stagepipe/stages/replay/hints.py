@@ -28,6 +28,8 @@ class Hints:
     """Fields of its ModelRules."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """Declarations that take the place of those read from the signature."""
+    optional: tuple[str, ...] = ()
+    """Request fields that it takes, though it has no default for them."""
     prepare: Callable[[Job, dict[str, Any]], None] | None = None
     """It changes the keyword arguments of `__call__`."""
     constructor: Mapping[str, Any] = field(default_factory=dict)
@@ -36,6 +38,8 @@ class Hints:
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     """By component, where bfloat16 is not the one to use."""
     max_images: int | None = None
+    needs_fitted_inputs: bool = False
+    """It takes a size, but does not bring its inputs to that size."""
     opening_tokens: int = 0
     """The tokens of a template, which do not count towards `max_sequence_length`."""
     layout: Layout = field(default_factory=Layout)
@@ -99,7 +103,8 @@ def _guide_without_negative(job: Job, call: dict[str, Any]) -> None:
 
 def _z_image(pipeline: str, model: ModelFiles) -> Hints:
     positions = min(model.read_json("transformer/config.json").get("axes_lens", (1024, 512, 512))[1:])
-    return Hints(rules={"guided_above": 0.0, "max_side": min(16 * positions, 8192)}, layout=z_image_keys.LAYOUT)
+    rules = {"guided_above": 0.0, "max_side": min(16 * positions, 8192)}
+    return Hints(rules=rules, layout=z_image_keys.LAYOUT, needs_fitted_inputs=True)
 
 
 def _ltx2(pipeline: str, model: ModelFiles) -> Hints:
@@ -115,16 +120,27 @@ def _ltx2(pipeline: str, model: ModelFiles) -> Hints:
             job.warn("negative_prompt was ignored because no guidance scale is above 1")
 
     blocks = model.read_json("transformer/config.json").get("num_layers", 48)
+    block = {"stg_block": Argument(28, minimum=0, maximum=max(blocks - 1, 28))}
+    ranges = {"audio_guidance_scale": Argument(7.0, minimum=0, maximum=1000)} | {
+        f"{part}{name}": Argument(default, minimum=0, maximum=most)
+        for part in ("", "audio_")
+        for name, default, most in (
+            ("stg_scale", 1.0, 1000),
+            ("modality_scale", 3.0, 1000),
+            ("guidance_rescale", 0.7, 1),
+        )
+    }
     return Hints(
         defaults=Settings(num_frames=121),
         # The sound's own scale can turn the negative prompt on, whatever the video's.
         rules={"makes_sound": True, "guided_above": -1.0},
-        arguments={"stg_block": Argument(28, minimum=0, maximum=max(blocks - 1, 28))},
+        arguments=block,
         prepare=prepare,
         unused=("processor", "prompt_enhancer", "duration_head"),
         dtypes={"audio_vae": torch.float32, "vocoder": torch.float32},
         cached_calls=("connectors.forward",),
         connects_prompts=True,
+        in_its_family={"arguments": block | ranges},
     )
 
 
@@ -146,6 +162,15 @@ def _stable_audio_3(pipeline: str, model: ModelFiles) -> Hints:
 def _sana_sprint(job: Job, call: dict[str, Any]) -> None:
     if job.request.num_inference_steps != 2:  # Its default is an error with any other number of steps.
         call.setdefault("intermediate_timesteps", None)
+
+
+def _ideogram_4(job: Job, call: dict[str, Any]) -> None:
+    """Its default holds a scale for each of 48 steps, and is an error with other steps or beside a `guidance_scale`."""
+    steps = job.request.num_inference_steps
+    polishing = round(steps / 16)
+    usual = None if "guidance_scale" in call else [7.0] * (steps - polishing) + [3.0] * polishing
+    if job.warm_up or "guidance_schedule" not in call:
+        call["guidance_schedule"] = usual
 
 
 def _cosmos_3(pipeline: str, model: ModelFiles) -> Hints:
@@ -230,6 +255,7 @@ _BY_PREFIX: dict[str, Callable[[str, ModelFiles], Hints]] = {
     "StableAudio3": _stable_audio_3,
     "Cosmos3Omni": _cosmos_3,
     "SanaSprint": lambda pipeline, model: Hints(prepare=_sana_sprint),
+    "Ideogram4": lambda pipeline, model: Hints(optional=("guidance_scale",), prepare=_ideogram_4),
     "Helios": lambda pipeline, model: Hints(decodes_in_loop=True),
 }
 """The first whose key begins the pipeline class's name counts."""

@@ -36,6 +36,8 @@ _INDISPENSABLE = re.compile(r"(audio_)?(vae|scheduler)")
 logging.getLogger("diffusers.modular_pipelines.modular_pipeline").addFilter(
     lambda record: record.levelno == logging.WARNING
 )
+# Each job has a guider of its own, and each would say that guiders are experimental.
+logging.getLogger("diffusers.guiders.guider_utils").addFilter(lambda record: "experimental" not in record.getMessage())
 
 
 class Workflow(CallSignature):

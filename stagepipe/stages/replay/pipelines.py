@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from stagepipe.errors import StartupError
+from stagepipe.errors import RequestError, StartupError
 from stagepipe.media.uploads import crop_to_aspect
 from stagepipe.protocol.rules import Argument
 from stagepipe.stages.base import Job, StageContext
@@ -119,7 +119,8 @@ class PipelineFactory:
                 )
             elif value != default:
                 job.warn(f"{name} was ignored because {signature.name}, which these inputs call for, has no use for it")
-        call |= _inputs(job, signature)
+        _check_against_the_job(job, call)
+        call |= _inputs(job, signature, checkpoint.hints.needs_fitted_inputs or "width" not in signature.fields)
         offered = {"generator": generator, "output_type": "np"} | (_IN_A_WARM_UP if job.warm_up else {})
         if "max_area" not in call:  # Otherwise the size that was asked for would give only the proportions.
             offered["max_area"] = request.width * request.height
@@ -151,13 +152,25 @@ def _plain_tokenizer(name: str, checkpoint: PipelineCheckpoint) -> Any:
     )
 
 
-def _inputs(job: Job, signature: CallSignature) -> dict[str, Any]:
+def _check_against_the_job(job: Job, call: dict[str, Any]) -> None:
+    """These take the place of the size and the steps, which are what the limits and the memory count have seen."""
+    request, timesteps = job.request, call.get("timesteps")
+    if job.warm_up:
+        return
+    if call.get("max_area", 0) > request.width * request.height:
+        raise RequestError("max_area: it may not exceed the area of `size`", param="extra_params.max_area")
+    if isinstance(timesteps, list) and len(timesteps) > request.num_inference_steps:
+        problem = f"there are {len(timesteps)}, so set num_inference_steps to that"
+        raise RequestError(f"timesteps: {problem}", param="extra_params.timesteps")
+
+
+def _inputs(job: Job, signature: CallSignature, should_fit: bool) -> dict[str, Any]:
     request, kinds = job.request, job.request.input_kinds
 
     def fitted(picture: Any) -> Any:
         """A pipeline that takes no size makes one of its input's."""
         size = request.width, request.height
-        if "width" in signature.fields or picture.size == size or not request.width:
+        if not should_fit or picture.size == size or not request.width:
             return picture
         return crop_to_aspect(picture, *size).resize(size, Image.Resampling.LANCZOS)
 
@@ -175,9 +188,10 @@ def _inputs(job: Job, signature: CallSignature) -> dict[str, Any]:
 
 
 def _from_json(signature: CallSignature, name: str, text: Any) -> Any:
-    """Pipelines join sizes with `+`, so a parameter that wants a tuple must get one."""
-    value = json.loads(text)
-    wants_tuple = "list" not in (kind := str(signature.parameters[name].annotation).lower()) and "tuple" in kind
+    """Pipelines check for floats and join sizes with `+`, and JSON tells neither 1.0 from 1 nor tuples from lists."""
+    kind = str(signature.parameters[name].annotation).lower()
+    value = json.loads(text, parse_int=float if "float" in kind and not re.search(r"\bint\b", kind) else int)
+    wants_tuple = "list" not in kind and "tuple" in kind
     return tuple(value) if wants_tuple and isinstance(value, list) else value
 
 

@@ -6,6 +6,8 @@ import typing
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
+
 from stagepipe.errors import StartupError
 from stagepipe.protocol.request import ArgumentValue, GenerationRequest, InputKind, Modality, ResolvedRequest, Settings
 from stagepipe.protocol.rules import Argument, InputMode
@@ -15,9 +17,9 @@ FIELDS = {
     "negative_prompt": ("negative_prompt",),
     "width": ("width",),
     "height": ("height",),
-    "num_frames": ("num_frames", "video_length"),
+    "num_frames": ("num_frames", "video_length", "frames"),
     "fps": ("frame_rate", "fps"),
-    "audio_length": ("duration", "audio_duration", "audio_end_in_s", "audio_length_in_s"),
+    "audio_length": ("duration", "audio_duration", "audio_duration_s", "audio_end_in_s", "audio_length_in_s"),
     "num_inference_steps": ("num_inference_steps",),
     "guidance_scale": ("guidance_scale",),
     "true_cfg_scale": ("true_cfg_scale",),
@@ -34,11 +36,20 @@ INPUTS: dict[InputKind, tuple[str, ...]] = {
 
 # Most pipelines give a default of None to an input that they cannot do without, so the class's name has to tell.
 _NEEDED_BY: dict[InputKind, str] = {
-    "image": "Img2Img|ImageTo|Image2|I2[IV]|Edit|Inpaint|Fill|Pix2Pix|Control|Upscale|Variation|Layered",
+    "image": "Img2Img|ImageTo|Image2|I2[IV]|Edit|Inpaint|Fill|Pix2Pix|Control|Adapter|Upscale|Variation|Layered",
     "mask": "Inpaint|Fill",
     "video": "VideoToVideo|Video2|V2V",
 }
-_NOT_FOR_REQUESTS = re.compile(r"num_\w+_per_prompt|batch_size|output_type|return_dict|callback.*|generator|.*_kwargs")
+_CONTROLS = ("control_image", "control_video", "conditioning_frames")
+"""These too are needed in spite of their default. A request has no field for one beside its image or its video."""
+_NOT_FOR_REQUESTS = re.compile(
+    r"num_\w+_per_prompt|batch_size|output_type|return_dict|callback.*|generator|.*_kwargs|padding_mask_crop"
+)
+_CAPPED = re.compile(
+    r"\w*num_\w+|\w*max_new_tokens|\w*max_\w*(length|seconds|size)|min_seconds|\w+_duration|\w*resolution(_scale)?"
+    r"|layers|(ensemble|frame)_size|upsampling_(width|height)|prompt_reps|fonts"
+)
+"""These add work that the limits do not see, or name files on the server."""
 _TAKEN = {*GenerationRequest.__struct_fields__, *dir(ResolvedRequest), "model", "stream", "response_format", "user"}
 _SCALARS = (bool, int, float, str)
 _MOST_IMAGES = 10
@@ -70,7 +81,8 @@ class CallSignature:
     def impossible_arguments(self) -> list[str]:
         """Those that it must be given, and that no request can give."""
         known = {*self.fields.values(), *self.inputs.values()}
-        return [name for name, one in self.parameters.items() if one.default is one.empty and name not in known]
+        needed = [name for name, one in self.parameters.items() if one.default is one.empty or name in _CONTROLS]
+        return [name for name in needed if name not in known]
 
     def require_servable(self) -> None:
         if needed := self.impossible_arguments:
@@ -127,6 +139,9 @@ class CallSignature:
             elif self._holds_plain_data(parameter):
                 is_text = re.search(r"\bstr\b(?!\])", str(parameter.annotation))
                 found[name] = "" if is_text else Argument("", is_json=True)
+        for name in filter(_CAPPED.fullmatch, found.keys() - {"max_sequence_length"}):
+            rule = found[name]
+            found[name] = replace(rule if isinstance(rule, Argument) else Argument(rule), is_capped=True)
         return found
 
     def _needs(self, kind: InputKind) -> bool:

@@ -21,6 +21,8 @@ Owner = Literal["encoder", "denoiser", "decoder"]
 
 CURRENT: contextvars.ContextVar["Turn | None"] = contextvars.ContextVar("turn", default=None)
 """The turn whose `__call__` is running. It is None inside a taped call, so what that calls is not taped again."""
+_ALWAYS_TAPED = (list, dict, type(None), bool, int, float)
+"""A scheduler changes its lists in place, and one of second order puts plain fields back at every other step."""
 
 
 @dataclass
@@ -229,10 +231,10 @@ def _untaped() -> Iterator[None]:
 
 
 def _changed_fields(scheduler: Any, first: dict[str, Any]) -> codec.Encoded:
-    """Lists are changed in place, so they always count. What cannot be taped shows as NaN if it matters."""
+    """What cannot be taped shows as NaN if it matters."""
     fields = []
     for name, value in vars(scheduler).items():
-        if type(value) in (list, dict) or name not in first or value is not first[name]:
+        if type(value) in _ALWAYS_TAPED or name not in first or value is not first[name]:
             with contextlib.suppress(PayloadError):
                 fields.append((name, codec.encode(value)))
     return "dict", *fields

@@ -54,6 +54,45 @@ def _sd15_checked():
     return _sd15(diffusers.PNDMScheduler(**_BETAS, skip_prk_steps=True), checker)
 
 
+def _controlled(cls, **control):
+    scheduler = diffusers.DDIMScheduler(**_BETAS, clip_sample=False)
+    return cls(**clip(), **control, unet=_unet(), vae=_unet_vae(), scheduler=scheduler, **_UNCHECKED)
+
+
+def _controlnet(count=1):
+    nets = [diffusers.ControlNetModel.from_unet(_unet(), conditioning_embedding_out_channels=(4,) * 4)] * count
+    return _controlled(diffusers.StableDiffusionControlNetPipeline, controlnet=nets if count > 1 else nets[0])
+
+
+def _t2i_adapter():
+    adapter = diffusers.T2IAdapter(
+        channels=[16, 32], num_res_blocks=1, downscale_factor=16, adapter_type="full_adapter_xl"
+    )
+    return _controlled(diffusers.StableDiffusionAdapterPipeline, adapter=adapter)
+
+
+def _ideogram4():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 1, "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_heads": 2, "out_hidden_size": WIDTH}
+    config = transformers.Qwen3VLConfig(
+        text_config=_LLM | {"num_hidden_layers": 36, "rope_parameters": rope},
+        vision_config=vision | {"deepstack_visual_indexes": [0]},
+    )
+    sizes = HEADS | {"in_channels": 16, "num_layers": 2, "intermediate_size": WIDTH, "adaln_dim": 16}
+    tokenizer = _tokenizer(512)
+    tokenizer.chat_template = "{{ messages[0]['content'][0]['text'] }}"
+    return diffusers.Ideogram4Pipeline(
+        scheduler=_Euler(),
+        vae=_flux2_parts(guidance_embeds=False)["vae"],
+        text_encoder=transformers.Qwen3VLModel(config),
+        tokenizer=tokenizer,
+        **{
+            name: diffusers.Ideogram4Transformer2DModel(**sizes, llm_features_dim=13 * WIDTH, mrope_section=(4, 2, 2))
+            for name in ("transformer", "unconditional_transformer")
+        },
+    )
+
+
 def _lcm():
     models = clip() | {"unet": _unet(time_cond_proj_dim=WIDTH), "vae": _unet_vae()}
     return diffusers.LatentConsistencyModelPipeline(**models, scheduler=diffusers.LCMScheduler(), **_UNCHECKED)
@@ -315,6 +354,11 @@ ENTRIES = {
     "sd15_ancestral": Entry(
         lambda: _sd15(diffusers.EulerAncestralDiscreteScheduler(**_BETAS)), "StableDiffusionPipeline", _NEGATED
     ),
+    "sd15_heun": Entry(lambda: _sd15(diffusers.HeunDiscreteScheduler(**_BETAS)), "StableDiffusionPipeline", _NEGATED),
+    "sd15_kdpm2": Entry(lambda: _sd15(diffusers.KDPM2DiscreteScheduler(**_BETAS)), "StableDiffusionPipeline", _NEGATED),
+    "sd15_controlnet": Entry(_controlnet, "StableDiffusionControlNetPipeline", _NEGATED, inputs=_IMAGE),
+    "sd15_adapter": Entry(_t2i_adapter, "StableDiffusionAdapterPipeline", _NEGATED, inputs=_IMAGE),
+    "ideogram4": Entry(_ideogram4, "Ideogram4Pipeline", _GUIDED, SHORT_TEXT | {"guidance_schedule": None}),
     "lcm": Entry(_lcm, "LatentConsistencyModelPipeline", _GUIDED),
     "instruct_pix2pix": Entry(_instruct_pix2pix, "StableDiffusionInstructPix2PixPipeline", _NEGATED, inputs=_IMAGE),
     "pixart_sigma": Entry(_pixart_sigma, "PixArtSigmaPipeline", _NEGATED, _UNBINNED | {"clean_caption": False}),
