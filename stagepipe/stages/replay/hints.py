@@ -159,6 +159,12 @@ def _stable_audio_3(pipeline: str, model: ModelFiles) -> Hints:
     )
 
 
+def _wan_from_images(pipeline: str, model: ModelFiles) -> Hints:
+    """A transformer that has positions for two pictures fails on one."""
+    has_two = model.read_json("transformer/config.json").get("pos_embed_seq_len")
+    return Hints(rules={"modes": (InputMode(needs=("image", "last_frame")),)} if has_two else {})
+
+
 def _sana_sprint(job: Job, call: dict[str, Any]) -> None:
     if job.request.num_inference_steps != 2:  # Its default is an error with any other number of steps.
         call.setdefault("intermediate_timesteps", None)
@@ -254,6 +260,7 @@ _BY_PREFIX: dict[str, Callable[[str, ModelFiles], Hints]] = {
     "LTX2": _ltx2,
     "StableAudio3": _stable_audio_3,
     "Cosmos3Omni": _cosmos_3,
+    "WanImageToVideo": _wan_from_images,
     "SanaSprint": lambda pipeline, model: Hints(prepare=_sana_sprint),
     "Ideogram4": lambda pipeline, model: Hints(optional=("guidance_scale",), prepare=_ideogram_4),
     "Helios": lambda pipeline, model: Hints(decodes_in_loop=True),
