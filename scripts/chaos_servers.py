@@ -174,7 +174,9 @@ class FaultRun:
         checks = {
             "stored, but not what the clients got": stored ^ ends.keys(),
             "never announced": ends.keys() - {job["id"] for job in announced},
-            "announced with another end": [job["id"] for job in announced if job != ends.get(job["id"])],
+            "announced with another end": [
+                (job["id"], name) for job in announced for name in job if job[name] != ends.get(job["id"], {}).get(name)
+            ],
             "logged as ended twice": [job for job, count in logged.items() if count > 1],
             "counted more or less than once in the usage": counted - len(CASES) - len(ends),
             "a server's traceback": [line for line in lines if "Traceback" in line][:1],

@@ -107,7 +107,8 @@ def test_the_page_shows_both_servers_and_plays_the_others_clip_in_spite_of_redir
 def test_a_cancel_through_another_server_ends_the_job_at_once_and_stops_its_work(cluster):
     store, one, two = cluster
     job = half_done(store, one, 2, webhook_url=store.receiver.url)
-    assert two.post(f"/v1/videos/{job}/cancel").json()["error"]["code"] == one.job(job)["error"]["code"] == "cancelled"
+    cancelled = two.post(f"/v1/videos/{job}/cancel").json()
+    assert cancelled == one.job(job) and cancelled["error"]["code"] == "cancelled"
     wait_for(lambda: not held_by(one))
     one.steering.clear()
     assert json.loads(wait_for(lambda: store.receiver.about(job))[0].body)["type"] == "video.failed"

@@ -165,10 +165,11 @@ class JobService:
         return queued, self._tracker.active[tenant] - queued
 
     def eta_s(self, record: JobRecord) -> float | None:
-        return self._estimates.eta_s(record)
+        """A job that has ended on another server may still be in the scheduler here, for a moment."""
+        return None if record.state.ended else self._estimates.eta_s(record)
 
     def waiting_for(self, record: JobRecord) -> str | None:
-        return self._estimates.waiting_for(record)
+        return None if record.state.ended else self._estimates.waiting_for(record)
 
     def recent(self) -> list[tuple[JobHandle, Timeline]]:
         """The jobs that something has happened to lately, newest first."""
