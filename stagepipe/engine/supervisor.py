@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
+from stagepipe.errors import StagepipeError
+
 logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
@@ -39,22 +41,30 @@ class TaskSupervisor:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For work that the server cannot do without."""
-        task = self.run_to_end(work)
-        task.add_done_callback(self._fail_if_dead)
-        return task
+        return self._start(work, self._fail_if_dead)
 
     def run_to_end(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For one caller's work, which must run to its end even if the caller leaves. An error is that caller's."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._start(work, _log_if_unexpected)
 
     async def cancel_all(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _start(self, work: Coroutine[Any, Any, T], on_done: Callable[[asyncio.Task[Any]], None]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(on_done)
+        return task
+
     def _fail_if_dead(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self.fail(f"an internal task died of {type(error).__name__}: {error}", error)
+
+
+def _log_if_unexpected(task: asyncio.Task[Any]) -> None:
+    """If the caller has left, asyncio would log even a plain refusal with a traceback."""
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, StagepipeError):
+        logger.error("a request's work failed with %s: %s", type(error).__name__, error)
