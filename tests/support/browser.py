@@ -22,6 +22,11 @@ _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    # Without these, Chromium starts a process for each page that is loaded, and more to draw its own address bar.
+    "--disable-extensions",
+    "--process-per-site",
+    "--disable-features=BackForwardCache,ProactivelySwapBrowsingInstance,RenderDocument,SpareRendererForSitePerProcess,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,AutofillServerCommunication",
 ]
 _WAIT_S, _LOOK_EVERY_S = 60, 0.1
 _FREEZE_VIDEOS = "addEventListener('timeupdate', ({target}) => target.currentTime && target.pause(), true)"
