@@ -16,6 +16,7 @@ import uvloop
 
 from stagepipe import logs
 from stagepipe.config.plan import Plan, load_plan
+from stagepipe.config.secrets import configured_keys
 from stagepipe.config.sharing import placed_together
 from stagepipe.engine import Engine
 from stagepipe.errors import ConfigError
@@ -56,6 +57,7 @@ def load_plans(
 
 def run(plans: Sequence[Plan], host: str, port: int, state_dir: Path | None, log_level: str, log_format: str) -> None:
     logs.configure(log_level, log_format)
+    needs_key = bool(configured_keys(plans[0])[0] or plans[0].config.access.tenants_file)
 
     async def announce(engine: Engine, url: str | None, stop: asyncio.Event) -> None:
         assert url and engine.model
@@ -64,6 +66,8 @@ def run(plans: Sequence[Plan], host: str, port: int, state_dir: Path | None, log
         logger.info("ready at %s", url)
         if log_format == "text":
             line = example(url, engine.model.admission.rules.tasks, name if len(plans) > 1 else None)
+            if needs_key:
+                line += ' -H "Authorization: Bearer $STAGEPIPE_API_KEY"'
             click.echo(f"\nServing {name} at {url}\nTry:\n  {line}\n")
         await stop.wait()
 

@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import os
 import struct
+import subprocess
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -231,6 +233,14 @@ def test_keys(server, path, statuses):
 def test_the_status_command_sends_the_admin_key_and_workers_never_see_a_key(server):
     assert run_cli("status", "--url", server.url, env={"STAGEPIPE_ADMIN_KEY": ADMIN}).returncode == 0
     assert "STAGEPIPE_API_KEY" not in server.worker("denoiser").environ()
+
+
+def test_the_line_to_try_sends_the_key_without_printing_it(server, tmp_path):
+    (line,) = [line for line in server.log.splitlines() if line.startswith("  curl")]
+    (tmp_path / "in.png").write_bytes(PNG)
+    command = f"{line} --fail -F num_frames=5 -F num_inference_steps=1"
+    subprocess.run(command, shell=True, cwd=tmp_path, env=os.environ | {"STAGEPIPE_API_KEY": API}, check=True)
+    assert API not in line and (tmp_path / "out.mp4").read_bytes()[4:8] == b"ftyp"
 
 
 def test_a_listed_origin_gets_cors_and_others_cannot_submit(server):
