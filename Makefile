@@ -104,7 +104,7 @@ front-door: $(READY)
 simulate: $(READY)
 	$(BIN)/python -m tests.scheduler.simulator --seeds $(SEEDS)
 
-# For a GPU host that has torch but no package index: see docs/selftest.md. `wheels` runs where there is an index.
+# For a GPU host that has torch but no package index: see docs/architecture.md. `wheels` runs where there is an index.
 WHEELS ?= .wheels
 REPORTS ?= reports
 SITE := .offline

@@ -1,4 +1,4 @@
-"""Describes what each stage of a model costs. docs/planning.md explains the keys, which are a file format."""
+"""Describes what each stage of a model costs. docs/operations.md explains the keys, which are a file format."""
 
 from typing import Annotated, Any
 
