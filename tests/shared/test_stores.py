@@ -224,10 +224,11 @@ async def test_only_jobs_that_have_not_begun_go_to_an_idle_server_or_to_new_weig
         return [record.id for record in records]
 
     assert await two.take_waiting(9, "w", False, after_s=60) == await two.take_waiting(9, "new", False, 0) == []
-    await one.pin([older.id, newer.id])
+    await one.save([(older, False), (newer, False)], pinned=[older.id, newer.id])
     assert await two.take_waiting(9, "w", False, 0) == []
-    await one.pin([])
+    await one.save([(older, False), (newer, False)])
     assert ids(await two.take_waiting(1, "w", False, 0)) == [newer.id]
+    assert await one.take_waiting(9, "w", False, 0) == [], "it is not taken straight back"
     await renew(two, "new")
     await one.save([(begun, True), (older, False)], release=True)
     assert await two.adopt(9, "new", False) == [] and ids(await two.adopt(9, "new", True)) == [older.id]

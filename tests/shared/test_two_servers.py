@@ -166,6 +166,7 @@ def test_while_the_database_is_away_jobs_go_on_and_new_ones_are_refused(cluster)
         one.steering.clear()
         one.steering.wait_until_at("decoder", job)
         assert one.job(job)["status"] == "in_progress" and one.sync().ok and one.get("/liveness").ok
+        assert one.get(f"/v1/videos/{job}/content").status_code == 503, "another server may have ended it"
     finally:
         store.postgres.start()
     two.wait_healthy()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stagepipe.engine.notifier import Notifier
 from stagepipe.engine.storage.file_store import FileStore
+from stagepipe.engine.storage.job_store import StorageUnavailableError
 from stagepipe.errors import JobError, UnavailableError
 from stagepipe.protocol.events import PreviewEvent, ProgressEvent, Result, result_of
 from stagepipe.protocol.jobs import JobRecord, Stream
@@ -35,6 +36,8 @@ class JobHandle:
     has_had_listener: bool = False
     is_suspended: bool = False
     """The server is shutting down, and the job goes on only at the next start."""
+    is_unconfirmed: bool = False
+    """The shared store could not be asked at the last look, so another server may have ended the job."""
     changes: Notifier = field(default_factory=Notifier)
     end_notifier: Notifier = field(default_factory=Notifier)
     """It is notified only at the end, so that a caller who just waits is not woken by every step."""
@@ -68,6 +71,12 @@ class JobHandle:
         if self.is_suspended and not self.record.state.ended:
             message = f"the server is shutting down; {self.record.id} is stored, and goes on when the server is back"
             raise UnavailableError(message, code="shutting_down")
+
+    def require_confirmed(self) -> None:
+        """Call it before a request is refused because the job has not ended."""
+        if self.is_unconfirmed and not self.record.state.ended:
+            message = f"the shared store is away, so it is not known whether {self.record.id} has ended"
+            raise UnavailableError(message, code=StorageUnavailableError.code, retry_after_s=2)
 
     async def result(self) -> Result:
         await self.wait()

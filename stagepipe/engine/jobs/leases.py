@@ -68,6 +68,8 @@ class _Lease:
     has_begun: bool = False
     """It has reached the main pool, so moving it means moving a checkpoint."""
     uploaded: dict[str, FileStamp] = field(default_factory=dict)
+    is_pinned: bool = False
+    """As it was last saved. No idle server takes a pinned job."""
     was_taken_waiting: bool = False
     is_leaving: bool = False
 
@@ -192,13 +194,15 @@ class LeaseKeeper:
                 self._tracker.evict(job, "another server has taken or cancelled it")
         for job_id, number in unknown.items():
             await self._store.release(job_id, number)
-        if waiting := [lease for lease in self._leases.values() if not lease.has_begun]:
-            await self._store.pin([lease.job.record.id for lease in waiting if self._gains_nothing_by_moving(lease)])
+        for lease in self._leases.values():
+            if not lease.has_begun and lease.is_pinned != self._gains_nothing_by_moving(lease):
+                self._unsaved.add(lease)
+                self._wakers["save"].set()
 
     def _gains_nothing_by_moving(self, lease: _Lease) -> bool:
         """Two idle servers would take such a job from each other for ever, and start its work again each time."""
         parts = self._parts_of(lease.job)
-        is_worked_on = any(not (task.is_prefetch or task.blocked) for part in parts for task in part.tasks)
+        is_worked_on = any(not task.is_prefetch for part in parts for task in part.tasks)
         is_stuck = any(part.is_held or (part.parked_for and lease.was_taken_waiting) for part in parts)
         return lease.job.model is None or is_worked_on or is_stuck
 
@@ -252,10 +256,14 @@ class LeaseKeeper:
             self._wakers["hand over"].set()
 
     async def _save(self) -> None:
+        """The pin goes with the crash history, or a job that was taken from a worker would count it as a death."""
         leases, self._unsaved = _unended(self._unsaved), set()
+        for lease in leases:
+            lease.is_pinned = self._gains_nothing_by_moving(lease)
+        pinned = [lease.job.record.id for lease in leases if lease.is_pinned]
         try:
             if leases:
-                await self._store.save([(lease.job.record, lease.has_begun) for lease in leases])
+                await self._store.save([(lease.job.record, lease.has_begun) for lease in leases], pinned=pinned)
         except StorageUnavailableError:
             self._unsaved.update(leases)
             raise
@@ -322,7 +330,7 @@ class LeaseKeeper:
                 return
             self._tracker.evict(earlier, "its lease had lapsed")
         job = self._tracker.add(record, durable=True)
-        lease = self._leases[record.id] = _Lease(job, was_taken_waiting=was_waiting)
+        lease = self._leases[record.id] = _Lease(job, is_pinned=True, was_taken_waiting=was_waiting)
         lease.has_begun = bool(lease.saved.files)
         self._supervisor.spawn(self._download_and_resume(lease))
 

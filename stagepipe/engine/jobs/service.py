@@ -145,13 +145,17 @@ class JobService:
             return None
         # In a shared store, another server may just have cancelled or deleted a job that runs here.
         if (active := self._durable(job)) and (self._leases is None or self._leases.trouble):
+            active.is_unconfirmed = self._leases is not None
             return active
         try:
             record = await self._store.get(job)
         except StorageUnavailableError:
             if active:
+                active.is_unconfirmed = True
                 return active
             raise
+        if active:
+            active.is_unconfirmed = False
         if self._leases and active and not active.ending and (record is None or record.state.ended):
             self._leases.wake()
         return self._handle_of(record) if record else None

@@ -220,11 +220,17 @@ class PostgresJobStore(JobStore):
             await self._leases.run("SELECT id, number FROM stagepipe_leases WHERE server = %(server)s", self._own)
         )
 
-    async def save(self, jobs: Sequence[tuple[JobRecord, bool]], release: bool = False) -> None:
-        """Takes unfinished jobs, each with whether its main work has begun. Those that are lost are skipped."""
+    async def save(
+        self, jobs: Sequence[tuple[JobRecord, bool]], release: bool = False, pinned: Sequence[str] = ()
+    ) -> None:
+        """Takes unfinished jobs, each with whether its main work has begun. Those that are lost are skipped.
+
+        No idle server takes the jobs in `pinned`, nor one that has changed hands and not been saved since.
+        """
         statement = """
             WITH lease AS (
                 UPDATE stagepipe_leases lease SET has_begun = new.has_begun, weights = new.weights,
+                    is_pinned = new.id = ANY (%(pinned)s::text[]),
                     server = CASE WHEN NOT %(release)s THEN server END,
                     since = CASE WHEN %(release)s THEN now() ELSE since END,
                     number = number + %(release)s::int
@@ -238,18 +244,8 @@ class PostgresJobStore(JobStore):
             FROM lease WHERE job.id = lease.id
         """
         rows = [_columns(record) | {"has_begun": has_begun} for record, has_begun in jobs]
-        await self._run(statement, **{name: [row[name] for row in rows] for name in rows[0]}, release=release)
-
-    async def pin(self, jobs: Sequence[str]) -> None:
-        """Of this server's jobs, idle servers may now take all but these."""
-        statement = """
-            UPDATE stagepipe_leases SET is_pinned = NOT is_pinned
-            WHERE id = ANY (ARRAY(
-                SELECT id FROM stagepipe_leases WHERE server = %(server)s AND is_pinned != (id = ANY (%(ids)s::text[]))
-                FOR UPDATE SKIP LOCKED
-            ))
-        """
-        await self._leases.run(statement, self._own | {"ids": list(jobs)})
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        await self._run(statement, **columns, release=release, pinned=list(pinned))
 
     async def release(self, job: str, lease: int) -> None:
         statement = """
@@ -332,7 +328,7 @@ class PostgresJobStore(JobStore):
     async def _take(self, which: str, limit: int, **values: object) -> list[JobRecord]:
         statement = f"""
             WITH taken AS (
-                UPDATE stagepipe_leases SET server = %(server)s, number = number + 1, since = now(), is_pinned = false
+                UPDATE stagepipe_leases SET server = %(server)s, number = number + 1, since = now(), is_pinned = true
                 WHERE id = ANY (ARRAY(
                     SELECT id FROM stagepipe_leases lease WHERE model = %(model)s AND {which}
                     LIMIT %(limit)s FOR UPDATE SKIP LOCKED

@@ -45,6 +45,7 @@ async def find_source(fields: dict[str, Any], models: ModelRegistry) -> SourceCl
             value = parse_json(value, name)
         if isinstance(value, dict) and isinstance(value.get("id"), str):
             engine, job = await models.find_job("video", value["id"])
+            job.require_confirmed()
             if job.record.failure or not job.record.files:
                 problem = "has failed, so it has no clip" if job.record.failure else "is not completed yet"
                 raise RequestError(f"{name}: {job.record.id} {problem}", param=name, code="invalid_video")

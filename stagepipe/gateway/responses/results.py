@@ -151,6 +151,7 @@ def require_content(job: JobHandle, index: int) -> None:
         message = f"the job failed, so it has no content: {without_paths(failure.message)}"
         raise HttpError(422, failure.code, message, failure.param)
     if not job.record.files:
+        job.require_confirmed()
         raise HttpError(404, "video_not_ready", "the job is not finished yet; poll it until it is completed")
     if index >= job.record.request.n:
         raise RequestError(f"variant: this job has {job.record.request.n} outputs, counted from 0", param="variant")
