@@ -109,7 +109,7 @@ def test_a_bad_adapter_is_refused_by_name_and_leaves_the_model_clean(wan21, file
     base = ours.frames(**QUICK)
     contents = [
         (save(pair("transformer.elsewhere")), "matches no layer"),
-        (save(pair("unet.blocks.0.attn1.to_q")), "matches no layer"),
+        (save(pair("unet.down_blocks.0.attn1.to_q")), "matches no layer"),
         (save({}), "matches no layer"),
         (save(pair(LAYER) | pair("transformer.blocks.1.attn1.to_q", inputs=7)), "does not fit"),
         (save({f"{LAYER}.lora_A.weight": torch.ones(2, 32)}), "does not fit"),
