@@ -11,7 +11,7 @@ CLUSTER := $(VENV)/.cluster-installed
 # Tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-cluster test-clients test-gpu test-install lint format bench bench-engine bench-gpu rehearsal chaos chaos-servers test-shared simulate front-door
+.PHONY: install demo test test-slow test-cluster test-clients test-fp8 test-gpu test-install lint format bench bench-engine bench-gpu ledger rehearsal chaos chaos-servers test-shared simulate front-door
 .PHONY: wheels offline-test offline-compare offline-bench offline-rehearsal
 
 install: $(READY)
@@ -62,6 +62,11 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt tests/clients/package.json
 test-clients: $(READY) $(CLIENTS)/.installed
 	STAGEPIPE_TEST_CLIENTS=$(abspath $(CLIENTS)) $(BIN)/pytest -m clients tests/clients
 
+# Diffusers imports torchao wherever it finds it, which would slow every other test's start. So it gets a folder of its own.
+test-fp8: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/fp8 torchao
+	PYTHONPATH=$(VENV)/fp8 $(BIN)/pytest tests/gpu/test_fp8_matmul.py
+
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
 
@@ -86,7 +91,10 @@ bench-engine: $(READY)
 
 # It downloads nothing, so it has only the peers that are already installed.
 bench-gpu: $(READY)
-	$(BIN)/python -m scripts.bench --device cuda handoff overhead busy demo decoder_memory full_size
+	$(BIN)/python -m scripts.bench --device cuda handoff overhead busy demo decoder_memory vae mp4 full_size
+
+ledger: $(READY)
+	$(BIN)/python -m scripts.ledger
 
 rehearsal: $(READY)
 	$(BIN)/python scripts/rehearsal.py --device auto --no-compare $(ARGS)

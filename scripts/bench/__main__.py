@@ -14,7 +14,7 @@ from scripts.bench.running import run_all, session_options
 from scripts.bench.session import Session
 
 COMPARISONS = ("handoff", "tcp", "overhead", "busy", "demo", "startup", "decoder_memory")
-OTHERS = ("full_size", "replay", "scaling", "scheduler", "store", "shared_store", "planner")
+OTHERS = ("vae", "mp4", "full_size", "replay", "scaling", "scheduler", "store", "shared_store", "planner")
 WITH_RAY = {"handoff", "overhead"}
 
 
