@@ -19,7 +19,7 @@ from tests.support.real_shapes import MODELS
 
 DECODERS = {
     "Wan 2.1": ("wan21_1_3b", (192, 128, 9), (832, 480, 81), 1.3),
-    "Wan 2.2": ("wan22_ti2v_5b", (128, 96, 9), (1280, 704, 61), 1.3),
+    "Wan 2.2": ("wan22_ti2v_5b", (192, 128, 9), (1280, 704, 61), 1.3),
     "Qwen-Image": ("qwen_image", (256, 256, 1), (1024, 1024, 1), 1.6),
 }
 """Each has its model, its shapes on a CPU and on a GPU, and the speed that it must reach."""
