@@ -35,6 +35,7 @@ class ResourceManager:
         worker.mark_changed()
         self.open_tasks += 1
         job.tasks.append(task)
+        job.open_tasks.append(task)
         task.may_resume = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
         task.had_checkpoint = worker.pool.index in job.checkpoints
         if source:
@@ -70,6 +71,7 @@ class ResourceManager:
         del task.worker.tasks[task.attempt]
         task.worker.mark_changed()
         self.open_tasks -= 1
+        task.job.open_tasks.remove(task)
         while task.to_cache:
             self.cache.finish(task.to_cache.pop(), None)
         if task.current:

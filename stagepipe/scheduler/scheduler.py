@@ -87,6 +87,9 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._jobs.review_all()
+        for job in [job for worker in self._draining for job in parking.pinning_jobs(worker)]:
+            self._resources.set_input(job, None)
+            self._jobs.enqueue_at_resume_point(job)
         self._jobs.revise_priorities()
         self._jobs.settle_turns()
         for dispatcher in self._dispatchers:
@@ -124,6 +127,8 @@ class Scheduler:
                 self._reports.handle(task, message)
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
                 self._resources.close_task(task)
+            if not task.job.open_tasks:
+                self._jobs.parking.note_place(task.job)
             self._update_busy(worker)
         if len(worker.tasks) != held:  # Otherwise its deadline has only moved later, which its timer will find.
             self._timers.watch(worker)
@@ -154,6 +159,8 @@ class Scheduler:
         for task in list(worker.tasks.values()):
             if task.current:
                 task.job.suspect = True
+                for other in task.job.open_tasks:
+                    other.worker.mark_changed()
                 self._jobs.retry(task.job, cause, blame=len(worker.tasks) == 1)
         for output in list(worker.outputs):
             job = next((holder for holder in output.holders if isinstance(holder, ScheduledJob)), None)
@@ -167,6 +174,7 @@ class Scheduler:
             jobs = [task.job for task in worker.tasks.values()]
             self._resources.release_worker(worker)
             for job in jobs:
+                self._jobs.parking.note_place(job)
                 if job.state.ended:  # The worker may have saved it since, and never said so.
                     self._jobs.drop_checkpoints(job)
 

@@ -314,6 +314,8 @@ class ScheduledJob:
     streams: list[OutputBuffer] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     """More than one only while pools are joined by a stream."""
+    open_tasks: list[Task] = field(default_factory=list)
+    """Those too that have been stopped, until their workers let go of them."""
     queued_in: PoolState | None = None
     """The pool where it goes on. While it is parked, it is not in that pool's queue."""
     parked_for: PoolState | None = None

@@ -36,6 +36,12 @@ def test_seeds_pass_and_meet_every_kind_of_fault():
     assert faults - sweep().keys() == set()
 
 
+@pytest.mark.parametrize("seed", [2519, 19185, 30663, 42322, 73583])
+def test_rare_meetings_of_faults(seed):
+    """A stopped step that ends the server, a parked job on a draining worker, and a suspect's stopped task."""
+    assert simulate(seed).counts["end: completed"]
+
+
 def test_a_seed_replays_identically_in_another_process():
     def trace(seed, hash_seed):
         command = [sys.executable, "-m", "tests.scheduler.simulator", "--seed", str(seed)]

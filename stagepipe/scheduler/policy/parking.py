@@ -29,8 +29,8 @@ class ParkingPolicy:
         return None
 
     def note_place(self, job: ScheduledJob) -> None:
-        """Call it when the job has been queued or parked, or has ended."""
-        if retries.may_have_ended_server(job) and not (job.parked_for or job.state.ended):
+        """Call it when the job has been queued or parked, has ended, or is no longer on any worker."""
+        if retries.may_have_ended_server(job) and (job.open_tasks or not (job.parked_for or job.state.ended)):
             self._suspects[job] = None
         elif job in self._suspects:
             del self._suspects[job]
@@ -59,3 +59,9 @@ def stalled_producer(worker: Worker, since: float) -> ScheduledJob | None:
             if not is_read and any(job.pool_after(worker.pool) not in other.route for other in behind):
                 return job
     return None
+
+
+def pinning_jobs(worker: Worker) -> list[ScheduledJob]:
+    """The jobs that wait for an empty pool with an input which would keep this worker from ever leaving."""
+    kept = [output for output in worker.outputs if output is output.job.input and output.needs_producer]
+    return [output.job for output in kept if output.job.parked_for and output.job.parked_for.is_missed]
