@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stagepipe.stages import lean_vae
-from stagepipe.stages.lean_vae import layers
+from stagepipe.stages.lean_vae import layers, winograd
 from tests.support.checkpoints import _randomise as randomise
 
 NARROW = {"base_dim": 8, "z_dim": 4, "num_res_blocks": 1}
@@ -53,6 +53,16 @@ def test_decoding_equals_stock_and_leaves_the_latents_alone(stock, shape):
     assert expected.std() > 0.1
     torch.testing.assert_close(lean(stock).decode(latents).sample, expected, atol=1e-4, rtol=0)
     assert torch.equal(latents, noise(*shape))
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 3, 3, 2), (1, 4, 2, 1, 5)])
+def test_winograds_method_equals_stock_across_bands_and_partial_tiles(stock, shape, monkeypatch):
+    for name, value in (("_FEWEST_TILES", 0), ("_FEWEST_CHANNELS", 0), ("_TILES_AT_ONCE", 8)):
+        monkeypatch.setattr(winograd, name, value)
+    latents, plain, calls = noise(*shape), winograd.convolve, []
+    monkeypatch.setattr(winograd, "convolve", lambda *args: calls.append(1) or plain(*args))
+    torch.testing.assert_close(lean(stock).decode(latents).sample, stock.decode(latents).sample, atol=1e-3, rtol=0)
+    assert calls
 
 
 @pytest.mark.parametrize("frames", [1, 9, 11])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stagepipe.stages.lean_vae import winograd
+
 _EPSILON = 1e-24
 """The square of the least length that stock divides by."""
 
@@ -127,10 +129,11 @@ class CausalCache:
         else:
             torch.ops.aten.silu.out(frame, out=window.advance())
         del frame
-        frames = window.frames
+        frames, kernel = window.frames, kernel_of(layer)
+        is_wide = _suits_onednn(frames) and winograd.pays_for(kernel, frames)
         if layer not in self._kernels:
-            self._kernels[layer] = _for_many_calls(kernel_of(layer), frames)
-        return convolve(frames, self._kernels[layer], layer.bias)
+            self._kernels[layer] = winograd.transformed(kernel) if is_wide else _for_many_calls(kernel, frames)
+        return (winograd.convolve if is_wide else convolve)(frames, self._kernels[layer], layer.bias)
 
     def residual(self, block: Any, frame: Tensor) -> Tensor:
         change = self.causal(block.conv2, self.causal(block.conv1, frame, block.norm1), block.norm2)
