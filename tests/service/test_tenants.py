@@ -156,8 +156,11 @@ def test_labels_come_in_a_form_and_are_bounded(service):
     form = {"prompt": "a", "user": "7", "metadata": '{"a": 1}'}
     assert service.bob.post("/v1/videos", data=form).json()["metadata"] == {"a": 1}
     assert service.bob.post("/v1/videos", data={"prompt": "a", "metadata[a]": "b"}).json()["metadata"] == {"a": "b"}
-    for name, value in (("metadata", {"a": "b" * 20_000}), ("metadata", [1]), ("user", "u" * 2000)):
+    for name, value in (("metadata", {"a": "b" * 20_000}), ("metadata", [1])):
         assert service.bob.post("/v1/videos", json={"prompt": "a", name: value}).json()["error"]["param"] == name
+    for user in ("u" * 2000, {"id": 7}):
+        job = service.bob.post("/v1/videos", json={"prompt": "a", "user": user}).json()
+        assert job["user"] is None and job["warnings"][0].startswith("user was ignored")
 
 
 @pytest.mark.parametrize("before", [None, "# ours\n", "{}", f"# ours\n007: {{key_sha256: {HASH}}}"])

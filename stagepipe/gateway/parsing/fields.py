@@ -15,7 +15,7 @@ from stagepipe.gateway.callers import origin_of
 from stagepipe.gateway.parsing.bodies import MAX_VALUES, parse_json, read_fields, too_large
 from stagepipe.gateway.parsing.budget import BUFFER, BodyBuffer
 from stagepipe.gateway.parsing.references import LoadedInputs, load_inputs
-from stagepipe.gateway.parsing.schemas import GenerationBody, RemixBody
+from stagepipe.gateway.parsing.schemas import LONGEST_USER, GenerationBody, RemixBody
 from stagepipe.gateway.parsing.sources import find_source
 from stagepipe.gateway.registry import ModelRegistry
 from stagepipe.protocol.inputs import param_of
@@ -100,6 +100,7 @@ async def parse_request(
         fields["extra_params"] = arguments
     _take_loose_names(fields, cls.modality or _chat_modality(fields, engine), warnings)
     _refuse_unsupported(fields)
+    _take_user(fields, warnings)
     if source:
         fields[source.param] = await source.read(buffer, limit)
         fields.setdefault("fps", source.missing_fps)
@@ -127,13 +128,22 @@ async def parse_request(
 
 
 def parse_remix(fields: dict[str, Any], unknown: list[str]) -> RemixBody:
+    _take_user(fields, unknown)
     return parse_fields(RemixBody, _with_labels(_renamed(fields, {"callback_url": "webhook_url"})), unknown)
 
 
+def _take_user(fields: dict[str, Any], warnings: list[str]) -> None:
+    """An id is often a number. Clients may send anything here, so what cannot be kept fails no request."""
+    user = fields.get("user")
+    if isinstance(user, int):
+        fields["user"] = user = str(user)
+    if user is not None and not (isinstance(user, str) and len(user) <= LONGEST_USER):
+        del fields["user"]
+        warnings.append(f"user was ignored: only text of up to {LONGEST_USER} characters is kept")
+
+
 def _with_labels(fields: dict[str, Any]) -> dict[str, Any]:
-    """A user's id is often a number, and in a form `metadata` is JSON text."""
-    if isinstance(fields.get("user"), int):
-        fields["user"] = str(fields["user"])
+    """In a form `metadata` is JSON text."""
     if isinstance(fields.get("metadata"), str):
         fields["metadata"] = as_object(fields["metadata"], "metadata")
     return fields

@@ -46,7 +46,10 @@ _Uploads = Annotated[
         extra_json_schema={"type": ["string", "array", "null"]},
     ),
 ]
-_User = Annotated[str, Meta(max_length=1024, extra={"expected": "text of up to 1024 characters"})] | None
+LONGEST_USER = 1024
+_User = (
+    Annotated[str, Meta(description=f"It is kept with the job, if it has at most {LONGEST_USER} characters.")] | None
+)
 _Metadata = Annotated[dict[str, Any], Meta(description="Any object. It is kept with the job.")] | None
 _WebhookUrl = Annotated[str, Meta(max_length=2048, extra={"expected": "a URL of up to 2048 characters"})] | None
 _INPUTS = {
