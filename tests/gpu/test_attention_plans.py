@@ -28,7 +28,7 @@ class Attention(torch.overrides.TorchFunctionMode):
 
 
 @pytest.mark.parametrize("preset", ["wan_t2v", "z_image", "qwen_image"])
-def test_an_encoder_that_skips_padding_builds_no_plan(gpu, tmp_path_factory, preset):
+def test_a_text_encoder_builds_no_plan(gpu, tmp_path_factory, preset):
     model = tiny(tmp_path_factory, "wan21") if preset == "wan_t2v" else tiny_images(tmp_path_factory, preset)
     ours = Ours(model, preset, numerics="fast", device=gpu)
     with Attention() as attention:
@@ -36,7 +36,8 @@ def test_an_encoder_that_skips_padding_builds_no_plan(gpu, tmp_path_factory, pre
             next(ours.runner.run(ours.jobs(prompt=prompt), START))
     if preset == "wan_t2v" and not ours.stages["encoder"]._model._supports_sdpa:
         pytest.skip("in this release of Transformers, UMT5 does not use torch's attention")
-    assert len(attention.without) >= 2 and not attention.with_cudnn
+    assert len(attention.without) >= (1 if preset == "z_image" else 2), "only Z-Image pads to one length"
+    assert not attention.with_cudnn
     assert torch.backends.cuda.cudnn_sdp_enabled(), "the denoiser must still get it"
 
 

@@ -1,5 +1,6 @@
 """Runs a pipeline up to its first denoising pass."""
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -17,6 +18,7 @@ from stagepipe.stages import lora
 from stagepipe.stages.base import Job, StageContext
 from stagepipe.stages.diffusion.decoder import VaeDtype
 from stagepipe.stages.diffusion.encoder import cut_warning
+from stagepipe.stages.options.attention_plans import varying_lengths
 from stagepipe.stages.replay import codec
 from stagepipe.stages.replay.stage import JobPool, ReplayStage
 from stagepipe.stages.replay.tape import PAYLOAD_KEY, Tape
@@ -148,14 +150,16 @@ class _EncodingPool(JobPool):
         super().__init__(stage, job)
         self.may_be_cached, self.has_computed = True, False
         self.tokenized: list[tuple[str, int, int]] = []
-        self._hints = stage.checkpoint.hints
+        self._hints, self._is_fast = stage.checkpoint.hints, stage.context.numerics == "fast"
 
     def compute(self, call: ModelCall, place_in_step: int) -> Any:
         if call.owner == self.owner:
             self.has_computed = True
             self.may_be_cached &= call.label in self._hints.cached_calls or self._reads_only_the_key(call)
         _TOKENIZED.set(self.tokenized)
-        return super().compute(call, place_in_step)
+        # Some pipelines pad a prompt only to its own length. The reference must use stock's kernels even so.
+        with varying_lengths() if self._is_fast else contextlib.nullcontext():
+            return super().compute(call, place_in_step)
 
     def for_tape(self, call: ModelCall, result: Any) -> codec.Encoded:
         if self._hints.connects_prompts and not call.component:
