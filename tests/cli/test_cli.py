@@ -89,7 +89,9 @@ def test_init_writes_a_preset_and_never_overwrites(tmp_path):
 
 
 def test_status(synthetic):
-    assert json.loads(invoke("status", "--json", "--url", synthetic.url).stdout) == synthetic.status()
+    printed, served = json.loads(invoke("status", "--json", "--url", synthetic.url).stdout), synthetic.status()
+    assert printed["servers"][0].pop("last_seen") <= served["servers"][0].pop("last_seen")
+    assert printed == served
     assert "denoiser -> decoder  shm" in invoke("status", "--url", synthetic.url).stdout
     absent = invoke("status", "--url", f"http://127.0.0.1:{free_port()}")
     assert absent.exit_code == 1 and "no stagepipe server answers" in absent.stderr

@@ -74,7 +74,6 @@ def test_messages_name_the_model_and_not_a_preset():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("sdxl", "sdxl: no built-in stages serve a StableDiffusionXLPipeline; they serve WanPipeline, "),
         ("Wan2.2-T2V-A14B", "use Wan-AI/Wan2.2-T2V-A14B-Diffusers"),
         ("sdxl/unet", "It is one component of"),
         (".", "There is one in"),

@@ -68,7 +68,8 @@ def test_a_second_signal_exits_at_once(own):
 def test_a_folder_in_format_1_opens_whole(own):
     """Never remake `state_v1`: it stands for what users have. Its unfinished job was saved after step 13 of 20."""
     shutil.copytree(Path(__file__).with_name("state_v1"), own.state)
-    own.settings += ["retention.max_age_s=1e9"]
+    # A checkpoint belongs to the stages' names as they were then.
+    own.settings += ["retention.max_age_s=1e9", *(one.replace("synthetic_", "") for one in steered("synthetic"))]
     finished, failed, unfinished = own.start().wait_healthy().get("/v1/videos?order=asc").json()["data"]
     assert own.get(f"/v1/videos/{finished['id']}/content?variant=1").content == own.generate(seed=6)
     again = {"prompt": "a red circle moving left", "seed": 5, "n": 2, "output_format": "npy"}

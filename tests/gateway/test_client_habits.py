@@ -42,11 +42,12 @@ async def test_a_rare_status_is_found_beyond_the_first_records_read():
     states = {700: JobState.RUNNING}
     records = [SimpleNamespace(id=index, state=states.get(index, JobState.COMPLETED)) for index in range(1, 1000)]
 
-    async def page(modality, after, limit, *rest):
-        return records[after or 0 :][:limit]
+    async def page(query):
+        return records[query.after or 0 :][: query.limit]
 
     engine = SimpleNamespace(jobs=SimpleNamespace(page=page))
-    assert [record.id for record in await videos._listed(engine, videos.ListQuery(status="in_progress"))] == [700]
+    found = await videos._listed(engine, videos.ListQuery(status="in_progress"), "video", None)
+    assert [record.id for record in found] == [700]
 
 
 @pytest.mark.parametrize(

@@ -110,11 +110,12 @@ def test_a_last_frame_and_the_aliases_reach_the_stage_and_a_remix(server, sdk):
 
 
 def test_a_video_edit_takes_its_shape_from_the_clip(server, sdk):
-    video = sdk.videos.edit(prompt="a", video=("a.mp4", CLIP), extra_body=NPY | {"strength": 0.001})
-    assert (video.size, video.num_frames, video.fps, video.strength) == ("48x32", 13, 12, 0.001)
+    slightly = {"strength": 0.01, "num_inference_steps": 100}
+    video = sdk.videos.edit(prompt="a", video=("a.mp4", CLIP), extra_body=NPY | slightly)
+    assert (video.size, video.num_frames, video.fps, video.strength) == ("48x32", 13, 12, 0.01)
     assert video.warnings == ["only the first 13 of the video's 14 frames were used"]
     frames = load_npy(server.content(video.id))
-    np.testing.assert_allclose(frames, ramp(13), atol=2)
+    np.testing.assert_allclose(frames, ramp(13), atol=2 + 0.01 * 255)
     again = sdk.videos.edit(prompt="b", **by_id(video.id))
     assert (again.fps, again.strength, again.warnings) == (12, 0.5, [])
     assert (load_npy(server.content(again.id)) != frames).mean() > 0.9

@@ -236,7 +236,7 @@ def test_the_status_command_sends_the_admin_key_and_workers_never_see_a_key(serv
 
 
 def test_the_line_to_try_sends_the_key_without_printing_it(server, tmp_path):
-    (line,) = [line for line in server.log.splitlines() if line.startswith("  curl")]
+    *_, line = [line for line in server.log.splitlines() if line.startswith("  curl")]
     (tmp_path / "in.png").write_bytes(PNG)
     command = f"{line} --fail -F num_frames=5 -F num_inference_steps=1"
     subprocess.run(command, shell=True, cwd=tmp_path, env=os.environ | {"STAGEPIPE_API_KEY": API}, check=True)

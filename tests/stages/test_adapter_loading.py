@@ -87,10 +87,10 @@ def test_an_expert_that_the_model_lacks_is_refused_before_loading(wan21, everyth
         denoiser_stages(wan21, **listing({"low_noise": everything[0]}, merge=True))
 
 
-def test_a_family_that_takes_no_adapters_says_so(tmp_path_factory, everything):
+def test_another_familys_adapter_is_refused(tmp_path_factory, everything):
     model = omni_checkpoints.tiny(tmp_path_factory, "stable_audio")
-    with pytest.raises(StartupError, match=r"lora.adapters.a: this model takes no adapters"):
-        denoiser_stages(model, "stable_audio", **listing(everything[0], merge=True))
+    with pytest.raises(StartupError, match=r"lora.adapters.a.*matches no layer of this model"):
+        denoiser_stages(model, "stable_audio", **listing(everything[0], merge=True))[0].stage.load()
 
 
 def test_counting_memory_reads_no_adapter(wan21, tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 from stagepipe.gateway.parsing.fields import flatten_fields
 from stagepipe.payload.flat import flatten
-from stagepipe.worker.stage_runner import ResumePoint, StageRunner
+from stagepipe.worker.stage_runner import ResumePoint
 from tests.support.checkpoints import tiny
 from tests.support.image_checkpoints import PRESETS, StockImages, tiny_images
 from tests.support.stock import SMALL, START, Ours, Stock, levels_apart
@@ -46,7 +46,7 @@ def image_timesteps(ours, **fields):
         # Z-Image takes its time by position, and counts it the other way.
         seen.append(round(1000 * float(named["timestep"][0] if "timestep" in named else 1 - inputs[1][0])))
 
-    with ours.stages["denoiser"].model.register_forward_pre_hook(record, with_kwargs=True):
+    with ours.stages["denoiser"].models.models["transformer"].register_forward_pre_hook(record, with_kwargs=True):
         ours.frames(**fields)
     return list(dict.fromkeys(seen))
 
@@ -84,8 +84,11 @@ def test_wan_equals_stock_on_the_same_schedule(wan21):
 def test_qwen_image_gets_the_timesteps_that_lightning_was_distilled_on(tmp_path_factory):
     folder = tiny_images(tmp_path_factory, "qwen_image")
     ours, four = Ours(folder, "qwen_image"), PICTURE | {"num_inference_steps": 4, "true_cfg_scale": 1}
-    (_, full_size, _) = ours.jobs(**four | {"size": "1024x1024"})
-    assert ours.stages["denoiser"].solver(full_size, "image").timesteps.round().tolist() == [1000, 767, 456, 20]
+    full_size = ours.jobs(**four | {"size": "1024x1024"})
+    steps = ours.runner.run(full_size, START)
+    next(step for step in steps if step.stage_index == 1)
+    assert full_size[1].scratch["call"].turn.pipeline.scheduler.timesteps.round().tolist() == [1000, 767, 456, 20]
+    steps.close()
     assert image_timesteps(ours, **four, sampler="euler_linear") == [1000, 830, 619, 352]
     assert image_timesteps(ours, **four, flow_shift=3) == [1000, 900, 750, 500]
     stock = StockImages(folder, "qwen_image")
@@ -110,12 +113,11 @@ def test_an_image_model_takes_sigmas_as_they_are(tmp_path_factory, name):
 )
 def test_a_job_resumes_on_its_own_schedule(tmp_path_factory, tmp_path, name, preset, fields):
     ours = Ours((tiny_images if name in PRESETS else tiny)(tmp_path_factory, name), preset)
-    ours.runner, checkpoints = StageRunner(ours.runner.stages[:-1]), checkpoints_in(tmp_path)
-    resumed, jobs = [], ours.jobs(**fields)
+    resumed, jobs, checkpoints = [], ours.jobs(**fields), checkpoints_in(tmp_path)
     for stepped in ours.runner.run(jobs, START):
         if stepped.output is None:
             checkpoints.save(jobs[0], ResumePoint(stepped.stage_index, stepped.step, flatten(stepped.state)))
             checkpoints.flush()
             resumed.append([*ours.runner.run(ours.jobs(**fields), checkpoints.load("job")[0])][-1])
     assert len(resumed) >= 2
-    assert all(torch.equal(end.output["latent"], stepped.output["latent"]) for end in resumed)
+    assert all(torch.equal(end.output["media.frames"], stepped.output["media.frames"]) for end in resumed)

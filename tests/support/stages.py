@@ -9,6 +9,7 @@ import torch
 from stagepipe import Argument, OmniPayload, Stage
 from stagepipe.protocol.rules import SizeRule
 from stagepipe.stages.extra import interpolator, synthetic
+from stagepipe.stages.lean_vae import layers
 from stagepipe.stages.wan import decoder, denoiser, encoder
 from tests.support.synthetic_stages import SyntheticDecoder, SyntheticDenoiser, _act, _folder, _read, _steerable
 from tests.support.synthetic_stages import SyntheticEncoder as SyntheticEncoder
@@ -59,14 +60,15 @@ class WanDecoder(_steerable(decoder.WanDecoder, "decoder")):
 
     def load(self):
         super().load()
-        self._vae.decoder.up_blocks[0].register_forward_pre_hook(self._limit_width)
+        plain = layers.attended  # The lean decoder calls no module that could have a hook.
+        layers.attended = lambda block, frame: self._limit_width(frame.shape[2]) or plain(block, frame)
 
     def start(self, job, payload):
         assert not any(entry is not None for entry in getattr(self._vae, "_feat_map", [])), "a feature cache was left"
         return super().start(job, payload)
 
-    def _limit_width(self, module, inputs):
-        if (widest := _read(_folder() / "fault.vae")) and inputs[0].shape[-1] > int(widest):
+    def _limit_width(self, width):
+        if (widest := _read(_folder() / "fault.vae")) and width > int(widest):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
 
 

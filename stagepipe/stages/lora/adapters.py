@@ -41,21 +41,19 @@ class Adapters:
         self,
         context: StageContext,
         component: Component,
-        layout: Layout | None,
+        layout: Layout,
         cache: AdapterCache,
         expert: str | None = None,
         experts: Sequence[str] = (),
     ) -> None:
-        """A family with no `layout` takes no adapters. `expert` is this one among the model's `experts`."""
+        """`expert` is this one among the model's `experts`."""
         for file in (*context.adapters, *context.merged_adapters):
-            if layout is None:
-                raise StartupError(f"lora.adapters.{file.name}: this model takes no adapters")
             if file.expert not in (None, *experts):
                 known = f"its experts are {' and '.join(experts)}" if experts else "give one file for the whole model"
                 raise StartupError(f"lora.adapters.{file.name}: this model has no expert '{file.expert}'; {known}")
         self._context = context
         self._component = component
-        self._layout = layout or Layout()
+        self._layout = layout
         self._cache = cache
         self._expert = expert
         self._merged = self._own(context.merged_adapters)
