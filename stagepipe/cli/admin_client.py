@@ -51,7 +51,7 @@ def call(
         raise _refusal(url, error) from None
     except (OSError, ValueError, HTTPException) as error:
         cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        raise StagepipeError(f"no stagepipe server answers at {url}: {cause}") from None
+        raise StagepipeError(f"no stagepipe server answers at {url}: {cause}. --url names another") from None
     if not (isinstance(reply, dict) and reply.keys() >= expected):
         raise StagepipeError(f"what answers at {url} is no stagepipe server")
     return reply

@@ -280,7 +280,9 @@ def init(preset: str, file: Path | None) -> None:
 
     known = presets()
     if preset not in known:
-        raise ConfigError(f"there is no preset '{preset}'; {schema.suggest(preset, known)}")
+        is_a_model = "/" in preset or Path(preset).is_dir()
+        advice = "for a model of your own, init `diffusers` or its family's preset, and set `model` in the file"
+        raise ConfigError(f"there is no preset '{preset}'; {advice if is_a_model else schema.suggest(preset, known)}")
     file = file or Path(f"{preset}.yaml")
     try:
         with file.open("xb") as target:

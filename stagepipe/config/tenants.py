@@ -109,7 +109,8 @@ def add_tenant(path: Path, name: str) -> str:
     before = read_text(path) if path.exists() else ""
     lines = [line for line in before.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     if lines and name in _read(path)[0]:
-        raise ConfigError(f"{path} already has a tenant '{name}'; to give it another key, add that key's hash by hand")
+        advice = "to give it another key, make a long random one and add its SHA-256 to the tenant's key_sha256"
+        raise ConfigError(f"{path} already has a tenant '{name}'; {advice}")
     key = f"sk-{secrets.token_urlsafe(32)}"
     entry = {name: {"key_sha256": [hashlib.sha256(key.encode()).hexdigest()]}}
     text = before + "\n" * (before[-1:] not in ("", "\n")) + yaml.safe_dump(entry, default_flow_style=None, width=200)

@@ -14,11 +14,13 @@ from stagepipe.config.plan import load_plan
 from stagepipe.errors import RequestError, StagepipeError
 from stagepipe.testing import differences
 from stagepipe.testing.harness import Case, StageHarness
+from stagepipe.worker.io.output_file import check_frames, check_sound
 
 _FIRST_JOB = {"prompt": "a red circle moving left", "seed": 1}
 _SECOND_JOB = {"prompt": "the blue square is going to the top", "seed": 2}
 _ADVICE = {
     "input_changed": "A retry reads the input again, so work on a copy.",
+    "bad_output": "The last stage's output is written to a file as it is.",
     "not_deterministic": "Seed a generator of the job's own from job.request.seed, and keep nothing in globals.",
     "resume_differs": "Put all that the next step needs in the State. job.scratch starts empty after a resume.",
     "state_leaks": "Keep what belongs to a job in its state or in job.scratch, not on the stage or its modules.",
@@ -95,6 +97,11 @@ class _StageChecker:
         for steps, result in enumerate(run.steps, 1):
             with self._blaming("input_changed", f"after step {steps}"):
                 _compare({"inputs": originals}, {"inputs": run.inputs})
+            if self._rig.is_last and result.output:
+                with self._blaming("bad_output", f"after step {steps}"):
+                    for key, check in (("media.frames", check_frames), ("media.audio", check_sound)):
+                        if key in result.output:
+                            check(result.output[key])
             if len(case.inputs) == 1 and runner.can_save(0) and result.output is None:
                 with self._blaming("resume_differs", f"saving the state after step {steps}"):
                     checkpoints[steps] = self._rig.save(runner, run.job, result)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,7 +40,9 @@ class HarnessRun:
         self.job = job
         self.outputs: list[Flat] = []
         device = runner.stages[0].stage.context.device
-        self.inputs = [map_tensors(start.values, lambda tensor: tensor.to(device, copy=True)) for start in starts]
+        # The step loop would copy one that is not dense, and a change to that copy would not show here.
+        dense = partial(torch.Tensor.to, device=device, copy=True, memory_format=torch.contiguous_format)
+        self.inputs = [map_tensors(start.values, dense) for start in starts]
         copies = [ResumePoint(0, start.step, values) for start, values in zip(starts, self.inputs, strict=True)]
         self.steps = self._take_steps(runner, copies)
 
@@ -69,6 +72,7 @@ class StageHarness:
         stages = [bound for its_stages in pools.values() for bound in its_stages]
         index = _find(stage, stages)
         self.stage_index, self._earlier = stages[index], StageRunner(stages[:index])
+        self.is_last = index == len(stages) - 1
         self._place_in_pool = pools[self.stage_index.pool.name].index(self.stage_index)
         StageRunner(stages[: index + 1]).download()
         self._earlier.load()

@@ -4,6 +4,7 @@ import torch
 from msgspec import Struct
 
 from stagepipe import OmniPayload, Stage
+from stagepipe.stages.extra import synthetic
 
 
 class Walk(Struct):
@@ -123,3 +124,22 @@ class InvertsLaterChunksInPlace(Stage):
         if payload.meta.chunk_index:
             payload.media.frames.bitwise_not_()
         return payload
+
+
+class ChannelsFirstInMemory(synthetic.SyntheticDecoder):
+    def run(self, job, payload):
+        output = super().run(job, payload)
+        output.media.frames = output.media.frames.movedim(-1, 1).contiguous().movedim(1, -1)
+        return output
+
+
+class InvertsInPlace(Stage):
+    def run(self, job, payload):
+        payload.media.frames.bitwise_not_()
+        return OmniPayload(media=payload.media)
+
+
+class DropsTwoChannels(Stage):
+    def run(self, job, payload):
+        payload.media.frames = payload.media.frames[..., :1]
+        return OmniPayload(media=payload.media)

@@ -13,7 +13,8 @@ from tests.support.language import SMOL
 STEPS = 3
 CLIP = {"size": "32x32", "num_frames": 5}
 PICTURE = Image.radial_gradient("L")
-SMALL_TIER = {"resolution_tier": 256}
+POLICY = {"extra_params": {"resolution_tier": 256}, "second": {"image": Image.linear_gradient("L")}}
+"""Cosmos reads its prompt in the transformer, so only the picture changes what its encoder makes."""
 REWRITING = {"model": "demo", "stages.rewriter.options": {"model": SMOL, "max_tokens": 5}}
 
 
@@ -39,7 +40,7 @@ STAGES = [
     *family("z_image", tiny_images, "z_image", size="32x32"),
     *family("ltx2", omni_checkpoints.tiny, "ltx2", size="64x64", num_frames=9, extra_params={"stg_block": 1}),
     *family("stable_audio", omni_checkpoints.tiny, "stable_audio", audio_length=0.5),
-    *family("cosmos_policy", omni_checkpoints.tiny, "cosmos", num_frames=5, image=PICTURE, extra_params=SMALL_TIER),
+    *family("cosmos_policy", omni_checkpoints.tiny, "cosmos", num_frames=5, image=PICTURE, **POLICY),
 ]
 
 

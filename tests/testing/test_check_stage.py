@@ -57,6 +57,14 @@ def test_a_fault_after_a_stream_is_named(name, message):
         check_stage("demo", stage, overrides=overrides, size="32x32", num_frames=5, num_inference_steps=1)
 
 
+@pytest.mark.parametrize(("name", "code"), [("InvertsInPlace", "input_changed"), ("DropsTwoChannels", "bad_output")])
+def test_a_fault_after_a_decoder_whose_frames_are_not_dense_is_named(name, code):
+    stages = [f"tests.testing.faulty:{one}" for one in ("ChannelsFirstInMemory", name)]
+    with pytest.raises(StageCheckError) as caught:
+        check_stage("synthetic", stages[1], overrides={"stages.decoder.uses": stages})
+    assert caught.value.code == code
+
+
 def test_a_check_that_could_show_nothing_is_refused():
     chained = {"stages.decoder.uses": ["synthetic.decoder", "video.interpolator"]}
     with pytest.raises(RequestError, match=r"enable_frame_interpolation: jobs skip video\.interpolator"):

@@ -15,7 +15,10 @@ def read_index(model: ModelFiles, family: str, *pipelines: str) -> dict[str, Any
     """model_index.json, if it names one of `pipelines`."""
     index = model.read_json("model_index.json")
     if (found := index.get("_class_name")) not in pipelines:
-        raise StartupError(f"the {family} stages serve {', '.join(pipelines)} checkpoints, but this is a {found}")
+        raise StartupError(
+            f"the {family} stages serve {', '.join(pipelines)} checkpoints, but this is a {found}; "
+            "use diffusers.encoder, diffusers.denoiser and diffusers.decoder"
+        )
     return index
 
 

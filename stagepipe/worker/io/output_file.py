@@ -98,14 +98,12 @@ class OutputFile:
             self._path().unlink()
 
     def _put_frames(self, frames: torch.Tensor, fps: int) -> None:
-        if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
-            raise _misshapen("media.frames", "uint8 of shape (frames, height, width, 3)", frames)
+        check_frames(frames)
         if frames.numel():
             self._writes.append(self._thread.submit(self._write, *device.start_download(frames), fps))
 
     def _put_sound(self, audio: torch.Tensor, rate: int | None) -> None:
-        if audio.dtype != torch.float32 or audio.ndim != 2 or len(audio) not in (1, 2):
-            raise _misshapen("media.audio", "float32 of shape (1 or 2 channels, samples)", audio)
+        check_sound(audio)
         if rate is None or rate not in _SAMPLE_RATES:
             raise PayloadError(f"media.sample_rate: expected {_SAMPLE_RATES[0]} to {_SAMPLE_RATES[-1]} Hz, got {rate}")
         if audio.numel():
@@ -148,6 +146,16 @@ def _as_plain_data(action: torch.Tensor) -> Action:
     if not 0 < action.numel() <= MOST_ACTION_VALUES or not action.ndim or action.is_complex():
         raise _misshapen("action", f"an array of 1 to {MOST_ACTION_VALUES} real values", action)
     return Action(action.tolist(), tuple(action.shape), str(action.dtype).removeprefix("torch."))
+
+
+def check_frames(frames: torch.Tensor) -> None:
+    if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
+        raise _misshapen("media.frames", "uint8 of shape (frames, height, width, 3)", frames)
+
+
+def check_sound(audio: torch.Tensor) -> None:
+    if audio.dtype != torch.float32 or audio.ndim != 2 or len(audio) not in (1, 2):
+        raise _misshapen("media.audio", "float32 of shape (1 or 2 channels, samples)", audio)
 
 
 def _misshapen(key: str, expected: str, tensor: torch.Tensor) -> PayloadError:
