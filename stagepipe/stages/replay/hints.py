@@ -17,6 +17,7 @@ from stagepipe.protocol.rules import Argument, InputMode
 from stagepipe.stages.base import Job
 from stagepipe.stages.lora import Layout, flux_keys, z_image_keys
 from stagepipe.stages.model_files import ModelFiles
+from stagepipe.stages.replay.turn import CURRENT
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ def _ltx2(pipeline: str, model: ModelFiles) -> Hints:
     def prepare(job: Job, call: dict[str, Any]) -> None:
         request = job.request
         call.setdefault("spatio_temporal_guidance_blocks", [call.pop("stg_block")])
+        _give_a_moment_some_sound(request.duration_s)
         scales = request.guidance_scale or 0, float(request.arguments.get("audio_guidance_scale") or 0)
         if request.negative_prompt and max(scales) <= 1:
             job.warn("negative_prompt was ignored because no guidance scale is above 1")
@@ -142,6 +144,14 @@ def _ltx2(pipeline: str, model: ModelFiles) -> Hints:
         connects_prompts=True,
         in_its_family={"arguments": block | ranges},
     )
+
+
+def _give_a_moment_some_sound(seconds: float) -> None:
+    """For under 20 ms LTX-2 would make no latent of sound, and fail. It reads this rate only to count them."""
+    own = getattr(CURRENT.get(), "pipeline", None)
+    if own and hasattr(own, "audio_hop_length"):
+        one_latent = own.audio_hop_length * own.audio_vae_temporal_compression_ratio
+        own.audio_sampling_rate = max(own.audio_sampling_rate, one_latent / seconds)
 
 
 def _stable_audio_3(pipeline: str, model: ModelFiles) -> Hints:
