@@ -103,13 +103,14 @@ def test_a_stage_is_found_beside_its_config(tmp_path, own_imports):
     assert_is_marked(generate_inline(config, tmp_path / "a.npy"), generate_inline("demo", tmp_path / "b.npy"))
 
 
-def test_the_guides_stepped_stage_passes_its_test(tmp_path, own_imports, monkeypatch):
+def test_the_guides_stages_pass_their_tests(tmp_path, own_imports, monkeypatch):
     blocks = re.findall(r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs/own-stages.md").read_text(), re.DOTALL)
     for name, text in blocks:
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
-    exec((tmp_path / "test_smoothing.py").read_text(), names := {})
-    names["test_smoothing"]()
+    for test in ("test_negative", "test_smoothing"):
+        exec((tmp_path / f"{test}.py").read_text(), names := {})
+        names[test]()
 
 
 @pytest.mark.install

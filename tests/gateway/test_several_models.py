@@ -246,8 +246,8 @@ class TestOneGateway:
         wait_for(lambda: len(server.worker_processes()) == 1)
         assert server.health()["models"] == {SMALL: "healthy", LARGE: "degraded", "broken": "unhealthy"}
         assert server.sync().status_code == 200
-        assert f"an operator asked model={LARGE} stage=all" in server.log
-        assert f"has retired model={LARGE}" in server.log and "model=broken stage=all" in server.log
+        assert f'an operator asked model="{LARGE}" stage=all' in server.log
+        assert f'has retired model="{LARGE}"' in server.log and "model=broken stage=all" in server.log
         assert [line for line in server.log.splitlines() if "worker=" in line and "model=" not in line] == []
         assert f"ready at {server.url} model={SMALL}" in server.log
         server.post("/admin/stages/all/scale", params={"model": LARGE}, json={"replicas": 1})
