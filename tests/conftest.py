@@ -1,14 +1,26 @@
 """A GPU host may have pytest and nothing else of the dev extra, so fixtures import what they need themselves."""
 
+import gc
+import os
 from importlib.util import find_spec
 
 import pytest
+
+# Several test processes share the cores, so a thread that spins while it waits keeps another from its work.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+gc.disable()  # Collecting the tests imports torch and Diffusers, whose million objects stay for good.
 
 if find_spec("hypothesis"):
     from hypothesis import settings
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -25,10 +25,12 @@ OF_JOBS = ("checkpoints/*", "inputs/*", "trajectories/*", "crashes/*", "unfinish
 
 
 def wait_for(condition, timeout_s=90, what=None):
-    deadline = time.monotonic() + timeout_s
+    """The longer it has waited, the less often it looks, since each look takes time from what it waits for."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"timed out waiting for {what or condition}"
+        time.sleep(min(max(waited_s / 10, 0.02), 0.1))
     return value
 
 
