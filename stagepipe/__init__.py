@@ -80,7 +80,6 @@ _HOMES = (
     "protocol.events",
     "protocol.rules",
     "protocol.caching",
-    "pipeline",
     "payload.types",
     "stages.base",
 )
@@ -88,7 +87,8 @@ _HOMES = (
 
 def __getattr__(name: str) -> object:
     if name in __all__:
-        for home in _HOMES:
+        # A worker that imports a stage has no use for the engine, which the pipelines bring along.
+        for home in ("pipeline",) if name.endswith("Pipeline") else _HOMES:
             if found := getattr(importlib.import_module(f"stagepipe.{home}"), name, None):
                 return found
     raise AttributeError(f"module 'stagepipe' has no attribute {name!r}")

@@ -21,6 +21,7 @@ from stagepipe.cli.flags import (
     workload_flags,
     workload_of,
 )
+from stagepipe.cli.garbage import uncollected
 from stagepipe.errors import ConfigError, RequestError, StagepipeError
 
 if TYPE_CHECKING:
@@ -74,7 +75,8 @@ def launch(
     With several configs, each is a pipeline of its own, and a request picks one by `model`. A --set then applies to
     all of them, unless it is written CONFIG:KEY=VALUE.
     """
-    from stagepipe.cli import launch
+    with uncollected():
+        from stagepipe.cli import launch
 
     launch.run(launch.load_plans(configs, model, overrides, listen), **flags)
 
@@ -132,7 +134,8 @@ def generate(
         raise click.UsageError("give both CONFIG and PROMPT, or PROMPT and --url")
     if url is not None and flags.pop("inline"):
         raise click.UsageError("--inline runs the job here, and --url on a server; give one of them")
-    from stagepipe.cli import api_client, generate
+    with uncollected():
+        from stagepipe.cli import api_client, generate
 
     if url is None:
         generate.run(_plan(config, model, overrides), prompt=prompt, **flags)
@@ -161,7 +164,8 @@ def batch(**flags: Any) -> None:
     FILE has a prompt on each line, or is JSON Lines, or is CSV whose header names generation fields. Flags such as
     --size apply to the rows that do not set that field. It exits with 1 if any row has failed.
     """
-    from stagepipe.cli.batch import command
+    with uncollected():
+        from stagepipe.cli.batch import command
 
     if not command.run(**flags):
         raise click.exceptions.Exit(1)
@@ -228,7 +232,8 @@ def check(
 
     cards = planned_cards(gpus or 1, gpu_memory) if gpus or gpu_memory else None
     plan = load_plan(config, model, overrides, cards)
-    from stagepipe.cli import check
+    with uncollected():
+        from stagepipe.cli import check
 
     check.run(plan, as_json)
 
@@ -238,8 +243,9 @@ def check(
 def pull(config: str, model: str | None, overrides: tuple[str, ...]) -> None:
     """Download a config's weights ahead of time."""
     plan = _plan(config, model, overrides)
-    from stagepipe.worker.inline import stages_of
-    from stagepipe.worker.stage_runner import StageRunner
+    with uncollected():
+        from stagepipe.worker.inline import stages_of
+        from stagepipe.worker.stage_runner import StageRunner
 
     for pool in plan.pools:
         StageRunner(stages_of(plan, pool)).download()
