@@ -31,7 +31,7 @@ def has_torch(process):
 
 
 def test_workers_outlive_their_fork_server_and_the_next_launch_starts_another(tmp_path):
-    with Server(tmp_path, "synthetic", WITH_A_CHILD) as server:
+    with Server(tmp_path, "synthetic", WITH_A_CHILD, cold=True) as server:
         expected, worker = server.generate(), server.worker("all")
         first = worker.parent()
         assert first.parent() == server.process and has_torch(first) and worker.name() == "all-0"

@@ -24,7 +24,7 @@ def worker_states(server):
 def test_nothing_is_ready_until_a_warm_up_has_crossed_every_stage(tmp_path):
     steering = Steering(tmp_path)
     steering.hold("decoder", "load")
-    server = Server(tmp_path, "synthetic", *steered("synthetic"), flags=["--log-format", "json"]).start()
+    server = Server(tmp_path, "synthetic", *steered("synthetic"), flags=["--log-format", "json"], cold=True).start()
     try:
         wait_for(lambda: worker_states(server) == ["ready", "ready", "starting"])
         assert server.get("/liveness").status_code == 200
@@ -91,7 +91,7 @@ def test_a_killed_front_process_leaves_nothing(tmp_path, moment):
     steering = Steering(tmp_path)
     steering.hold("denoiser", "load" if moment == "mid-load" else 1)
     in_dev_shm = set(Path("/dev/shm").iterdir())
-    server = Server(tmp_path, "synthetic", *steered("synthetic")).start()
+    server = Server(tmp_path, "synthetic", *steered("synthetic"), cold=True).start()
     try:
         if moment == "mid-load":
             wait_for(lambda: worker_states(server) == ["ready", "starting", "ready"])

@@ -230,9 +230,11 @@ def test_keys(server, path, statuses):
     assert tuple(requests.get(server.url + path, headers=sent).status_code for sent in headers) == statuses
 
 
-def test_the_status_command_sends_the_admin_key_and_workers_never_see_a_key(server):
+def test_the_status_command_sends_the_admin_key_and_workers_never_see_a_key(server, tmp_path):
     assert run_cli("status", "--url", server.url, env={"STAGEPIPE_ADMIN_KEY": ADMIN}).returncode == 0
-    assert "STAGEPIPE_API_KEY" not in server.worker("denoiser").environ()
+    # /proc shows the environment that an interpreter started with, so the launcher must start this one itself.
+    with Server(tmp_path, env={"STAGEPIPE_API_KEY": API}, key=API, cold=True) as cold:
+        assert {"STAGEPIPE_API_KEY" in worker.environ() for worker in cold.worker_processes()} == {False}
 
 
 def test_the_line_to_try_sends_the_key_without_printing_it(server, tmp_path):

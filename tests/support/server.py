@@ -19,6 +19,8 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import preloaded
+
 ROOT = Path(__file__).resolve().parents[2]
 STAGEPIPE = [sys.executable, "-m", "stagepipe"]
 OF_JOBS = ("checkpoints/*", "inputs/*", "trajectories/*", "crashes/*", "unfinished/*/*")
@@ -65,10 +67,22 @@ def in_mount_namespace(folder, size):
 
 
 class Server:
-    """`folder` holds its state, its log, and the files through which the stages in `stages.py` are steered."""
+    """`folder` holds its state, its log, and the files through which the stages in `stages.py` are steered.
+
+    Under pytest its fork servers are preloaded, unless it is `cold` or has a command or variables of its own.
+    """
 
     def __init__(
-        self, folder, config="synthetic", *settings, flags=(), env=None, command=STAGEPIPE, cwd=ROOT, key=None
+        self,
+        folder,
+        config="synthetic",
+        *settings,
+        flags=(),
+        env=None,
+        command=STAGEPIPE,
+        cwd=ROOT,
+        key=None,
+        cold=False,
     ):
         self.folder = Path(folder)
         self.state = self.folder / "state"
@@ -81,7 +95,7 @@ class Server:
 
             store = SharedStore.of(self.state)
             self.settings, self.env = [*store.settings, *self.settings], self.env | store.env
-        self.command, self.cwd = list(command), cwd
+        self.command, self.cwd, self.cold = list(command), cwd, cold
         self.key = key
         self.process = None
 
@@ -100,8 +114,18 @@ class Server:
         arguments = ["launch", self.config, "--port", str(self.port), "--state-dir", str(self.state), *self.flags]
         arguments += [part for setting in self.settings for part in ("--set", setting)]
         with (self.folder / "log").open("ab") as log:
-            self.process = psutil.Popen([*self.command, *arguments], stdout=log, stderr=log, env=self.env, cwd=self.cwd)
+            self.process = self._launch(arguments, log)
         return self
+
+    def _launch(self, arguments, log):
+        is_usual = (self.command, self.cwd) == (STAGEPIPE, ROOT) and preloaded.suits(self.env)
+        if self.cold or not is_usual or "PYTEST_CURRENT_TEST" not in os.environ:
+            return psutil.Popen([*self.command, *arguments], stdout=log, stderr=log, env=self.env, cwd=self.cwd)
+        config = ROOT / self.config
+        is_synthetic = self.config == "synthetic" or (config.is_file() and b"synthetic" in config.read_bytes())
+        model = "" if is_synthetic else str(ROOT / "stagepipe/demo_model")
+        configs = 1 + sum(str(flag).endswith(".yaml") for flag in self.flags)
+        return preloaded.FrontProcess(arguments, log, self.env, self.cwd, model, fork_servers=configs)
 
     def restart(self):
         self.kill_all()
