@@ -23,6 +23,20 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """The files of these folders share a browser, servers or databases, which each process would start again."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFileOrFolder(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            folder = (file := super()._split_scope(nodeid)).rpartition("/")[0]
+            return folder if folder in ("tests/page", "tests/service", "tests/shared") else file
+
+    gc.enable()  # This process only hands the tests out, and collects none.
+    return ByFileOrFolder(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -32,8 +32,22 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def counts(folder):
-    return counts_of(load_plan("wan_t2v", str(folder), cards=planned_cards(1, None)))
+def checked(folder):
+    """The result of a `check`, and the counts that it made, which take seconds and hold for any card."""
+    made = []
+
+    def count_and_keep(plan):
+        made.append(counts_of(plan))
+        return made[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stagepipe.cli.check.counts_of", count_and_keep)
+        return invoke("check", "wan_t2v", "--model", folder, "--gpus", 1, "--gpu-memory", "16GB", "--json"), made[0]
+
+
+@pytest.fixture(scope="module")
+def counts(checked):
+    return checked[1]
 
 
 @pytest.fixture
@@ -52,8 +66,8 @@ def facts_of(counts):
     return {name: count.facts for name, count in counts.items()}
 
 
-def test_check_says_that_the_default_preset_fits_16_gb_and_how(folder):
-    result = invoke("check", "wan_t2v", "--model", folder, "--gpus", 1, "--gpu-memory", "16GB", "--json")
+def test_check_says_that_the_default_preset_fits_16_gb_and_how(checked):
+    result, _ = checked
     report = json.loads(result.stdout)
     (card,) = report["devices"]
     assert result.exit_code == 0 and report["fits"] is True

@@ -85,9 +85,9 @@ def test_a_deadline_stops_the_work(synthetic):
 
 def test_time_in_a_queue_does_not_count_against_the_run_limit(tmp_path):
     with Server(tmp_path, "synthetic", "stages.denoiser.options.step_ms=250", "limits.max_run_s=3") as server:
-        videos = [server.finish(job) for job in [server.submit() for _ in range(10)]]
+        videos = [server.finish(job) for job in [server.submit() for _ in range(7)]]
         assert {video["status"] for video in videos} == {"completed"}
         assert videos[-1]["metrics"]["queue_wait_s"] > 3
         assert server.finish(server.submit(num_inference_steps=100))["error"]["code"] == "run_timeout"
         server.assert_at_rest()
-        assert server.workers("denoiser")[0]["steps_run"] < 10 * 4 + 100
+        assert server.workers("denoiser")[0]["steps_run"] < 7 * 4 + 100

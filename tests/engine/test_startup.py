@@ -62,7 +62,7 @@ def test_damaged_weights_end_the_launch(tmp_path, damage, cause):
     [
         (["stages.decoder.options.step_sm=1"], ["stages.decoder.options.step_sm", "did you mean 'step_ms'"]),
         (["stages.denoiser.input.max_bytes=100"], ["needs 1024 bytes", "only 100 are available"]),
-        (["stages.decoder.options.load_ms=1e9", "timeouts.load_s=6"], ["was not done", "timeouts.load_s"]),
+        (["stages.decoder.options.load_ms=1e9", "timeouts.load_s=3"], ["was not done", "timeouts.load_s"]),
         (
             ["stages.encoder.uses=[synthetic.encoder, 'tests.support.stages:Marker']"],
             ["edge encoder -> denoiser", "mark: unknown key"],

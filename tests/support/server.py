@@ -118,12 +118,14 @@ class Server:
         return self
 
     def _launch(self, arguments, log):
-        is_usual = (self.command, self.cwd) == (STAGEPIPE, ROOT) and preloaded.suits(self.env)
-        if self.cold or not is_usual or "PYTEST_CURRENT_TEST" not in os.environ:
-            return psutil.Popen([*self.command, *arguments], stdout=log, stderr=log, env=self.env, cwd=self.cwd)
         config = ROOT / self.config
         is_synthetic = self.config == "synthetic" or (config.is_file() and b"synthetic" in config.read_bytes())
-        model = "" if is_synthetic else str(ROOT / "stagepipe/demo_model")
+        model = str(ROOT / "stagepipe/demo_model")
+        if is_synthetic or not preloaded.suits(self.env, model):
+            model = ""
+        is_usual = (self.command, self.cwd) == (STAGEPIPE, ROOT) and preloaded.suits(self.env, model)
+        if self.cold or not is_usual or "PYTEST_CURRENT_TEST" not in os.environ:
+            return psutil.Popen([*self.command, *arguments], stdout=log, stderr=log, env=self.env, cwd=self.cwd)
         configs = 1 + sum(str(flag).endswith(".yaml") for flag in self.flags)
         return preloaded.FrontProcess(arguments, log, self.env, self.cwd, model, fork_servers=configs)
 

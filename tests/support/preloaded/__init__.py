@@ -24,13 +24,16 @@ AT_IMPORT = {
 """What the launcher sets for a pool of one thread, and the libraries read as they are imported."""
 
 
-def suits(env):
+def suits(env, model):
     """A variable that a test sets may be one that Python or a library reads only as it starts."""
-    return sys.platform == "linux" and _lasting(env) == _lasting(os.environ) and "STAGEPIPE_START_METHOD" not in env
+    is_usual = _lasting(env, model) == _lasting(os.environ, model)
+    return sys.platform == "linux" and is_usual and "STAGEPIPE_START_METHOD" not in env
 
 
-def _lasting(env):
-    return frozenset(item for item in env.items() if not item[0].startswith(("STAGEPIPE_", "AWS_", "PYTEST_")))
+def _lasting(env, model):
+    """Without a model, the template does not import the hub's library."""
+    read_later = ("STAGEPIPE_", "AWS_", "PYTEST_", *(() if model else ["HF_"]))
+    return frozenset(item for item in env.items() if not item[0].startswith(read_later))
 
 
 @cache
@@ -51,7 +54,7 @@ class FrontProcess(psutil.Process):
         """The classes of `model` are imported ahead, unless it is empty."""
         self._reports, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(_template(model, _lasting(env), cwd)[0], [b"+"], [theirs.fileno(), log.fileno()])
+            socket.send_fds(_template(model, _lasting(env, model), cwd)[0], [b"+"], [theirs.fileno(), log.fileno()])
         self._reports.sendall(json.dumps([list(map(str, arguments)), env, fork_servers]).encode() + b"\n")
         self.returncode = None
         super().__init__(self._next_number())

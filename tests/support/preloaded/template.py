@@ -15,6 +15,7 @@ def preload(model):
     modules = [f"stagepipe.stages.{stage}" for stage in stages]
     unused = {"run_folder": "", "may_fork": True, "revision": None, "log_level": "info", "log_format": "text"}
     fork_server._preload(ForkServerArgs(modules=modules, model=model, **unused))
+    assert model or "huggingface_hub" not in sys.modules, "it would miss the variables that a test sets"
 
 
 def next_launch():
