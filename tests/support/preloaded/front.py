@@ -1,6 +1,5 @@
 """The command line, whose launcher is given a spare fork server where it would start a new interpreter."""
 
-import gc
 import json
 import os
 import socket
@@ -8,6 +7,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+from stagepipe import cli
+from stagepipe.cli.garbage import uncollected
 from tests.support.preloaded import AT_IMPORT
 
 
@@ -35,11 +36,8 @@ def main():
             return Spare(*spares.pop(), command, stdin, env)
         return subprocess.Popen(command, stdin=stdin, env=env, **options)
 
-    gc.disable()  # As the command itself does for its imports.
-    from stagepipe import cli
-    from stagepipe.engine.replicas import local_launcher
-
-    gc.enable()
+    with uncollected():  # As the command itself does for these imports.
+        from stagepipe.engine.replicas import local_launcher
     local_launcher.subprocess = SimpleNamespace(Popen=start)
     try:
         cli.main(prog_name="stagepipe")
