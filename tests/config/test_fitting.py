@@ -201,4 +201,4 @@ async def test_a_launch_counts_in_another_process(folder, caplog):
 def test_ti2v_fits_24_gb(tmp_path):
     plan = load_plan("wan_ti2v", str(write_configs(tmp_path, MODELS["wan22_ti2v_5b"])), cards=planned_cards(1, 24))
     (fit,) = fit_together([(plan, counts_of(plan))])
-    assert (fit.job.width, fit.job.num_frames) == (1280, 121) and fit.fits and taken(fit) == [ENCODER, BLOCKS, HOST]
+    assert (fit.job.width, fit.job.num_frames) == (1280, 121) and fit.fits and taken(fit) == [ENCODER]
