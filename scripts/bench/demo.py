@@ -11,7 +11,7 @@ from scripts.bench.load import Endpoint, drive
 from scripts.bench.peers.stock import stock_like
 from scripts.bench.remote import Remote
 from scripts.bench.session import NO_CACHE, STOCK, SYNC, Session
-from stagepipe.config.plan import DEMO_MODEL
+from stagepipe.config.presets import DEMO_MODEL
 from tests.support.server import Server
 from tests.support.stock import levels_apart
 
