@@ -23,6 +23,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]*(?=@)|([?&]password=)[^&\s']*")
 _MISMATCH = object()
 _SPELLINGS = {"jpg": "jpeg", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 """Other words for a choice. Each counts only where that choice is offered."""
@@ -65,8 +66,13 @@ def show(value: object) -> str:
     """A value as it may be quoted in a message: short, on one line."""
     if isinstance(value, int) and value.bit_length() > 256:
         return "a huge integer"
-    text = repr(value[:80] if isinstance(value, str | bytes) else value)
+    text = without_passwords(repr(value[:1000] if isinstance(value, str | bytes) else value)[:1000])
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def without_passwords(text: str) -> str:
+    """A database's URL that was put under the wrong key must not give its password to a log."""
+    return _URL_PASSWORD.sub(r"\1\2***", text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -32,7 +32,7 @@ def request_defaults(overrides: Sequence[str], flags: Mapping[str, Any]) -> dict
     settings = Document(Path("--set"), {})
     for override in overrides:
         if override.partition("=")[0].partition(".")[0].strip() != "defaults":
-            raise ConfigError(f"--set {override}: with --url, only defaults.FIELD=VALUE can be set")
+            raise ConfigError(f"--set {override.partition('=')[0]}: with --url, only defaults.FIELD=VALUE can be set")
         settings.set_text(override)
     defaults = {} if settings.data.get("defaults") is None else settings.data["defaults"]
     try:

@@ -44,7 +44,7 @@ class Document:
         name, equals, text = assignment.partition("=")
         origin = f"--set {name}"
         if not equals or not name.strip():
-            raise ConfigError(f"--set {assignment}: expected dotted.key=value")
+            raise ConfigError(f"--set {schema.without_passwords(assignment)}: expected dotted.key=value")
         text = text.strip()
         is_yaml = text[:1] in ("[", "{", '"', "'") or text in ("null", "~")
         self.set(name.strip(), self._parse(text, ("--set",), origin) if is_yaml else text, origin)

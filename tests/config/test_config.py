@@ -109,6 +109,18 @@ def test_a_bad_set_names_the_flag(load, assignment, expected):
         load(GOOD, assignment)
 
 
+@pytest.mark.parametrize(
+    "url", ["postgresql://me:hunter2@db/x", f"postgres://me:hunter2{'@' * 90}db", "postgres://db?password=hunter2&a=b"]
+)
+@pytest.mark.parametrize(
+    "assignment", ["store=URL", "store.lease_s=URL", "store.database=[URL", "store.database=['URL']", "store URL"]
+)
+def test_a_misplaced_database_url_is_quoted_without_its_password(load, assignment, url):
+    with pytest.raises(ConfigError) as refusal:
+        load(GOOD, assignment.replace("URL", url))
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_model_folder_is_found_beside_the_config(load, tmp_path):
     (tmp_path / "weights").mkdir()
     assert load(GOOD.replace("demo", "weights")).pools[0].settings.model == str(tmp_path / "weights")
