@@ -8,7 +8,6 @@ with 1 if a job was lost, ended twice or had wrong bytes, or if one repeated a s
 
 import base64
 import contextlib
-import io
 import itertools
 import json
 import random
@@ -22,14 +21,15 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import openai
 import requests
-from PIL import Image
 
+from tests.support.editing import encode_clip, png, ramp
 from tests.support.receiver import Receiver
 from tests.support.server import Server, run_cli, wait_for
 from tests.support.shared_store import Proxy, SharedStore, lose_host, signal_all
@@ -39,7 +39,8 @@ LEASE_S = 3
 HUNG_AFTER_S = 300
 SECRET = "whsec_" + base64.b64encode(b"only for the chaos run").decode()
 SETTINGS = [
-    "stages.denoiser.uses=tests.support.synthetic_stages:PreviewingDenoiser",
+    "stages.denoiser.uses=tests.support.editing:SteerableEditingDenoiser",
+    "stages.decoder.uses=tests.support.editing:EditingDecoder",
     "stages.denoiser.options={step_ms: 25, output_bytes: 20000}",
     "recovery.checkpoint_interval_s=0.1",
     "scheduling.order=fifo",
@@ -47,18 +48,28 @@ SETTINGS = [
 ]
 
 
-def _picture(red: int) -> bytes:
-    Image.new("RGB", (32, 32), (red, 0, 0)).save(file := io.BytesIO(), "png")
-    return file.getvalue()
+def _case(seed: int) -> tuple[str, dict[str, Any], dict[str, bytes]]:
+    """A route, its fields and its files. Each kind of input has a long job, for faults to find half done."""
+    data = {"prompt": "a circle", "seed": seed, "num_inference_steps": 80 if seed % 9 == 0 else 2 + seed % 5}
+    clip = encode_clip(ramp(5, (32, 32)) + seed, fps=2)
+    mask = f"data:image/png;base64,{base64.b64encode(png(0, mode='L', left_half=255)).decode()}"
+    return [
+        ("/v1/videos", data, {}),
+        ("/v1/videos", data, {"input_reference": png((seed, 0, 0))}),
+        ("/v1/videos/edits", data | {"mask": mask}, {"video": clip}),
+        ("/v1/videos/extensions", data | {"seconds": "4"}, {"video": clip}),
+    ][seed % 4]
 
 
-CASES = [
-    (
-        {"prompt": "a circle", "seed": seed, "num_inference_steps": 80 if seed % 10 == 0 else 2 + seed % 4},
-        {"input_reference": _picture(seed)} if seed % 4 == 0 else {},
-    )
-    for seed in range(20)
-]
+CASES = [_case(seed) for seed in range(36)]
+
+
+def _undisturbed(server: Server, route: str, data: dict[str, Any], files: dict[str, bytes]) -> bytes:
+    """The job is deleted, so that the store holds only those of the clients."""
+    job = server.post(route, data=data, files=files).json()["id"]
+    content: bytes = server.content(job)
+    requests.delete(f"{server.url}/v1/videos/{job}", timeout=30).raise_for_status()
+    return content
 
 
 class Cluster:
@@ -72,7 +83,7 @@ class Cluster:
         for server in self.servers:
             cleanup.callback(server.start().kill_all)
         first, _ = (server.wait_healthy() for server in self.servers)
-        self.expected = [first.post("/v1/videos/sync", data=data, files=files).content for data, files in CASES]
+        self.expected = [_undisturbed(first, *case) for case in CASES]
         assert len(set(self.expected)) == len(CASES)
         self.url = Proxy(self.servers, patience_s).url
         self.problems: list[str] = []
@@ -128,10 +139,10 @@ class FaultRun:
         """A job whose server was lost, its uploaded step, and how long the log of steps was then."""
 
     def run_job(self, number: int) -> None:
-        data, files = CASES[case := number % len(CASES)]
+        route, data, files = CASES[case := number % len(CASES)]
         data, key = data | {"webhook_url": self.cluster.receiver.url}, {"Idempotency-Key": uuid.uuid4().hex}
         try:
-            job = self._call("POST", "/v1/videos", data=data, files=files, headers=key).json()
+            job = self._call("POST", route, data=data, files=files, headers=key).json()
             deadline = time.monotonic() + HUNG_AFTER_S
             while job["status"] in ("queued", "in_progress"):
                 assert time.monotonic() < deadline, f"{job['id']} hung"
@@ -261,11 +272,16 @@ def rollout(rounds: int) -> None:
     warnings.simplefilter("ignore", DeprecationWarning)
     with running_cluster(patience_s=60) as cluster:
         sdk, is_done = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="any", max_retries=0), threading.Event()
+        calls = {
+            "/v1/videos": sdk.videos.create,
+            "/v1/videos/edits": sdk.videos.edit,
+            "/v1/videos/extensions": partial(sdk.videos.extend, seconds="4"),
+        }
 
         def run_job(number: int) -> None:
-            data, files = CASES[case := number % len(CASES)]
+            route, data, files = CASES[case := number % len(CASES)]
             try:
-                job = sdk.videos.create(prompt=str(data["prompt"]), extra_body=data, **files)
+                job = calls[route](prompt=data["prompt"], extra_body=data, **files)
                 job = sdk.videos.poll(job.id)
                 assert sdk.videos.download_content(job.id).read() == cluster.expected[case], f"{job.id} has wrong bytes"
                 cluster.counts["jobs"] += 1

@@ -9,6 +9,7 @@ from PIL import Image
 
 from stagepipe import InputMode, Media, ModelRules, OmniPayload, Settings
 from stagepipe.stages.extra import synthetic
+from tests.support.synthetic_stages import SyntheticDenoiser
 
 STAGES = ["synthetic.encoder", "tests.support.editing:EditingDenoiser", "tests.support.editing:EditingDecoder"]
 RULES = ModelRules(
@@ -31,6 +32,10 @@ class EditingDenoiser(synthetic.SyntheticDenoiser):
 
     def preview(self, job, state):
         return torch.zeros(4, 4, 3, dtype=torch.uint8)
+
+
+class SteerableEditingDenoiser(EditingDenoiser, SyntheticDenoiser):
+    """It also logs its steps."""
 
 
 class EditingDecoder(synthetic.SyntheticDecoder):
