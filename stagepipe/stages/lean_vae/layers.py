@@ -10,6 +10,8 @@ from stagepipe.stages.lean_vae import winograd
 
 _EPSILON = 1e-24
 """The square of the least length that stock divides by."""
+_VECTOR_RUN = 32
+"""A CPU kernel takes this many adjacent values at once and the rest singly. In a window, only channels are adjacent."""
 
 
 def lay_out(half: torch.nn.Module) -> None:
@@ -126,6 +128,8 @@ class CausalCache:
         window = self._windows[layer]
         if norm is None:
             window.advance().copy_(frame)
+        elif frame.is_cpu and frame.shape[-1] % _VECTOR_RUN:
+            window.advance().copy_(functional.silu(frame, inplace=True))
         else:
             torch.ops.aten.silu.out(frame, out=window.advance())
         del frame
