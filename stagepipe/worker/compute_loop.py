@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from stagepipe.worker import failures
 from stagepipe.worker.device import Stopwatch
+from stagepipe.worker.memory import return_free_pages
 from stagepipe.worker.stage_runner import PendingStep
 from stagepipe.worker.task_queue import AssignedTask, TaskQueue
 from stagepipe.worker.task_run import TaskRun, WorkerContext
@@ -37,6 +38,8 @@ class ComputeLoop:
                 while len(self._batch) < self._max_batch and (task := self._next_to_join(first)):
                     self._begin(task)
                 self._take_steps()
+            if first.assign.warm_up:
+                return_free_pages()
 
     def _next_task(self) -> AssignedTask | None:
         """An idle worker keeps only its weights, since it cannot know who else is on its card."""
