@@ -68,7 +68,7 @@ def _undisturbed(server: Server, route: str, data: dict[str, Any], files: dict[s
     """The job is deleted, so that the store holds only those of the clients."""
     job = server.post(route, data=data, files=files).json()["id"]
     content: bytes = server.content(job)
-    requests.delete(f"{server.url}/v1/videos/{job}", timeout=30).raise_for_status()
+    server.delete(f"/v1/videos/{job}").raise_for_status()
     return content
 
 

@@ -276,5 +276,6 @@ class TaskRun:
         if isinstance(error, RequestError):
             code = None if error.code == RequestError.code else failures.as_name(error.code)
             return Failed(self._attempt, kind, message, code, error.param and failures.as_name(error.param))
-        logger.warning(message, exc_info=error if kind == "stage_error" else None, extra={"job": self._job.id})
+        if self.task.stop != "abort":  # Its files may have been deleted under the step, which is nobody's fault.
+            logger.warning(message, exc_info=error if kind == "stage_error" else None, extra={"job": self._job.id})
         return Failed(self._attempt, kind, message)

@@ -182,6 +182,16 @@ def test_a_workers_error_reaches_clients_without_the_servers_paths(synthetic):
         assert ".../missing" in text and str(synthetic.folder) not in text
 
 
+def test_a_step_that_fails_because_its_job_was_deleted_is_not_logged_as_an_error(synthetic):
+    synthetic.steering.hold("decoder", seed=1)
+    synthetic.steering.wait_until_at("decoder", job := synthetic.submit())
+    synthetic.delete(f"/v1/videos/{job}").raise_for_status()
+    synthetic.steering.wait_until_at("denoiser", later := synthetic.submit(seed=2), 3)
+    synthetic.steering.plant("open", "decoder", seed=1)
+    assert synthetic.finish(later)["status"] == "completed"
+    assert not [line for line in synthetic.log.splitlines() if "FileNotFoundError" in line and job in line]
+
+
 def test_text_stays_text(synthetic):
     prompt = '{"a": 1}\'); DROP TABLE jobs; --\n<b>\x00猫 🦊'
     for sent in ({"data": {"prompt": prompt}}, {"files": {"prompt": (None, prompt)}}, {"json": {"prompt": prompt}}):
