@@ -100,6 +100,8 @@ class JobSubscription:
             return None  # Its attempt has failed, or the job was deleted.
         with file:
             file.seek(start)
-            data = await asyncio.to_thread(file.read, stream.ends[index] - start)
+            # It is allocated here, because each thread of the pool would keep the most that it had ever held.
+            buffer = memoryview(bytearray(stream.ends[index] - start))
+            data = bytes(buffer[: await asyncio.to_thread(file.readinto, buffer)])
         self._token, self._chunks_seen = stream.token, index + 1
         return ChunkEvent(record.id, Output(modality="video", format="mp4", data=data, chunk_index=index))

@@ -15,6 +15,8 @@ from stagepipe.gateway.responses.replies import ErrorReply, HttpError, http_erro
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 15
+_WRITE_BYTES = 2**16
+"""What is written is copied for its HTTP framing, and the copy stays for as long as the client is behind."""
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -30,7 +32,9 @@ class EventStream:
         prefix = f"id: {event_id}\ndata: ".encode() if event_id else b"data: "
         async with self._writing:
             if inliner is None:
-                await self.response.write(prefix + msgspec.json.encode(data) + b"\n\n")
+                event = memoryview(b"".join((prefix, msgspec.json.encode(data), b"\n\n")))
+                for start in range(0, len(event), _WRITE_BYTES):
+                    await self.response.write(event[start : start + _WRITE_BYTES])
                 return
             await self.response.write(prefix)
             async for piece in inliner.encode(data):
