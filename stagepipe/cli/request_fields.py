@@ -31,8 +31,9 @@ def request_defaults(overrides: Sequence[str], flags: Mapping[str, Any]) -> dict
     """The fields that the flags give, over those of `--set defaults.FIELD=VALUE`."""
     settings = Document(Path("--set"), {})
     for override in overrides:
-        if override.partition("=")[0].partition(".")[0].strip() != "defaults":
-            raise ConfigError(f"--set {override.partition('=')[0]}: with --url, only defaults.FIELD=VALUE can be set")
+        name = schema.without_passwords(override.partition("=")[0])
+        if name.partition(".")[0].strip() != "defaults":
+            raise ConfigError(f"--set {name}: with --url, only defaults.FIELD=VALUE can be set")
         settings.set_text(override)
     defaults = {} if settings.data.get("defaults") is None else settings.data["defaults"]
     try:
