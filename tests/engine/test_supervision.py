@@ -26,6 +26,7 @@ def test_a_killed_or_frozen_denoiser_is_replaced_and_the_job_resumes(synthetic, 
         synthetic.steering.wait_until_at("denoiser", job, 10)
         neighbour = synthetic.submit(seed=2, num_inference_steps=20)
         victim = synthetic.worker("denoiser")
+        synthetic.steering.hold("denoiser", "load")  # Or the pool could be whole again between two looks.
         victim.send_signal(number)
         health = wait_for(lambda: (health := synthetic.health())["status"] == "degraded" and health)
         assert "denoiser" in health["detail"] and synthetic.get("/ready").status_code == 200
