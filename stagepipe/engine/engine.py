@@ -18,9 +18,11 @@ from stagepipe.config.tenants import TenantDirectory
 from stagepipe.engine.jobs.end_log import log_end
 from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.leases import LeaseKeeper
+from stagepipe.engine.jobs.outages import OutageDetector
+from stagepipe.engine.jobs.recovery import JobRecovery
 from stagepipe.engine.jobs.service import JobService
 from stagepipe.engine.jobs.tracing import configured_tracer
-from stagepipe.engine.jobs.tracker import WARM_UP, ActiveJob, JobTracker
+from stagepipe.engine.jobs.tracker import WARM_UP, JobTracker
 from stagepipe.engine.jobs.usage import UsageLedger
 from stagepipe.engine.memory_fit import fitted
 from stagepipe.engine.orchestrator import Orchestrator
@@ -43,7 +45,7 @@ from stagepipe.engine.telemetry.metrics import EngineMetrics
 from stagepipe.engine.telemetry.profile import profile_of
 from stagepipe.engine.telemetry.snapshot import Snapshot, bottleneck_of, pool_snapshots
 from stagepipe.engine.telemetry.status import Health, Status, TenantStatus, health_of, status_of
-from stagepipe.errors import RequestError, StagepipeError, StartupError, UnavailableError
+from stagepipe.errors import StagepipeError, StartupError, UnavailableError
 from stagepipe.logs import LogSettings
 from stagepipe.planner.profile import Profile
 from stagepipe.protocol.jobs import Failure, JobRecord
@@ -102,11 +104,13 @@ class Engine:
             undo.pop_all()
         self._manager, self._scheduler = self._orchestrator.manager, self._orchestrator.scheduler
         estimates = Estimates(self._scheduler)
+        self._recovery = JobRecovery(plan, self._files, self._tracker, self.is_shared)
         self._leases: LeaseKeeper | None = None
         if self._shared:
             self._leases = LeaseKeeper(
-                plan, self._shared, self._files, self._tracker, self._orchestrator, supervisor, self
+                plan, self._shared, self._files, self._tracker, self._recovery, self._orchestrator, supervisor, self
             )
+        self._outages = OutageDetector(plan, self._orchestrator, folders.reserve, self._leases)
         self.jobs = JobService(
             plan,
             self._files,
@@ -117,6 +121,7 @@ class Engine:
             folders.reserve,
             self.tenants,
             self._leases,
+            self._outages,
             self,
         )
         self.usage = UsageLedger(self._store)
@@ -196,7 +201,7 @@ class Engine:
         self._orchestrator.has_started = True
         self._scaling.apply_saved_counts()
         for job in [job for job in self._tracker.by_id.values() if not job.ending]:
-            self.resume(job)
+            self._recovery.resume(job, model)
         self._tell_other_servers()
         if any(pool.autoscale for pool in self.plan.pools):
             autoscaling = AutoscalingLoop(self.plan, manager, self._scheduler, self._scaling)
@@ -283,24 +288,12 @@ class Engine:
     @property
     def is_down(self) -> bool:
         """It would refuse every blocking request, or nothing will fill an empty pool that every job needs."""
-        needed = [pool for pool in self.plan.pools if pool.name not in self._optional_pools]
-        is_empty = any(not (pool.autoscale or self._manager.size_of(pool.name)) for pool in needed)
-        return bool(is_empty or self.fault or self._outages(self._optional_pools) or self._is_disk_full)
+        return bool(self.fault) or self._outages.stops_every_job
 
     @property
     def can_run_jobs(self) -> bool:
         """It still can while it drains, until it is told to stop."""
         return self._orchestrator.has_started and not (self.stopping or self.is_down)
-
-    @property
-    def empty_pools(self) -> frozenset[str]:
-        return frozenset(pool.name for pool in self._scheduler.pools if not pool.workers)
-
-    def require_route(self, skipped: frozenset[str]) -> None:
-        """Raises UnavailableError if a job that skips these pools would have to wait for a repair."""
-        trouble = self._storage_trouble() if self._is_disk_full else None
-        if failure := next(iter(self._outages(skipped)), trouble):
-            raise UnavailableError(failure.message, code=failure.code)
 
     def require_ready(self) -> ServedModel:
         """Raises UnavailableError unless jobs are accepted."""
@@ -329,8 +322,8 @@ class Engine:
             has_started=self._orchestrator.has_started,
             is_stopping=self.stopping or self.draining,
             fault=self.fault,
-            outage=next(iter(self._outages(self._optional_pools)), None),
-            storage_trouble=self._storage_trouble(),
+            outage=self._outages.crash_loop_on_every_route(),
+            storage_trouble=self._outages.storage_failure(),
             queued_jobs=self._tracker.waiting.total(),
             running_jobs=len(self._tracker.by_id) - self._tracker.waiting.total(),
             pools=pool_snapshots(self.plan, self._scheduler, self._manager, self._orchestrator.probe.chosen, now),
@@ -402,35 +395,6 @@ class Engine:
             is_this_one=True,
         )
 
-    @property
-    def _optional_pools(self) -> frozenset[str]:
-        return (
-            frozenset(name for name, facts in self.model.facts.items() if facts.only_if) if self.model else frozenset()
-        )
-
-    @property
-    def _is_disk_full(self) -> bool:
-        """One result that does not fit is no reason to refuse the others, so the disk itself is asked."""
-        return any(pool.unwritten for pool in self._scheduler.pools) and self.jobs.is_disk_full()
-
-    def _outages(self, skipped: frozenset[str] = frozenset()) -> list[Failure]:
-        """One for each pool, other than the skipped, that has no worker and whose replacements keep dying."""
-        outages = []
-        for name in self.empty_pools - skipped:
-            slots = self._manager.slots_of(name)
-            if slots and all(slot.in_crash_loop for slot in slots):
-                message = f"stage '{name}' is in a crash loop: {slots[0].last_error}"
-                outages.append(Failure("stage_unavailable", message, name))
-        return sorted(outages, key=lambda outage: outage.message)
-
-    def _storage_trouble(self) -> Failure | None:
-        for pool in self._scheduler.pools:
-            if pool.unwritten:
-                message = f"stage '{pool.name}' cannot write to the state folder; is its disk full or read-only?"
-                return Failure(StorageUnavailableError.code, message, pool.name)
-        trouble = self._leases.trouble if self._leases else None
-        return Failure(trouble.code, str(trouble)) if trouble else None
-
     def _tell_other_servers(self) -> None:
         if self._leases:
             self._leases.wake()
@@ -456,35 +420,6 @@ class Engine:
             raise StartupError(f"the warm-up job failed: {job.record.failure.message}")
         self._files.drop_staged(job.staged)
 
-    def resume(self, job: ActiveJob) -> None:
-        """Schedules a job that an earlier run or another server accepted, or fails it if it cannot run here."""
-        record, model = job.record, self.model
-        assert model
-        if not model.has_weights(record.weights):
-            if not self.plan.config.recovery.run_on_new_weights or self._has_begun(record, model):
-                message = f"the server was restarted with another model or revision than '{record.model}' had"
-                self._tracker.stop(job, Failure("model_changed", message))
-                return
-            record.warnings.append("the job ran on other weights than the server had when it was accepted")
-        record.weights = model.weights
-        try:
-            record.request, warnings = model.admission.recheck(record.request)
-            model.require_no_bypass(record.request)
-        except RequestError as error:
-            message = f"the server was restarted with a config that cannot run this job. {error}"
-            self._tracker.stop(job, Failure("config_changed", message))
-            return
-        record.warnings = list(dict.fromkeys([*record.warnings, *warnings]))
-        logger.info("carrying on from %s", "another run" if self._shared else "the last run", extra=record.log_tags)
-        self._tracker.schedule(job, model, resume=True)
-
-    def _has_begun(self, record: JobRecord, model: ServedModel) -> bool:
-        """Whether it has taken a step in the main pool."""
-        main = list(model.facts).index(model.main_pool)
-        furthest = max(self._files.crash_history(part).max_progress for part in record.parts)
-        saved = (pool for part in record.parts for pool in self._files.checkpointed_pools(part))
-        return furthest > (main, 0.0) or any(map(model.is_from_main_pool_on, saved))
-
     def _tell_scheduler(self, event: events.Event) -> None:
         self._orchestrator.handle(event)
 
@@ -494,7 +429,7 @@ class Engine:
     def _on_worker_exit(self, worker: str) -> None:
         self._files.drop_partial_checkpoint(worker)
         self._tracker.drop_orphan_files()
-        for outage in self._outages():
+        for outage in self._outages.crash_loops():
             self._tracker.stop_blocking(outage)
 
     def _on_fault(self, reason: str) -> None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from stagepipe.config.plan import Plan
+from stagepipe.engine.jobs.recovery import JobRecovery
 from stagepipe.engine.jobs.tracker import ActiveJob, JobTracker
 from stagepipe.engine.orchestrator import Orchestrator
 from stagepipe.engine.served_model import ServedModel
@@ -57,8 +58,6 @@ class LeaseHolder(Protocol):
 
     def queue_limit(self, tenant: str) -> int: ...
 
-    def resume(self, job: ActiveJob) -> None: ...
-
 
 @dataclass(eq=False)
 class _Lease:
@@ -88,6 +87,7 @@ class LeaseKeeper:
         store: "PostgresJobStore",
         files: JobFiles,
         tracker: JobTracker,
+        recovery: JobRecovery,
         orchestrator: Orchestrator,
         supervisor: TaskSupervisor,
         engine: LeaseHolder,
@@ -97,6 +97,7 @@ class LeaseKeeper:
         self._store = store
         self._files = files
         self._tracker = tracker
+        self._recovery = recovery
         self._orchestrator = orchestrator
         self._supervisor = supervisor
         self._engine = engine
@@ -347,7 +348,8 @@ class LeaseKeeper:
             self._tracker.drop_orphan_files()
             return
         self._tracker.metrics.adoptions.inc()
-        self._engine.resume(job)
+        assert self._engine.model
+        self._recovery.resume(job, self._engine.model)
 
     # Giving jobs up.
 

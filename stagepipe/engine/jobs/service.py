@@ -18,6 +18,7 @@ from stagepipe.engine.jobs.estimates import Estimates
 from stagepipe.engine.jobs.following import as_cancelled
 from stagepipe.engine.jobs.handle import JobHandle
 from stagepipe.engine.jobs.leases import LeaseKeeper
+from stagepipe.engine.jobs.outages import OutageDetector
 from stagepipe.engine.jobs.recent import Timeline
 from stagepipe.engine.jobs.submission import Submission, key_reused, stored_key
 from stagepipe.engine.jobs.terms import within_terms
@@ -54,12 +55,6 @@ class Availability(Protocol):
 
     def require_ready(self) -> ServedModel: ...
 
-    def require_route(self, skipped: frozenset[str]) -> None:
-        """Raises if a job with this route would have to wait for a repair."""
-
-    @property
-    def empty_pools(self) -> frozenset[str]: ...
-
 
 class JobService:
     """Admits and stores jobs, hands them to the tracker, and expires old results."""
@@ -75,6 +70,7 @@ class JobService:
         reserve: DiskReserve,
         tenants: TenantDirectory,
         leases: LeaseKeeper | None,
+        outages: OutageDetector,
         engine: Availability,
     ) -> None:
         self._plan = plan
@@ -87,6 +83,7 @@ class JobService:
         self._tenants = tenants
         self._leases = leases
         """It is None unless the store is shared."""
+        self._outages = outages
         self._engine = engine
         self._image_checker = ThreadPoolExecutor(1, "image-check")
         """It has one thread, because a small file can take hundreds of megabytes to check."""
@@ -207,7 +204,7 @@ class JobService:
             try:
                 await self._store.delete(job.record)
             except StorageUnavailableError:
-                if not self.is_disk_full():
+                if not self._reserve.is_disk_full():
                     raise
                 await self._files.store.delete(job.record.file_names())  # That makes room to delete the record.
                 await self._store.delete(job.record)
@@ -217,13 +214,6 @@ class JobService:
             self._reserve.refill()
 
         await asyncio.shield(self._supervisor.run_to_end(cancel_and_delete()))
-
-    def is_disk_full(self) -> bool:
-        try:
-            self._reserve.require_space()
-        except StorageUnavailableError:
-            return True
-        return False
 
     def _handle_of(self, stored: JobRecord) -> JobHandle:
         has_ended_elsewhere = self._leases and stored.state.ended and stored.failure != DAMAGED
@@ -323,7 +313,7 @@ class JobService:
         """Each tenant has a queue of its own. Jobs that wait for an empty pool take no place from one that skips it."""
         waiting = self._tracker.waiting[tenant.name]
         limit = tenant.max_queued_jobs or self._plan.config.limits.max_queued_jobs
-        if waiting >= limit and (empty := self._engine.empty_pools & skipped):
+        if waiting >= limit and (empty := self._outages.empty_pools & skipped):
             waiting -= self._tracker.count_waiting_for(empty, tenant.name)
         if waiting >= limit:
             key = "your tenant's max_queued_jobs" if tenant.max_queued_jobs else "limits.max_queued_jobs"
@@ -343,7 +333,7 @@ class JobService:
             if self._leases and (trouble := self._leases.trouble):
                 raise UnavailableError(str(trouble), code=trouble.code, retry_after_s=trouble.retry_after_s)
         else:
-            self._engine.require_route(skipped)
+            self._outages.require_route(skipped)
         self._require_room_in_queue(tenant, skipped)
         self._last_stamp = max(int(now * 1e6), self._last_stamp + 1)
         return JobRecord(

@@ -25,6 +25,13 @@ class DiskReserve:
         if free < _BYTES:
             raise StorageUnavailableError(f"{free} bytes are free")
 
+    def is_disk_full(self) -> bool:
+        try:
+            self.require_space()
+        except StorageUnavailableError:
+            return True
+        return False
+
     def refill(self) -> None:
         """Takes back as much as fits, before another program does."""
         with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:
