@@ -29,6 +29,7 @@ import click
 import openai
 import requests
 
+from tests.support.clips import data_url
 from tests.support.editing import encode_clip, png, ramp
 from tests.support.receiver import Receiver
 from tests.support.server import Server, run_cli, wait_for
@@ -52,7 +53,7 @@ def _case(seed: int) -> tuple[str, dict[str, Any], dict[str, bytes]]:
     """A route, its fields and its files. Each kind of input has a long job, for faults to find half done."""
     data = {"prompt": "a circle", "seed": seed, "num_inference_steps": 80 if seed % 9 == 0 else 2 + seed % 5}
     clip = encode_clip(ramp(5, (32, 32)) + seed, fps=2)
-    mask = f"data:image/png;base64,{base64.b64encode(png(0, mode='L', left_half=255)).decode()}"
+    mask = data_url(png(0, mode="L", left_half=255))
     return [
         ("/v1/videos", data, {}),
         ("/v1/videos", data, {"input_reference": png((seed, 0, 0))}),

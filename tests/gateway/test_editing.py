@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.clips import decode_mp4, decode_picture, load_npy
+from tests.support.clips import data_url, decode_mp4, decode_picture, load_npy
 from tests.support.editing import STAGES, encode_clip, png, ramp
 from tests.support.server import Server
 from tests.support.steering import POOLS
@@ -40,10 +40,6 @@ def server(_server):
 def sdk(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0) as client:
         yield client
-
-
-def data_url(data):
-    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
 def edited(sdk, **fields):
@@ -124,7 +120,10 @@ def test_a_video_edit_takes_its_shape_from_the_clip(server, sdk):
 def test_a_clip_as_the_mask_repaints_frame_by_frame(server):
     mask = np.zeros_like(ramp(5))
     mask[2] = 255
-    inputs = {"video_reference": {"video_url": data_url(CLIP)}, "mask": data_url(encode_clip(mask))}
+    inputs = {
+        "video_reference": {"video_url": data_url(CLIP, "video/mp4")},
+        "mask": data_url(encode_clip(mask), "application/octet-stream"),
+    }
     changes = np.abs(server.frames(**inputs, strength=1).astype(int) - ramp(5)).max(axis=(1, 2, 3))
     assert list(changes > 10) == [False, False, True, False, False]
 

@@ -1,6 +1,5 @@
 """The budgets for bodies and connections, and requests that are odd before they reach a route."""
 
-import base64
 import contextlib
 import gzip
 import io
@@ -15,6 +14,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.support.clips import data_url
 from tests.support.server import STAGEPIPE, Server, run_cli, wait_for
 from tests.support.steering import Steering, steered
 
@@ -77,7 +77,7 @@ def picture(side, kind="PNG", **options):
 
 def test_a_request_that_waits_holds_no_upload(server, connect):
     image = picture(1800, compress_level=0)
-    url = "data:image/png;base64," + base64.b64encode(image).decode()
+    url = data_url(image)
     parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": url}}]
     common = {"seed": 1, "size": "32x32"}
     kinds = [

@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 from tests.support.checkpoints import build_lora, tiny
-from tests.support.clips import load_npy
+from tests.support.clips import data_url, load_npy
 from tests.support.server import Server, run_cli
 from tests.support.steering import Steering
 
@@ -30,10 +30,6 @@ SMALL = {"size": "48x32", "num_frames": 5, "num_inference_steps": 2, "seed": 1, 
 def file_of(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
-
-
-def data_url(data):
-    return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 SQUARE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (96, 96, 3), np.uint8))

@@ -1,5 +1,6 @@
 """Reads clips back, and says what a demo clip shows."""
 
+import base64
 import io
 
 import av
@@ -17,6 +18,10 @@ COLOURS = {
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 # How much of its bounding box each fills. A triangle's is above a half because its corners are too thin to count.
 SHAPES = {"square": 1, "circle": 0.79, "triangle": 0.55}
+
+
+def data_url(data, media_type="image/png"):
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def decode_mp4(data):
