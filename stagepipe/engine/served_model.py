@@ -99,8 +99,8 @@ class ServedModel:
         """Tenants share no entries, since a hit would tell one what another has asked for."""
         return uses_of(self._cache_rules, f"{self.fingerprint} {tenant}", request)
 
-    def filter_of(self, request: ResolvedRequest) -> str | None:
-        """The pool of a stage that this job's previews would go round, if there is one."""
+    def content_filter_pool(self, request: ResolvedRequest) -> str | None:
+        """The pool of a stage, such as a safety checker, that must see this job's frames before the client does."""
         is_decoded = False
         for name, pool in self.facts.items():
             for stage in pool.stages:
@@ -111,8 +111,8 @@ class ServedModel:
                     return name
         return None
 
-    def require_no_bypass(self, request: ResolvedRequest) -> None:
-        if request.return_trajectory_decoded and (pool := self.filter_of(request)):
+    def refuse_unfiltered_trajectory(self, request: ResolvedRequest) -> None:
+        if request.return_trajectory_decoded and (pool := self.content_filter_pool(request)):
             message = (
                 f"return_trajectory_decoded: its frames would not pass through stage '{pool}'; leave the field out"
             )

@@ -67,7 +67,7 @@ class CrashHistory(Struct, frozen=True):
     worker_deaths: int = 0
     server_deaths: int = 0
     """While the job runs, this is stored one too high, since a server that is killed cannot count any more."""
-    is_suspect: bool = False
+    was_on_worker: bool = False
     """A worker holds it, or did when the server last died, and may have begun it before the server heard."""
     max_progress: tuple[int, float] = (0, 0.0)
     """A pool's index, and the fraction of its work."""

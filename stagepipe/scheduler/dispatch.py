@@ -71,14 +71,14 @@ class Dispatcher:
         """Reclaims each task that is outranked by the newcomer or by a task behind it, since tasks run in turn."""
         if not worker.tasks:
             return
-        kept = [task for task in worker.tasks.values() if task.is_kept]
+        staying = [task for task in worker.tasks.values() if task.is_staying]
         best, outranked = newcomer, []
-        for task in reversed(kept):
+        for task in reversed(staying):
             if best and best.priority_key < task.job.preempt_threshold:
                 outranked.append(task)
             elif best is None or task.job.priority_key < best.priority_key:
                 best = task.job
-        room = self.pool.spec.max_batch - (len(kept) - len(outranked) + (newcomer is not None))
+        room = self.pool.spec.max_batch - (len(staying) - len(outranked) + (newcomer is not None))
         if best and room > 0:
             alike = [task for task in outranked if _can_share_steps(task.job, best)]
             outranked = [task for task in outranked if task not in alike[-room:]]  # Those can run beside it.

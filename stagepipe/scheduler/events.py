@@ -17,7 +17,7 @@ class Submit(Struct, frozen=True, kw_only=True):
     step_limit_s: float
     deadline: float | None = None
     """On the scheduler's clock."""
-    checkpoints: frozenset[str] = frozenset()
+    inherited_checkpoints: frozenset[str] = frozenset()
     """The pools for which an earlier run left a checkpoint."""
     skipped: frozenset[str] = frozenset()
     """Pools that have nothing to do for this job."""

@@ -11,7 +11,7 @@ from stagepipe.scheduler.policy import deadlines, retries
 from stagepipe.scheduler.policy.fairness import FairShare
 from stagepipe.scheduler.policy.parking import ParkingPolicy
 from stagepipe.scheduler.policy.priority import PriorityPolicy
-from stagepipe.scheduler.resources import ResourceManager, set_output_unclaimed
+from stagepipe.scheduler.resources import ResourceManager, set_counts_against_producer
 from stagepipe.scheduler.state import Policy, PoolState, ScheduledJob, Task, Worker
 from stagepipe.scheduler.timers import Timers
 
@@ -43,7 +43,7 @@ class JobLifecycle:
 
     def submit(self, spec: events.Submit) -> None:
         route = [pool for pool in self._pools if pool.name not in spec.skipped]
-        checkpoints = {pool.index for pool in route if pool.name in spec.checkpoints}
+        checkpoints = {pool.index for pool in route if pool.name in spec.inherited_checkpoints}
         job = ScheduledJob(spec, next(self._numbers), self.now, route, checkpoints, Shape.of(spec.request))
         self.by_id[spec.job] = job
         job.waiting_since = self.now
@@ -80,12 +80,12 @@ class JobLifecycle:
             obstacle.parked[job] = None
             pool.preempted.discard(job)
             pool.needs_dispatch = True
-        self.parking.note_place(job)
+        self.parking.update_probation(job)
         self._priorities.set_job_waiting(job, not obstacle)
         if source := job.next_input:
             source.reader = None
             # No consumer's credit pays for it, even if one once did. A parked one must not stop its producer.
-            set_output_unclaimed(source, not obstacle)
+            set_counts_against_producer(source, not obstacle)
         self.reprioritize(job)
 
     def review(self, job: ScheduledJob) -> None:
@@ -94,7 +94,7 @@ class JobLifecycle:
             self._dequeue(job)
             self.enqueue(job, pool)
         elif job.is_held:
-            self.fairness.note_place(job)  # It may be parked for the same pool, but for another reason.
+            self.fairness.note_queue_change(job)  # It may be parked for the same pool, but for another reason.
 
     def review_all(self) -> None:
         while self.parking.needs_review:
@@ -120,8 +120,8 @@ class JobLifecycle:
         is_on_worker = bool(job.tasks or next_worker) and not self.is_suspended
         is_first_in_line = (next_worker and not next_worker.tasks) or any(not task.is_prefetch for task in job.tasks)
         # It stays under suspicion until it has been tried in this run.
-        is_suspect = is_on_worker or (job.state is JobState.WAITING and retries.may_have_ended_server(job))
-        if (history := retries.history_of(job, is_suspect, is_on_worker and is_first_in_line)) != job.saved_history:
+        was_on_worker = is_on_worker or (job.state is JobState.WAITING and retries.may_have_ended_server(job))
+        if (history := retries.history_of(job, was_on_worker, is_on_worker and is_first_in_line)) != job.saved_history:
             job.saved_history = history
             self._commands.append(commands.SaveHistory(job.id, history))
 
@@ -133,7 +133,7 @@ class JobLifecycle:
         if job.queued_in and not job.parked_for:
             job.queued_in.queue.put(job, job.priority_key)
             job.queued_in.needs_dispatch = True
-        self.fairness.note_place(job)
+        self.fairness.note_queue_change(job)
         for task in job.tasks:
             task.worker.mark_changed()
         if source := job.next_input:
@@ -207,7 +207,7 @@ class JobLifecycle:
         self._resources.set_cached_input(job, ())
         self._priorities.dismiss(job)
         self.fairness.dismiss(job)
-        self.parking.note_place(job)
+        self.parking.update_probation(job)
         for pool in job.route:
             pool.unwritten.pop(job, None)
             if job in pool.preempted:
@@ -241,7 +241,7 @@ class JobLifecycle:
             job.queued_in.queue.discard(job)
             job.queued_in.needs_dispatch = True
             job.queued_in = None
-            self.fairness.note_place(job)
+            self.fairness.note_queue_change(job)
 
     def _withdraw(self, job: ScheduledJob) -> None:
         """Stop all that is being done for the job. From here on, reports about those attempts are stale."""

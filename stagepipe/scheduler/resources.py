@@ -36,12 +36,12 @@ class ResourceManager:
         self.open_tasks += 1
         job.tasks.append(task)
         job.open_tasks.append(task)
-        task.may_resume = not job.streams and (bool(job.checkpoints) or job.usage.attempts > 1)
+        task.may_resume = not job.streams and (bool(job.checkpoints) or job.was_retried)
         task.had_checkpoint = worker.pool.index in job.checkpoints
         if source:
             source.holders.add(task)
             task.input, source.reader = source, task
-            set_output_unclaimed(source, False)
+            set_counts_against_producer(source, False)
         if slot_count:
             task.output = _reserve_slots(task, slot_count)
         following = job.pool_after(worker.pool)
@@ -159,13 +159,14 @@ def _reserve_slots(task: Task, count: int) -> OutputBuffer:
     slots = tuple(heapq.heappop(worker.free_slots) for _ in range(count))
     output = OutputBuffer(worker, task.job, slots, {task}, writer=task)
     worker.outputs[output] = None
-    set_output_unclaimed(output, True)
+    set_counts_against_producer(output, True)
     return output
 
 
-def set_output_unclaimed(output: OutputBuffer, is_waiting: bool) -> None:
+def set_counts_against_producer(output: OutputBuffer, counts: bool) -> None:
+    """Says whether the output counts against its producer's `max_waiting_outputs`."""
     worker = output.producer
-    if is_waiting:
+    if counts:
         worker.waiting_outputs[output] = None
     else:
         worker.waiting_outputs.pop(output, None)
@@ -184,6 +185,6 @@ def _release_slots(output: OutputBuffer, holder: ScheduledJob | Task) -> None:
     if not output.holders:
         del output.producer.outputs[output]
         if output.producer.waiting_outputs:
-            set_output_unclaimed(output, False)
+            set_counts_against_producer(output, False)
         for slot in output.slots:
             heapq.heappush(output.producer.free_slots, slot)

@@ -128,7 +128,7 @@ class Scheduler:
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
                 self._resources.close_task(task)
             if not task.job.open_tasks:
-                self._jobs.parking.note_place(task.job)
+                self._jobs.parking.update_probation(task.job)
             self._update_busy(worker)
         if len(worker.tasks) != held:  # Otherwise its deadline has only moved later, which its timer will find.
             self._timers.watch(worker)
@@ -174,7 +174,7 @@ class Scheduler:
             jobs = [task.job for task in worker.tasks.values()]
             self._resources.release_worker(worker)
             for job in jobs:
-                self._jobs.parking.note_place(job)
+                self._jobs.parking.update_probation(job)
                 if job.state.ended:  # The worker may have saved it since, and never said so.
                     self._jobs.drop_checkpoints(job)
 

@@ -247,12 +247,13 @@ class Task:
         return self in self.job.tasks
 
     @property
-    def is_kept(self) -> bool:
+    def is_staying(self) -> bool:
+        """It is current, and is being neither recalled nor preempted."""
         return self.reclaim_mode is None and self.current
 
     @property
     def can_move(self) -> bool:
-        return self.is_kept and self.is_prefetch and not self.is_pinned
+        return self.is_staying and self.is_prefetch and not self.is_pinned
 
     @property
     def is_prefetch(self) -> bool:
@@ -349,6 +350,10 @@ class ScheduledJob:
     @property
     def group(self) -> str:
         return self.spec.group or self.spec.job
+
+    @property
+    def was_retried(self) -> bool:
+        return self.usage.attempts > 1
 
     def left_s(self, pool: PoolState) -> float:
         return self.predicted_s[pool.index] * (1 - self.fraction_done[pool.index])

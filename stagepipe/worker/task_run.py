@@ -236,6 +236,7 @@ class TaskRun:
         if result.stage_index + 1 < len(self._runner.stages):
             checkpoints.save(job, ResumePoint(result.stage_index + 1, 0, result.output))
             return True
+        # A job that was worth saving midway has its output saved too, as has one whose output dies with this worker.
         if self._last_ref and (is_due or self._has_checkpoint or not self._last_ref.outlives_producer):
             checkpoints.save(job, ResumePoint(0, 0, result.output), self.task.assign.next)
         return False

@@ -72,7 +72,7 @@ class Cluster(Launcher):
         self.manager.reconcile()
         for pool in plan.pools:
             for number in range(outside.get(pool.name, 0)):
-                self.manager.adopt(f"outside-{pool.name}-{number}", pool)
+                self.manager.add_unmanaged(f"outside-{pool.name}-{number}", pool)
         for replica in list(self.manager.replicas.values()):
             self._become_ready(replica)
         self.manager.load_s = dict.fromkeys(STAGES, LOAD_S)

@@ -29,7 +29,7 @@ def submit_event(order, checkpoints=frozenset(), first_pool=None, history=None):
         request=request,
         step_limit_s=order.step_limit_s,
         deadline=order.deadline,
-        checkpoints=checkpoints,
+        inherited_checkpoints=checkpoints,
         cache={first_pool: (CacheUse("output", order.prompt, ENTRY_BYTES),)} if order.prompt else {},
         may_skip_first=True,
         skipped=order.skips,

@@ -43,4 +43,6 @@ def test_a_stage_can_declare_previews_harmless(last, found):
     model = {"name": "model", "uses": ["synthetic.encoder", "synthetic.denoiser", "synthetic.decoder"]}
     plan = load_plan("synthetic", overrides={"stages": [model, {"name": "last", "uses": last}]})
     served = ServedModel(plan, {pool.name: describe(stages_of(plan, pool)) for pool in plan.pools})
-    assert served.admission.skipped_pools(served.warm_up) == set() and served.filter_of(served.warm_up) == found
+    assert (
+        served.admission.skipped_pools(served.warm_up) == set() and served.content_filter_pool(served.warm_up) == found
+    )

@@ -32,7 +32,7 @@ class JobRecovery:
         record.weights = model.weights
         try:
             record.request, warnings = model.admission.recheck(record.request)
-            model.require_no_bypass(record.request)
+            model.refuse_unfiltered_trajectory(record.request)
         except RequestError as error:
             message = f"the server was restarted with a config that cannot run this job. {error}"
             self._tracker.stop(job, Failure("config_changed", message))

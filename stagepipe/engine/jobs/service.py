@@ -326,7 +326,7 @@ class JobService:
             resolved, adjustments = model.admission.resolve(submission.request, submission.facts)
             tenant = self._tenants.named(submission.origin.tenant)
             resolved = within_terms(tenant, submission, resolved, model.admission.default_job)
-        model.require_no_bypass(resolved)
+        model.refuse_unfiltered_trajectory(resolved)
         now, skipped = time.time(), model.admission.skipped_pools(resolved)
         if durable:
             self._reserve.require_space()

@@ -117,7 +117,7 @@ class JobTracker:
         """With `resume`, the job is from an earlier run, which may have left checkpoints."""
         record, request, job.model, job.emits_fragments = job.record, job.record.request, model, emit_fragments
         job.skipped, is_warm_up = model.admission.skipped_pools(request), record.id == WARM_UP
-        job.shows_previews = model.filter_of(request) is None
+        job.shows_previews = model.content_filter_pool(request) is None
         tenant = record.origin.tenant
         if not is_warm_up:
             self.recent.note(job, job.timeline)
@@ -132,7 +132,7 @@ class JobTracker:
                 request=request.for_output(index),
                 step_limit_s=model.step_limit_s(request),
                 deadline=deadline,
-                checkpoints=self._files.checkpointed_pools(part) if resume else frozenset(),
+                inherited_checkpoints=self._files.checkpointed_pools(part) if resume else frozenset(),
                 skipped=job.skipped,
                 cache={} if is_warm_up else model.cache_uses(request, tenant),
                 may_skip_first=model.may_skip_first_pool(request),

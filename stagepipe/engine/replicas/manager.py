@@ -110,7 +110,7 @@ class ReplicaManager:
         used = Counter(card for replica in self.replicas.values() for card in replica.cards)
         return least_used(self.usable_gpus, slot.pool.settings.ranks, used)
 
-    def adopt(self, worker: str, pool: PoolPlan) -> Replica:
+    def add_unmanaged(self, worker: str, pool: PoolPlan) -> Replica:
         """Adds an outside worker, which fills no slot."""
         replica = Replica(worker, pool, "cpu", self._loop.time(), is_remote=True, is_unmanaged=True)
         self._add(replica, WorkerProcess(self._exit_callback(worker)))

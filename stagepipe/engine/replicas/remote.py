@@ -126,7 +126,7 @@ class RemoteWorkerServer:
             return True
         if self._manager.is_closed:
             return False
-        replica = self._manager.replicas.get(worker) or self._manager.adopt(worker, self._pools[join.stage])
+        replica = self._manager.replicas.get(worker) or self._manager.add_unmanaged(worker, self._pools[join.stage])
         timer = self._loop.call_later(self._silence_s, self._supervisor.guard(self._check_heartbeat), worker)
         self._members[worker] = _Member(replica, self._loop.time(), timer)
         return self._forward(worker, join)

@@ -106,17 +106,17 @@ async def parse_request(
         fields.setdefault("fps", source.missing_fps)
     unknown: list[str] = []
     body = parse_fields(cls, _normalized(fields, cls), unknown)
-    idle = {name for name in unknown if name in _OfOtherRoutes.__struct_fields__}
-    parse_fields(_OfOtherRoutes, {name: fields[name] for name in idle})
+    inapplicable = {name for name in unknown if name in _OfOtherRoutes.__struct_fields__}
+    parse_fields(_OfOtherRoutes, {name: fields[name] for name in inapplicable})
     if getattr(body, "partial_images", 0) and not getattr(body, "stream", False):
-        idle.add("partial_images")
-    warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(idle)]
+        inapplicable.add("partial_images")
+    warnings += [f"{name} was ignored: it does not apply to this request" for name in sorted(inapplicable)]
     settings = {name: getattr(body, name) for name in Settings.__struct_fields__} | body.request_fields()
     _refuse_unknown_inputs(fields, unknown)
     inputs = await load_inputs(body.uploads(), engine.plan.config, buffer, warnings)
     if cls.edits and cls.edits[0] not in inputs.files:
         raise RequestError(f"{cls.edits[1]}: is required, as an upload or a reference to one", param=cls.edits[1])
-    unknown = [name for name in unknown if name not in idle and name.partition(".")[0] not in cls.structured]
+    unknown = [name for name in unknown if name not in inapplicable and name.partition(".")[0] not in cls.structured]
     warnings += [f"unknown field {schema.show(name)} was ignored" for name in unknown]
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more fields were ignored"]

@@ -72,7 +72,7 @@ class ImageRoutes:
         async with results.client_job(parsed.engine, request, parsed.submission, stored=base is not None) as job:
             if body.stream:
                 model = parsed.engine.model
-                if body.partial_images and model and (pool := model.filter_of(job.record.request)):
+                if body.partial_images and model and (pool := model.content_filter_pool(job.record.request)):
                     job.record.warnings.append(f"partial_images was ignored: they would not pass through '{pool}'")
                 return await _stream(request, job, body.partial_images, event_prefix)
             await results.succeeded(job, fetch=base is None)

@@ -53,7 +53,7 @@ class FairShare:
             tenant.running.add(job.group)
         job.turn, job.is_held = math.inf, job.group not in tenant.running
 
-    def note_place(self, job: ScheduledJob) -> None:
+    def note_queue_change(self, job: ScheduledJob) -> None:
         """Call it when the job has entered or left a queue, or its key has changed there."""
         if (tenant := job.tenant) is None or job in tenant.begun or job.state.ended:
             return

@@ -13,7 +13,7 @@ class ParkingPolicy:
     def __init__(self) -> None:
         self.needs_review = False
         """Something has changed that may park some jobs, or let them go."""
-        self._suspects: dict[ScheduledJob, None] = {}
+        self._may_have_ended_server: dict[ScheduledJob, None] = {}
         """The jobs that were on workers when the server died, and are now under way again."""
 
     def obstacle(self, job: ScheduledJob, now: float) -> PoolState | None:
@@ -24,16 +24,18 @@ class ParkingPolicy:
                 return pool
         if job.retry_at > now or job.is_held or job.queued_in.index <= job.leaves_through:
             return job.queued_in
-        if retries.may_have_ended_server(job) and any(retries.must_run_apart(job, other) for other in self._suspects):
+        if retries.may_have_ended_server(job) and any(
+            retries.must_run_apart(job, other) for other in self._may_have_ended_server
+        ):
             return job.queued_in
         return None
 
-    def note_place(self, job: ScheduledJob) -> None:
+    def update_probation(self, job: ScheduledJob) -> None:
         """Call it when the job has been queued or parked, has ended, or is no longer on any worker."""
         if retries.may_have_ended_server(job) and (job.open_tasks or not (job.parked_for or job.state.ended)):
-            self._suspects[job] = None
-        elif job in self._suspects:
-            del self._suspects[job]
+            self._may_have_ended_server[job] = None
+        elif job in self._may_have_ended_server:
+            del self._may_have_ended_server[job]
             self.needs_review = True
 
     def note_skipped(self, pool: PoolState) -> None:
@@ -54,7 +56,7 @@ def stalled_producer(worker: Worker, since: float) -> ScheduledJob | None:
     for task in worker.tasks.values():
         job, stream = task.job, task.output
         if task.blocked and stream and stream is job.next_input and job.waiting_since <= since:
-            behind = [*worker.pool.queue, *(other.job for other in worker.tasks.values() if other.is_kept)]
+            behind = [*worker.pool.queue, *(other.job for other in worker.tasks.values() if other.is_staying)]
             is_read = stream.reader and stream.reader.started
             if not is_read and any(job.pool_after(worker.pool) not in other.route for other in behind):
                 return job

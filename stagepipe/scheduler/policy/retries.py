@@ -31,7 +31,7 @@ def may_retry(job: ScheduledJob, cause: Failure, policy: Policy) -> bool:
 
 def blames_checkpoint(job: ScheduledJob) -> bool:
     """An earlier run's checkpoint may hold a state that today's stage cannot use, so the job gets one fresh start."""
-    return bool(job.spec.checkpoints) and not job.failure_counts[BAD_CHECKPOINT]
+    return bool(job.spec.inherited_checkpoints) and not job.failure_counts[BAD_CHECKPOINT]
 
 
 def _inherited_deaths(job: ScheduledJob) -> int:
@@ -40,7 +40,7 @@ def _inherited_deaths(job: ScheduledJob) -> int:
 
 
 def may_have_ended_server(job: ScheduledJob) -> bool:
-    return job.spec.history is not None and (job.spec.history.is_suspect or job.spec.history.server_deaths > 0)
+    return job.spec.history is not None and (job.spec.history.was_on_worker or job.spec.history.server_deaths > 0)
 
 
 def must_run_apart(one: ScheduledJob, other: ScheduledJob) -> bool:
@@ -55,12 +55,12 @@ def server_killer_failure(job: ScheduledJob, pool: str, policy: Policy) -> Failu
     return Failure(CRASH, message, pool)
 
 
-def history_of(job: ScheduledJob, is_suspect: bool, is_running: bool) -> CrashHistory:
+def history_of(job: ScheduledJob, was_on_worker: bool, is_running: bool) -> CrashHistory:
     counts = job.failure_counts
     return CrashHistory(
         worker_deaths=counts[CRASH],
         server_deaths=counts[SERVER_DEATH] + is_running,
-        is_suspect=is_suspect,
+        was_on_worker=was_on_worker,
         max_progress=job.max_progress,
     )
 

@@ -47,6 +47,6 @@ def _affinity(job: ScheduledJob) -> Hashable:
 
 def _done_in_s(worker: Worker, job: ScheduledJob) -> float:
     index = worker.pool.index
-    jobs = [job, *(task.job for task in worker.tasks.values() if task.is_kept)]
+    jobs = [job, *(task.job for task in worker.tasks.values() if task.is_staying)]
     # One that has not been measured counts as fast, or it might never be tried.
     return sum(worker.costs.seconds(held.shape) * (1 - held.fraction_done[index]) for held in jobs)

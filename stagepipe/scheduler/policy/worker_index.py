@@ -49,17 +49,17 @@ class WorkerIndex:
 
     def refresh(self, worker: Worker) -> None:
         is_listed, has_credit = worker in self._pool.workers, _has_credit(worker)
-        kept = [task for task in worker.tasks.values() if task.is_kept]
-        is_reclaiming = is_listed and len(kept) < len(worker.tasks)
+        staying = [task for task in worker.tasks.values() if task.is_staying]
+        is_reclaiming = is_listed and len(staying) < len(worker.tasks)
         awaits_release = is_reclaiming and not has_credit
         output_threshold = self._output_threshold(worker) if is_listed and not awaits_release else _NO_JOB
         is_accepting = has_credit and output_threshold is _ANY_JOB
-        ahead = [task for task in kept if task.is_prefetch] if len(worker.tasks) > 1 else []
+        ahead = [task for task in staying if task.is_prefetch] if len(worker.tasks) > 1 else []
         if is_accepting:
-            self.accepting.put(worker, (len(kept), len(worker.tasks), worker.last_attempt))
+            self.accepting.put(worker, (len(staying), len(worker.tasks), worker.last_attempt))
         else:
             self.accepting.discard(worker)
-        _set_member(self.idle, worker, is_accepting and not kept)
+        _set_member(self.idle, worker, is_accepting and not staying)
         _set_member(self.awaiting_release, worker, awaits_release)
         _set_member(
             self.recalling,
@@ -70,8 +70,8 @@ class WorkerIndex:
             self.with_movable_prefetch, worker, is_listed and bool(ahead) and not all(task.is_pinned for task in ahead)
         )
         start_threshold = credit_threshold = _NO_JOB
-        if (kept or not is_accepting) and (worker.can_checkpoint or len(ahead) == len(kept)):
-            start_threshold = min([output_threshold, *[task.job.preempt_threshold for task in kept]])
+        if (staying or not is_accepting) and (worker.can_checkpoint or len(ahead) == len(staying)):
+            start_threshold = min([output_threshold, *[task.job.preempt_threshold for task in staying]])
         if not is_accepting:
             credit_threshold = (
                 output_threshold
