@@ -23,6 +23,11 @@ def checkpoints_in(folder, interval_s=0.0):
     return Checkpointer("worker", setup, folders_in(folder), "fingerprint", "", report=lambda message: None)
 
 
+def test_a_checkpoint_that_can_be_neither_read_nor_deleted_is_passed_over(tmp_path):
+    folders_in(tmp_path).layout.checkpoint("job", "pool").mkdir(parents=True)
+    assert checkpoints_in(tmp_path).load("job") is None
+
+
 @pytest.mark.parametrize(
     "scheduler", [None, diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)], ids=["UniPC", "Euler"]
 )

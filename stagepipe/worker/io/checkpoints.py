@@ -1,5 +1,6 @@
 """Decides when to save a job, and writes it beside the compute thread."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -102,7 +103,8 @@ class Checkpointer:
             return None
         except (OSError, PayloadError, checkpoint_file.BadCheckpointError) as error:
             logger.warning("dropped a checkpoint: %s", error, extra={"job": job})
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
             return None
 
     def _write(
