@@ -140,6 +140,11 @@ def test_an_omitted_seed_is_drawn_once_and_reported(demo):
         ({"prompt": "red " * 600}, (5, 64, 64), "prompt was cut to the model's 512 tokens"),
         ({"seconds": 3}, (5, 64, 64), "seconds was ignored because num_frames was given"),
         ({"extra_body": {"extra_params": {"seed": 2}}}, (5, 64, 64), "'seed' was given twice, and 2 was ignored"),
+        (
+            {"prompt": "a" * 60 + " red", "extra_body": {"prompt": "a" * 60 + " blue"}},
+            (5, 64, 64),
+            f"'prompt' was given twice, and '{'a' * 56}... was ignored",
+        ),
         ({"response_format": "url"}, (5, 64, 64), "response_format was ignored"),
         ({"input_reference": ""}, (5, 64, 64), "input_reference was empty, so it was ignored"),
         ({"colour": "red"}, (5, 64, 64), "unknown field 'colour' was ignored"),

@@ -195,7 +195,8 @@ def flatten_fields(fields: dict[str, Any], warnings: list[str]) -> dict[str, Any
 
 
 def _fill_in(fields: dict[str, Any], name: str, value: object, warnings: list[str]) -> None:
-    if schema.show(fields.setdefault(name, value)).strip("'") != schema.show(value).strip("'"):
+    first = fields.setdefault(name, value)
+    if first not in (value, schema.show(value)) and value != schema.show(first):  # A form spells a number as text.
         warnings.append(f"{schema.show(name)} was given twice, and {schema.show(value)} was ignored")
 
 
