@@ -194,8 +194,6 @@ class JobLifecycle:
         self.save_history(job)
 
     def fail(self, job: ScheduledJob, failure: Failure) -> None:
-        for task in job.tasks:
-            self.add_duration(task)
         self.end(job, state_after(failure))
         self._commands.append(commands.JobFailed(job.id, failure, job.usage))
 
@@ -222,16 +220,14 @@ class JobLifecycle:
         """In every pool, because a worker may die between writing one and reporting it."""
         self._commands.extend(commands.DropCheckpoint(job.id, pool.name) for pool in self._pools)
 
-    def add_duration(self, task: Task, seconds: float | None = None) -> None:
-        """Without the worker's own figure, the time since the task started is used."""
-        if task.started:
-            durations, pool = task.job.usage.stage_durations, task.worker.pool.name
-            durations[pool] = durations.get(pool, 0.0) + (self.now - task.started_at if seconds is None else seconds)
-
     def note_leaving(self, task: Task, was_preempted: bool = False) -> None:
-        if task.started:
-            task.job.waiting_since = self.now
-            self._commands.append(commands.JobLeftWorker(task.job.id, task.worker.pool.name, was_preempted))
+        if not task.started:
+            return
+        job, pool = task.job, task.worker.pool.name
+        seconds = self.now - task.started_at if task.reported_s is None else task.reported_s
+        job.usage.stage_durations[pool] = job.usage.stage_durations.get(pool, 0.0) + seconds
+        job.waiting_since = self.now
+        self._commands.append(commands.JobLeftWorker(job.id, pool, was_preempted))
 
     def _dequeue(self, job: ScheduledJob) -> None:
         if job.parked_for:

@@ -158,7 +158,7 @@ class Scheduler:
         cause = Failure(retries.CRASH, f"stage '{name}' failed: worker {worker.id} {reason}", name)
         for task in list(worker.tasks.values()):
             if task.current:
-                task.job.suspect = True
+                task.job.crashed_in = max(task.job.crashed_in, worker.pool.index)
                 for other in task.job.open_tasks:
                     other.worker.mark_changed()
                 self._jobs.retry(task.job, cause, blame=len(worker.tasks) == 1)

@@ -227,6 +227,8 @@ class Task:
     output: OutputBuffer | None = None
     started: bool = False
     started_at: float = 0.0
+    reported_s: float | None = None
+    """How long it ran by its worker's own clock, once the worker has said."""
     has_stepped: bool = False
     reclaim_mode: StopMode | None = None
     """It has been asked for back, to make way or to go to an idle worker."""
@@ -325,8 +327,8 @@ class ScheduledJob:
     waiting_since: float = 0.0
     failure_counts: Counter[str] = field(default_factory=Counter)
     watched: bool = False
-    suspect: bool = False
-    """It was on a worker that died, so it runs alone until it gets past that pool."""
+    crashed_in: int = -1
+    """The index of the pool where a worker died with it, until it has got past that pool."""
     max_progress: tuple[int, float] = (0, 0.0)
     saved_history: CrashHistory | None = None
     ran_s: float = 0.0
@@ -350,6 +352,11 @@ class ScheduledJob:
     @property
     def group(self) -> str:
         return self.spec.group or self.spec.job
+
+    @property
+    def suspect(self) -> bool:
+        """It runs alone, so that a second death can be blamed on it."""
+        return self.crashed_in >= 0
 
     @property
     def was_retried(self) -> bool:

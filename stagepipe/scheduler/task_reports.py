@@ -41,11 +41,10 @@ class TaskReportHandler:
             case reports.Finished():
                 self._on_finished(task, message)
             case reports.Failed():
-                self._jobs.add_duration(task)
                 self._close(task)
                 self._on_failed(task, message)
             case reports.Released():
-                self._jobs.add_duration(task, message.seconds)
+                task.reported_s = message.seconds
                 self._close(task, was_preempted=job in pool.preempted)
                 if job.streams and not task.started and task.input is job.streams[-1] and not task.input.lost:
                     self._jobs.enqueue(job, pool)
@@ -96,7 +95,7 @@ class TaskReportHandler:
     def _on_finished(self, task: Task, message: reports.Finished) -> None:
         job, pool = task.job, task.worker.pool
         self._mark_started(task)
-        self._jobs.add_duration(task, message.seconds)
+        task.reported_s = message.seconds
         job.usage.peak_memory_mb = max(job.usage.peak_memory_mb, message.peak_memory_mb)
         pool.storage_failures = 0
         pool.unwritten.pop(job, None)
@@ -136,7 +135,8 @@ class TaskReportHandler:
                 self._resources.keep_stream(job, output)
             else:
                 self._resources.set_input(job, output)
-                job.suspect = False
+                if pool.index >= job.crashed_in:
+                    job.crashed_in = -1
                 del job.failure_counts["out_of_memory"]
             following = job.pool_after(pool)
             assert following

@@ -276,6 +276,26 @@ def test_a_poison_job_fails_after_bounded_tries_and_its_neighbours_do_not(kind, 
     assert world.counts[f"poison {kind}"] == 1 + max_crashes  # The first time it was not alone, so not blamed.
 
 
+def test_a_suspect_that_starts_again_from_an_earlier_pool_still_runs_alone():
+    world = start(replace(ENCODER, connector="cuda_ipc"), replace(DENOISER, credits=3), DECODER, jobs=2)
+    world.run_for(0.3)
+    world.crash("encoder-0")
+    world.crash("denoiser-0")
+    assert all_complete(world)
+    assert len(messages(world, Assign, "encoder")) == 4
+    order = [type(message) for _, _, message in messages(world, Assign | Finished, "denoiser-1")]
+    assert order == [Assign, Finished] * 2
+
+
+def test_the_time_on_a_worker_that_died_counts_as_time_in_its_pool():
+    world = start(DENOISER, jobs=1)
+    world.run_for(0.6)
+    world.crash("denoiser-0")
+    assert all_complete(world)
+    [(_, _, finished)] = messages(world, Finished)
+    assert world.ends["job0"].usage.stage_durations["denoiser"] == pytest.approx(0.6 + finished.seconds, abs=0.05)
+
+
 @pytest.mark.parametrize(("kind", "outcome"), [("needs_low_memory", "completed"), ("out_of_memory", "out_of_memory")])
 def test_out_of_memory_is_retried_as_it_was_and_then_in_low_memory(kind, outcome):
     world = start(ENCODER, DENOISER, DECODER)
