@@ -50,6 +50,7 @@ class _Tally:
     def __init__(self) -> None:
         self.work = Work()
         self._read: dict[object, int] = {}
+        self._views_written: set[object] = set()
         self._written: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
     def arithmetic(self, kind: str, dtype: torch.dtype, multiplications: int) -> None:
@@ -59,11 +60,13 @@ class _Tally:
     def move(self, read: Iterable[torch.Tensor], written: Iterable[torch.Tensor]) -> None:
         for tensor in read:
             self.work.traffic += _bytes(tensor)
-            if (storage := tensor.untyped_storage()) not in self._written:
-                self._read[storage._cdata, tensor.storage_offset(), _bytes(tensor)] = _bytes(tensor)
+            storage = tensor.untyped_storage()
+            if self._written.get(storage) != storage.nbytes() and _view(tensor) not in self._views_written:
+                self._read[_view(tensor)] = _bytes(tensor)
         for tensor in written:
             self.work.traffic += _bytes(tensor)
             storage = tensor.untyped_storage()
+            self._views_written.add(_view(tensor))
             self._written[storage] = min(self._written.get(storage, 0) + _bytes(tensor), storage.nbytes())
 
     def copy(self, tensor: torch.Tensor) -> None:
@@ -76,6 +79,7 @@ class _Tally:
         self.work.fused_traffic += sum(self._read.values()) + sum(self._written.values())
         self._read.clear()
         self._written.clear()
+        self._views_written.clear()
 
 
 class _WholeKernels(TorchFunctionMode):
@@ -132,6 +136,10 @@ class _Kernels(TorchDispatchMode):
 
 def _on_meta(values: object) -> list[torch.Tensor]:
     return [value for value in tree_leaves(values) if torch.is_tensor(value) and value.is_meta]
+
+
+def _view(tensor: torch.Tensor) -> object:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), _bytes(tensor)
 
 
 def _bytes(tensor: torch.Tensor) -> int:

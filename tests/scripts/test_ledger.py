@@ -29,6 +29,11 @@ def test_products_count_as_arithmetic_and_what_lies_between_them_fuses():
     assert (work.traffic, work.fused_traffic) == (4 * wide_bytes + 32, 2 * wide_bytes + 32)
 
 
+def test_writing_one_half_of_a_buffer_does_not_make_the_other_free_to_read():
+    halves = empty(100, 16).chunk(2, dim=1)
+    assert count(lambda: [half.mul_(2) for half in halves]).fused_traffic == 2 * 100 * 16 * 2
+
+
 def test_a_convolution_pays_for_its_bias_and_for_channels_that_are_not_last():
     planes, kernel, size = empty(1, 8, 10, 10), empty(8, 8, 3, 3), 8 * 100 * 2
     last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in (planes, kernel)]
