@@ -64,7 +64,7 @@ def test_faults_planted_in_the_denoiser_are_caught(gpu, wan21):
     ours = Ours(wan21, numerics="fast", device=gpu)
     job = Running(ours, **SMALL | {"num_frames": 1})
     job.step()
-    layer = ours.stages["denoiser"]._experts["high_noise"].model.blocks[1].ffn
+    layer = ours.stages["denoiser"]._experts["high_noise"].model.blocks[1].ffn.net[2]
 
     def adds_a_tensor_from_the_host(module, inputs, output):
         return output + torch.zeros(output.shape[-1])

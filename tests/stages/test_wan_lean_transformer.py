@@ -7,7 +7,7 @@ import torch
 
 from stagepipe.config.presets import DEMO_MODEL
 from stagepipe.stages.options import ulysses
-from stagepipe.stages.wan import lean_transformer
+from stagepipe.stages.wan import expert, lean_transformer
 from tests.support.checkpoints import tiny
 from tests.support.rounds import Running, count_rows, run_staggered
 from tests.support.stock import SMALL, Ours, levels_apart, save_picture
@@ -49,6 +49,23 @@ def test_ti2v_embeds_two_timesteps_and_batches_a_job_with_an_image_and_one_witho
     run_staggered(jobs := [Running(ours, **case) for case in cases])
     assert embedded == [4, 8, 4]
     assert max(levels_apart(job.frames(), stock.frames(**case)) for job, case in zip(jobs, cases, strict=True)) <= 2
+
+
+@pytest.mark.parametrize("family", ["wan21", "wan_ti2v"])
+@torch.inference_mode()
+def test_a_guided_step_computes_the_first_self_attention_once_and_changes_no_bit(tmp_path_factory, monkeypatch, family):
+    monkeypatch.setattr(expert, "_FEW_TOKENS", 0)
+    ours = Ours(tiny(tmp_path_factory, family), numerics="fast")
+    running, stage, blocks = Running(ours, **CASE), ours.stages["denoiser"], expert_of(ours).model.blocks
+    first, second = count_rows(blocks[0].attn1), count_rows(blocks[1].attn1)
+    while running.output is None:
+        step = stage._step_input(running.job, running.state, running.index)
+        predictor = stage._predictor(running.job, running.state, expert_of(ours))
+        apart = [expert_of(ours).forward(branch) for branch in predictor._separate_passes(step)]
+        del first[:], second[:]
+        assert all(map(torch.equal, predictor.velocities(step), apart)) and not torch.equal(*apart)
+        assert (first, second) == ([1], [1, 1])
+        running.step()
 
 
 @pytest.mark.parametrize("is_compiling", [False, True])

@@ -16,7 +16,7 @@ class Denoiser(stages.WanDenoiser):
         for expert in self._experts.values():
             for number, block in enumerate(expert.model.blocks):
                 fault = stages._folder() / f"fault.rank{ranks.rank}.block.{number}"
-                block.ffn.register_forward_pre_hook(partial(_act, fault))
+                block.ffn.net[2].register_forward_pre_hook(partial(_act, fault))
         for name, function in ranks.functions.items():
             if name.endswith(".text"):
                 ranks.functions[name] = lambda values, function=function: _marked(function(values), ranks.rank)

@@ -104,7 +104,7 @@ class Expert:
         return velocity
 
     def compile_for(self, shape: str) -> None:
-        """One graph serves a single prompt, and another any number above that."""
+        """A block has one graph for a single prompt, and another for any number above that."""
         size = self._family.latent_size(shape)
         is_batched = self._context.max_batch > 1 and not self.caches_first_block
         for prompts in (1, 2) if is_batched or self.joins_branches(size) else (1,):
@@ -120,6 +120,7 @@ class Expert:
         if self._compiled_shapes.may_have_any:
             self._compiled = CompiledBlocks(model.blocks, _varying_sizes)
         if self._is_fast:
+            lean_transformer.lift_first_attention(model.blocks[0])
             for block in model.blocks:
                 supply_keys(block)
 
@@ -146,11 +147,15 @@ class Expert:
 
 
 def _varying_sizes(
-    tokens: torch.Tensor, to: Attended | torch.Tensor, timesteps: Timesteps | torch.Tensor, rotary: object
+    tokens: torch.Tensor,
+    to: Attended | torch.Tensor,
+    timesteps: Timesteps | torch.Tensor,
+    rotary: object,
+    *change: torch.Tensor,
 ) -> Iterator[tuple[torch.Tensor, int]]:
     """The number of prompts in the pass and, where padding is folded, their length."""
     keys = (*to.text, *(to.image or ())) if isinstance(to, Attended) else (to,)
     embedded = timesteps.values if isinstance(timesteps, Timesteps) else timesteps
-    yield from ((tensor, 0) for tensor in (tokens, embedded, *keys))
+    yield from ((tensor, 0) for tensor in (tokens, embedded, *keys, *change))
     if isinstance(to, Attended) and to.bias is not None:
         yield from ((to.bias, 0), (to.bias, 3), (to.text[0], 1), (to.text[1], 1))

@@ -3,6 +3,9 @@
 The model and its blocks keep their classes and arguments, so offloading, step caches and Ulysses still find them.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +16,8 @@ from torch.nn import functional
 from stagepipe.stages.wan import internals
 from stagepipe.stages.wan.self_attention import RotaryAttention
 from stagepipe.stages.wan.text_attention import Attended, CachedTextAttention
+
+_first_attention: ContextVar[list[Tensor] | None] = ContextVar("first_attention", default=None)
 
 
 class Timesteps(NamedTuple):
@@ -25,20 +30,25 @@ class Timesteps(NamedTuple):
 
 
 class LeanFeedForward(torch.nn.Module):
-    """Takes the place of a block's feed-forward network, with its layers under the same names."""
+    """Takes the place of a block's feed-forward network, with its layers under the same names.
+
+    Its halves are called apart, so that its input is freed before its output is made.
+    """
 
     def __init__(self, net: Any, may_fuse: bool) -> None:
         super().__init__()
         self.net = net
         self._is_fused = may_fuse and internals.is_plain(net[0].proj)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        widen, narrow = self.net[0].proj, self.net[2]
-        if self._is_fused and not internals.has_adapters(widen):
-            wide = internals.linear_and_gelu(widen, tokens)
-        else:
-            wide = torch.ops.aten.gelu_(widen(tokens), approximate="tanh")
-        result: Tensor = narrow(wide)
+    def widen(self, tokens: Tensor) -> Tensor:
+        layer = self.net[0].proj
+        if self._is_fused and not internals.has_adapters(layer):
+            return internals.linear_and_gelu(layer, tokens)
+        wide: Tensor = torch.ops.aten.gelu_(layer(tokens), approximate="tanh")
+        return wide
+
+    def narrow(self, wide: Tensor) -> Tensor:
+        result: Tensor = self.net[2](wide)
         return result
 
 
@@ -54,6 +64,27 @@ def install(model: Any, device: torch.device, keeps_weights: bool, is_resident: 
         block.attn2.set_processor(CachedTextAttention())
         block.ffn = LeanFeedForward(block.ffn.net, may_fuse)
         block.forward = partial(_block, block)
+
+
+def lift_first_attention(block: Any) -> None:
+    """Takes the first block's self-attention out of its compiled part, so that a pass can leave it out.
+
+    It is lifted for every pass, or a pass that computes it and one that reuses it could round differently.
+    """
+    block.forward = partial(_first_block, block, block.forward)
+
+
+@contextmanager
+def sharing_first_attention(passes: int) -> Iterator[None]:
+    """For a step's passes. They differ only in their text, which enters after the first block's self-attention.
+
+    Its result is kept until the step ends, so that the first step, on which memory is counted, holds as much as any.
+    """
+    token = _first_attention.set([] if passes > 1 else None)
+    try:
+        yield
+    finally:
+        _first_attention.reset(token)
 
 
 def _pass(model: Any, latents: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None, skipped: int) -> Tensor:
@@ -75,15 +106,34 @@ def _pass(model: Any, latents: Tensor, timestep: Tensor, text: Tensor, image: Te
     return by_patch.reshape(len(latents), -1, *latents.shape[2:])
 
 
-def _block(block: Any, tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor) -> Tensor:
-    """It changes no argument in place, since a step cache keeps a block's input."""
-    shift, scale, gate, late_shift, late_scale, late_gate = (block.scale_shift_table + timesteps.values).unbind(2)
+def _first_block(
+    block: Any, forward: Callable[..., Tensor], tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor
+) -> Tensor:
+    shared = _first_attention.get()
+    change = shared[0] if shared else _self_attention(block, tokens, timesteps, turn)
+    if shared is not None:
+        shared[:] = [change]
+    return forward(tokens, to, timesteps, turn, change)
+
+
+def _self_attention(block: Any, tokens: Tensor, timesteps: Timesteps, turn: Tensor) -> Tensor:
+    shift, scale, *_ = (block.scale_shift_table + timesteps.values).unbind(2)
+    change: Tensor = block.attn1(_modulated(block.norm1, tokens, shift, scale, timesteps.leading), rotary_emb=turn)
+    return change
+
+
+def _block(
+    block: Any, tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor, change: Tensor | None = None
+) -> Tensor:
+    """`change` is the self-attention's, if it is known. No argument changes in place, as a step cache keeps them."""
+    *_, gate, late_shift, late_scale, late_gate = (block.scale_shift_table + timesteps.values).unbind(2)
     leading = timesteps.leading
-    change = block.attn1(_modulated(block.norm1, tokens, shift, scale, leading), rotary_emb=turn)
+    if change is None:
+        change = _self_attention(block, tokens, timesteps, turn)
     tokens = _gated(tokens, change, gate, leading)
     del change
     tokens += block.attn2(_normalised(block.norm2, tokens), to)
-    change = block.ffn(_modulated(block.norm3, tokens, late_shift, late_scale, leading))
+    change = block.ffn.narrow(block.ffn.widen(_modulated(block.norm3, tokens, late_shift, late_scale, leading)))
     return _gated(tokens, change, late_gate, leading)
 
 

@@ -10,6 +10,7 @@ from stagepipe.payload.types import Embed
 from stagepipe.stages import lora
 from stagepipe.stages.options.step_cache import StepCacheMemory, first_block_cache
 from stagepipe.stages.wan.expert import Expert
+from stagepipe.stages.wan.lean_transformer import sharing_first_attention
 from stagepipe.stages.wan.shared_passes import Pass
 from stagepipe.stages.wan.text_attention import ImageContext, TextContext
 
@@ -47,19 +48,21 @@ class Predictor:
             return passes.velocities(self._separate_passes(step))
         if self.expert.joins_branches(step.latents.shape[2:]):
             return self.in_one_pass([(self, step)])[0]
-        return [self.expert.forward(branch) for branch in self._separate_passes(step)]
+        with sharing_first_attention(step.passes):
+            return [self.expert.forward(branch) for branch in self._separate_passes(step)]
 
     def velocities_with_first_block_cache(
         self, step: StepInput, memory: StepCacheMemory
     ) -> tuple[Sequence[torch.Tensor], StepCacheMemory]:
         velocities, residuals, skipped = [], [], memory.skipped_passes
-        for number, branch in enumerate(self._separate_passes(step)):
-            earlier = memory.residuals[number] if number < len(memory.residuals) else None
-            with first_block_cache(self.expert.model, earlier) as outcome:
-                velocities.append(self.expert.forward(branch))
-                latest, has_skipped = outcome()
-            residuals.append(latest)
-            skipped += has_skipped
+        with sharing_first_attention(step.passes):
+            for number, branch in enumerate(self._separate_passes(step)):
+                earlier = memory.residuals[number] if number < len(memory.residuals) else None
+                with first_block_cache(self.expert.model, earlier) as outcome:
+                    velocities.append(self.expert.forward(branch))
+                    latest, has_skipped = outcome()
+                residuals.append(latest)
+                skipped += has_skipped
         return velocities, replace(memory, skipped_passes=skipped, residuals=tuple(residuals))
 
     @staticmethod

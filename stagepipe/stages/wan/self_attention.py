@@ -57,7 +57,10 @@ def _packed(layers: tuple[Any, ...], device: torch.device) -> tuple[Tensor, Tens
 
 
 def _turned(norm: Any, heads: Tensor, turn: Tensor) -> Tensor:
-    """The norm's gain comes first and its division last, so that they also make the casts to float32 and back."""
+    """The norm's gain comes first and its division last, so that they also make the casts to float32 and back.
+
+    The result may take the place of `heads`.
+    """
     length = torch.linalg.vector_norm(heads, dim=(2, 3), keepdim=True, dtype=torch.float32)
     inverse = torch.rsqrt(length.square() / norm.weight.numel() + norm.eps)
     scaled = heads * norm.weight.float().view(heads.shape[2:])
@@ -68,4 +71,4 @@ def _turned(norm: Any, heads: Tensor, turn: Tensor) -> Tensor:
         turned: Tensor = (pairs.flatten(-2) * inverse).type_as(heads)
         return turned
     torch.view_as_complex(pairs).mul_(torch.view_as_complex(turn))
-    return torch.mul(scaled, inverse, out=heads.new_empty(heads.shape))
+    return torch.mul(scaled, inverse, out=heads)
