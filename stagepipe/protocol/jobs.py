@@ -122,6 +122,7 @@ class Usage(Struct, kw_only=True):
     queue_wait_s: float = 0.0
     inference_time_s: float = 0.0
     attempts: int = 1
+    """One more than the job's retries. It does not count the job's tasks."""
     device_seconds: float = 0.0
     """Of every step that was finished, times the devices that shared it."""
 

@@ -80,7 +80,7 @@ class JobLifecycle:
             obstacle.parked[job] = None
             pool.preempted.discard(job)
             pool.needs_dispatch = True
-        self.parking.update_probation(job)
+        self.parking.track_possible_server_killer(job)
         self._priorities.set_job_waiting(job, not obstacle)
         if source := job.next_input:
             source.reader = None
@@ -177,15 +177,15 @@ class JobLifecycle:
     def enqueue_at_resume_point(self, job: ScheduledJob) -> None:
         """Queue the job at the furthest point that survives: a kept input, a checkpoint, or its request."""
         self._withdraw(job)
-        start = max(job.checkpoints, default=job.route[0].index)
+        start = max(job.checkpointed_pools, default=job.route[0].index)
         reader = job.pool_after(job.input.producer.pool) if job.input and not job.input.lost else None
         if reader and reader.index >= start:
             start = reader.index
         else:
             self._resources.set_input(job, None)
         for pool in job.route:
-            is_midway = pool.index == start == job.max_progress[0] and start in job.checkpoints
-            self._priorities.set_done(
+            is_midway = pool.index == start == job.max_progress[0] and start in job.checkpointed_pools
+            self._priorities.set_fraction_done(
                 job, pool, min(job.max_progress[1], 0.99) if is_midway else float(pool.index < start)
             )
             if pool.index != start:
@@ -205,7 +205,7 @@ class JobLifecycle:
         self._resources.set_cached_input(job, ())
         self._priorities.dismiss(job)
         self.fairness.dismiss(job)
-        self.parking.update_probation(job)
+        self.parking.track_possible_server_killer(job)
         for pool in job.route:
             pool.unwritten.pop(job, None)
             if job in pool.preempted:

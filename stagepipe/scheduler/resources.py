@@ -36,8 +36,8 @@ class ResourceManager:
         self.open_tasks += 1
         job.tasks.append(task)
         job.open_tasks.append(task)
-        task.may_resume = not job.streams and (bool(job.checkpoints) or job.was_retried)
-        task.had_checkpoint = worker.pool.index in job.checkpoints
+        task.may_resume = not job.streams and (bool(job.checkpointed_pools) or job.was_retried)
+        task.had_checkpoint = worker.pool.index in job.checkpointed_pools
         if source:
             source.holders.add(task)
             task.input, source.reader = source, task

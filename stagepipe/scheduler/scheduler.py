@@ -96,7 +96,7 @@ class Scheduler:
             if dispatcher.pool.needs_dispatch and not dispatcher.pool.backing_off:
                 dispatcher.run()
         if self.jobs and not self.is_working and (queued := sum(len(pool.queue) for pool in self.pools)):
-            can_work = all((pool.workers or pool.is_missed) and not pool.backing_off for pool in self.pools)
+            can_work = all((pool.workers or pool.parks_its_jobs) and not pool.backing_off for pool in self.pools)
             if can_work:
                 self._commands.append(commands.Stuck(f"{queued} jobs are waiting while every worker is idle"))
 
@@ -128,7 +128,7 @@ class Scheduler:
             elif isinstance(message, reports.Finished | reports.Failed | reports.Released):
                 self._resources.close_task(task)
             if not task.job.open_tasks:
-                self._jobs.parking.update_probation(task.job)
+                self._jobs.parking.track_possible_server_killer(task.job)
             self._update_busy(worker)
         if len(worker.tasks) != held:  # Otherwise its deadline has only moved later, which its timer will find.
             self._timers.watch(worker)
@@ -141,7 +141,7 @@ class Scheduler:
 
     def _on_checkpoint(self, message: reports.Checkpointed) -> None:
         if job := self.jobs.get(message.job):
-            job.checkpoints.update(pool.index for pool in job.route if pool.name == message.pool)
+            job.checkpointed_pools.update(pool.index for pool in job.route if pool.name == message.pool)
             self._commands.append(commands.JobCheckpointed(job.id))
         else:
             self._commands.append(commands.DropCheckpoint(message.job, message.pool))
@@ -174,7 +174,7 @@ class Scheduler:
             jobs = [task.job for task in worker.tasks.values()]
             self._resources.release_worker(worker)
             for job in jobs:
-                self._jobs.parking.update_probation(job)
+                self._jobs.parking.track_possible_server_killer(job)
                 if job.state.ended:  # The worker may have saved it since, and never said so.
                     self._jobs.drop_checkpoints(job)
 

@@ -133,8 +133,8 @@ class PoolState:
         return self.spec.name
 
     @property
-    def is_missed(self) -> bool:
-        """It has no worker, and a job that set out for it would block a worker, or the jobs that can do without it."""
+    def parks_its_jobs(self) -> bool:
+        """It has no worker, and jobs on their way to it would block a stream's producer, or the jobs that skip it."""
         return not self.workers and (self.is_optional or self.follows_stream)
 
 
@@ -203,7 +203,7 @@ class OutputBuffer:
         if all(ref.outlives_producer for ref in self.refs):
             return False
         job, pool = self.job, self.producer.pool
-        is_saved = any(index > pool.index for index in job.checkpoints)
+        is_saved = any(index > pool.index for index in job.checkpointed_pools)
         is_copied = self.reader is not None and self.reader.has_stepped
         return self in job.streams or not (
             is_saved or is_copied or (pool.index == 0 and not self.producer.can_checkpoint)
@@ -297,7 +297,8 @@ class ScheduledJob:
     order: int
     submitted_at: float
     route: list[PoolState]
-    checkpoints: set[int]
+    checkpointed_pools: set[int]
+    """The indices of the pools that have a checkpoint of it."""
     shape: Shape
     predicted_s: tuple[float, ...] = ()
     fraction_done: list[float] = field(default_factory=list)

@@ -59,7 +59,7 @@ class TaskReportHandler:
                 job.max_progress = (pool.index, message.fraction)
                 # A job that gets further each time is not what kills workers or the server.
                 del job.failure_counts[retries.CRASH], job.failure_counts[retries.SERVER_DEATH]
-            self._priorities.set_done(job, pool, message.fraction)
+            self._priorities.set_fraction_done(job, pool, message.fraction)
             self._priorities.update_key(job)
         task.has_stepped |= message.step > 0
         if message.step and not job.spec.warm_up:
@@ -100,7 +100,7 @@ class TaskReportHandler:
         pool.storage_failures = 0
         pool.unwritten.pop(job, None)
         pool.preempted.discard(job)
-        self._priorities.set_done(job, pool, 1.0)
+        self._priorities.set_fraction_done(job, pool, 1.0)
         self._priorities.learn_task(task)
         self._resources.settle_cache(task, message.cached)
         if isinstance(message.output, FileInfo):
@@ -166,7 +166,7 @@ class TaskReportHandler:
         code: str = message.kind
         if message.kind == "input_lost":
             if task.had_checkpoint:
-                job.checkpoints.discard(pool.index)
+                job.checkpointed_pools.discard(pool.index)
             if job.cached_input and pool is job.route[0]:
                 self._jobs.lose_cached_input(job)
             if not job.streams:
@@ -175,7 +175,7 @@ class TaskReportHandler:
             self._wait_for_disk(job, pool)
         elif message.kind == "stage_error" and retries.blames_checkpoint(job):
             code = retries.BAD_CHECKPOINT
-            job.checkpoints.clear()
+            job.checkpointed_pools.clear()
             self._resources.set_input(job, None)
         self._jobs.retry(job, Failure(code, f"stage '{pool.name}' failed: {message.message}", pool.name))
 

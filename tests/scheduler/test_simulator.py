@@ -84,7 +84,7 @@ def test_slots_freed_before_their_fenced_reader_exits_are_found():
 
 
 def test_a_job_that_holds_a_worker_while_it_waits_for_an_empty_pool_is_found(monkeypatch):
-    monkeypatch.setattr(PoolState, "is_missed", False)
+    monkeypatch.setattr(PoolState, "parks_its_jobs", False)
     with pytest.raises(ViolationError, match=r"their route is up|hold workers"):
         sweep()
 

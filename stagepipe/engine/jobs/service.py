@@ -265,7 +265,7 @@ class JobService:
         finds_transparency = model is None or may_mask_by_transparency(model.admission.rules)
         checker = self._clip_checker if may_have_clip(inputs) else self._image_checker
         with submission.in_callers_words():
-            submission.facts = await asyncio.get_running_loop().run_in_executor(
+            submission.input_facts = await asyncio.get_running_loop().run_in_executor(
                 checker, inspect_inputs, inputs, limits, finds_transparency
             )
 
@@ -323,7 +323,7 @@ class JobService:
 
     def _admit(self, model: ServedModel, submission: Submission, durable: bool) -> JobRecord:
         with submission.in_callers_words():
-            resolved, adjustments = model.admission.resolve(submission.request, submission.facts)
+            resolved, adjustments = model.admission.resolve(submission.request, submission.input_facts)
             tenant = self._tenants.named(submission.origin.tenant)
             resolved = within_terms(tenant, submission, resolved, model.admission.default_job)
         model.refuse_unfiltered_trajectory(resolved)

@@ -30,7 +30,7 @@ class Submission:
     spellings: Mapping[str, str] = field(default_factory=dict)
     """What the caller called its inputs, by the names that errors would otherwise give them."""
     origin: JobOrigin = field(default_factory=JobOrigin)
-    facts: InputFacts = field(init=False, default_factory=dict)
+    input_facts: InputFacts = field(init=False, default_factory=dict)
     """The engine sets this when it has checked the inputs."""
     inputs: dict[str, bytes] = field(init=False)
     """The request's files are moved here. The engine empties it once they are on disk, so a waiting job holds none."""

@@ -50,7 +50,7 @@ class ActiveJob(JobHandle):
     """Adds to a handle what the tracker needs until the job has ended."""
 
     durable: bool = False
-    """It is in the job store, and outlives both its client and this process."""
+    """It is in the job store, and outlives this process."""
     model: ServedModel | None = None
     """It is set once the scheduler has the job."""
     skipped: frozenset[str] = frozenset()

@@ -135,7 +135,7 @@ class Autoscaler:
             job
             for pool in self._pools
             for job in pool.parked
-            if job.is_held or (pool.is_missed and pool.name not in self._rules)
+            if job.is_held or (pool.parks_its_jobs and pool.name not in self._rules)
         ]
         for pool in self._pools:
             history = self._history[pool.name]

@@ -61,7 +61,7 @@ class FairShare:
         for pool, waiting in tenant.waiting.items():
             if pool is not job.queued_in or job.parked_for:
                 waiting.discard(job)
-        if job.parked_for and job.parked_for.is_missed:
+        if job.parked_for and job.parked_for.parks_its_jobs:
             self._give_up_place(tenant, job)
         elif job.is_held:
             tenant.held.put(job, _own_key(job))

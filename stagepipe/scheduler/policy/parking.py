@@ -20,7 +20,7 @@ class ParkingPolicy:
         """The pool that the job must wait for, if there is one."""
         assert job.queued_in
         for pool in job.route:
-            if pool.is_missed and pool.index >= job.queued_in.index:
+            if pool.parks_its_jobs and pool.index >= job.queued_in.index:
                 return pool
         if job.retry_at > now or job.is_held or job.queued_in.index <= job.leaves_through:
             return job.queued_in
@@ -30,8 +30,11 @@ class ParkingPolicy:
             return job.queued_in
         return None
 
-    def update_probation(self, job: ScheduledJob) -> None:
-        """Call it when the job has been queued or parked, has ended, or is no longer on any worker."""
+    def track_possible_server_killer(self, job: ScheduledJob) -> None:
+        """Notes whether a job that was on a worker when the server died is under way again.
+
+        Call it when the job has been queued or parked, has ended, or is no longer on any worker.
+        """
         if retries.may_have_ended_server(job) and (job.open_tasks or not (job.parked_for or job.state.ended)):
             self._may_have_ended_server[job] = None
         elif job in self._may_have_ended_server:
@@ -44,7 +47,7 @@ class ParkingPolicy:
 
     def note_workers(self, pool: PoolState) -> None:
         """Call it when a worker has joined or left the pool."""
-        self.needs_review |= bool(pool.parked) or pool.is_missed
+        self.needs_review |= bool(pool.parked) or pool.parks_its_jobs
 
 
 def may_wait_alone_for_disk(pool: PoolState) -> bool:
@@ -66,4 +69,4 @@ def stalled_producer(worker: Worker, since: float) -> ScheduledJob | None:
 def pinning_jobs(worker: Worker) -> list[ScheduledJob]:
     """The jobs that wait for an empty pool with an input which would keep this worker from ever leaving."""
     kept = [output for output in worker.outputs if output is output.job.input and output.needs_producer]
-    return [output.job for output in kept if output.job.parked_for and output.job.parked_for.is_missed]
+    return [output.job for output in kept if output.job.parked_for and output.job.parked_for.parks_its_jobs]

@@ -38,7 +38,7 @@ class PriorityPolicy:
             [1.0] * len(self._pools),
         )
         for pool in job.route:
-            self.set_done(job, pool, 0.0)
+            self.set_fraction_done(job, pool, 0.0)
             pool.arrived_jobs += 1
             pool.arrived_s += job.predicted_s[pool.index]
 
@@ -46,7 +46,7 @@ class PriorityPolicy:
         """Takes the job's unfinished work out of the pools' load."""
         for pool in job.route:
             pool.arrived_s -= job.left_s(pool)
-            self.set_done(job, pool, 1.0)
+            self.set_fraction_done(job, pool, 1.0)
         self._waiting.discard(job)
 
     def set_job_waiting(self, job: ScheduledJob, is_waiting: bool) -> None:
@@ -55,7 +55,7 @@ class PriorityPolicy:
         else:
             self._waiting.discard(job)
 
-    def set_done(self, job: ScheduledJob, pool: PoolState, fraction: float) -> None:
+    def set_fraction_done(self, job: ScheduledJob, pool: PoolState, fraction: float) -> None:
         before, job.fraction_done[pool.index] = job.fraction_done[pool.index], fraction
         change_s = job.predicted_s[pool.index] * (before - fraction)
         pool.jobs_ahead += (fraction < 1) - (before < 1)
