@@ -81,6 +81,24 @@ def test_a_stages_exception_fails_that_job_alone(synthetic):
     assert synthetic.worker("denoiser") == worker
 
 
+def test_an_output_that_is_reported_together_with_its_siblings_failure_is_deleted(synthetic):
+    chat = {"messages": [{"role": "user", "content": "a"}], "seed": 1, "n": 2}
+    synthetic.steering.hold("decoder", seed=1)
+    with ThreadPoolExecutor(1) as client:
+        reply = client.submit(synthetic.post, "/v1/chat/completions", json=chat)
+        wait_for(lambda: len(synthetic.workers("decoder")[0]["jobs"]) == 2)
+        # A later job's step shows that both parts' assignments have left the front process.
+        synthetic.steering.wait_until_at("denoiser", neighbour := synthetic.submit(seed=9))
+        synthetic.process.suspend()  # It then finds both reports in one read.
+        try:
+            synthetic.steering.plant("raise", "decoder", seed=1)
+            wait_for(lambda: any(path.stat().st_size for path in synthetic.state.glob("unfinished/*/*.output")), 15)
+        finally:
+            synthetic.process.resume()
+        assert reply.result().status_code == 500 and synthetic.content(neighbour)
+    synthetic.assert_at_rest()
+
+
 def test_a_job_that_kills_every_worker_fails_and_its_neighbours_do_not(synthetic):
     synthetic.steering.plant("exit", "denoiser", seed=2)
     jobs = [synthetic.submit(seed=seed) for seed in (1, 2, 3, 4)]

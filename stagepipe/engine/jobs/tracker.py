@@ -218,6 +218,8 @@ class JobTracker:
             case commands.DropTrajectory(part):
                 if part not in self._parts:
                     self._files.drop_trajectory(part)
+            case commands.JobCompleted(part, attempt) if part not in self._parts:  # Another part has just failed.
+                self._files.drop_attempt(attempt)
             case _ if command.job in self._parts:
                 job, index = self._parts[command.job]
                 self._update(job, index, command)
