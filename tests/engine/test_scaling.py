@@ -85,6 +85,17 @@ def test_a_stage_that_cannot_be_saved_finishes_its_job_before_it_is_replaced(syn
     assert [synthetic.steering.steps("decoder", job) for job in jobs] == [[0], [0]]
 
 
+def test_a_worker_that_dies_while_it_drains_is_reported_as_a_failure(synthetic):
+    synthetic.steering.hold("decoder", seed=1)
+    synthetic.steering.wait_until_at("decoder", job := synthetic.submit())
+    worker, before = synthetic.workers("decoder")[0]["id"], synthetic.metric("worker_restarts_total", stage="decoder")
+    invoke("drain", worker, "--url", synthetic.url)
+    synthetic.kill_worker("decoder")
+    synthetic.steering.clear()
+    assert synthetic.content(job) and f"worker {worker} was killed by SIGKILL while it was draining" in synthetic.log
+    assert synthetic.metric("worker_restarts_total", stage="decoder") == before + 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

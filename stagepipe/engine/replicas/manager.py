@@ -188,6 +188,8 @@ class ReplicaManager:
         del self._processes[worker]
         had_work = self.count_tasks(replica) > 0
         reason = f"stopped: {replica.fatal.message}" if replica.fatal else reason
+        if replica.is_retiring and had_work and not self.is_closed:  # It is let go only once it holds nothing.
+            replica.fatal = replica.fatal or Fatal(reason)
         if slot:
             slot.vacate(now)
         replica.apply(ReplicaEvent.EXIT, now)
@@ -195,7 +197,10 @@ class ReplicaManager:
         if replica.is_unmanaged and replica.fatal:
             logger.warning("worker %s on %r %s", worker, replica.join and replica.join.host, reason)
         elif replica.is_retiring:
-            logger.info("has retired", extra=replica.tags)
+            if replica.fatal:
+                logger.error("worker %s %s while it was draining", worker, reason, extra={"stage": replica.pool.name})
+            else:
+                logger.info("has retired", extra=replica.tags)
             self.reconcile()
         elif slot and not self.is_closed:
             self._back_off(slot, f"worker {worker} {reason}", had_work)

@@ -94,7 +94,7 @@ class Replica:
     """The time that its start took, less downloading and waiting for other pools."""
     ready_at: float | None = None
     is_retiring: bool = False
-    """It was drained, so its exit is no failure."""
+    """It was drained, so its exit is no failure unless it still held work."""
     fatal: Fatal | None = None
     rejoin_after_s: float | None = None
     """It is set if the worker was dropped through what may be no fault of its own."""
