@@ -43,6 +43,15 @@ def test_every_wan_stage_can_be_traced(tmp_path_factory, preset, model):
     assert all(count.stages[0].footprint.working.bytes_for(64 * 64, 5) > 0 for count in counts.values())
 
 
+def test_a_job_whose_guidance_begins_late_is_counted_with_both_passes():
+    def working_bytes(interval):
+        plan = load_plan("demo", None, {"stages.denoiser.options.guidance_interval": interval})
+        counts = count_pools([pool.settings for pool in plan.pools], plan.config.defaults)
+        return counts["denoiser"].stages[0].footprint.working.bytes_for(64 * 64, 5)
+
+    assert working_bytes([0.1, 0.8]) == working_bytes([0, 1])
+
+
 def test_a_count_sees_what_is_held_and_what_is_let_go():
     class Holding:
         def trace(self, job):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from stagepipe.errors import PayloadError
 from stagepipe.payload.types import Embed, OmniPayload
@@ -55,7 +56,8 @@ class WanDenoiser(Stage):
             name: Expert(context, self._family, name, loaded_adapters, self._swapper, self._compiled_shapes)
             for name in names
         }
-        self._guidance = Guidance(options)
+        # Memory is counted on the first step, which must then be as heavy as any.
+        self._guidance = Guidance(replace(options, guidance_interval=None) if context.is_counting else options)
         self._previewer = Previewer(context)
         self._step_cache = cache = options.step_cache
         self._taylor = step_cache.Taylor(cache.interval) if cache and cache.interval else None
