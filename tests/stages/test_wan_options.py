@@ -138,20 +138,20 @@ def test_only_listed_shapes_are_compiled_and_never_during_a_job(wan21, adapter, 
 
     compile_with(backend)
     eager, ours = (Ours(wan21, numerics="fast", **adapter, **more) for more in ({}, options(compile=["64x32x1"])))
-    assert len(graphs) == 2 * 2, "for one prompt and for several, in the first block and in the others"
+    assert len(graphs) == 2 * 3, "for one prompt and for several: the first block's two parts, and the other blocks"
     cases = [STILL, STILL | {"guidance_scale": 1.0, "prompt": "a"}, STILL | {"prompt": "a blue whale " * 50}]
     calls.clear()
     assert max(levels_apart(ours.frames(**case), eager.frames(**case)) for case in cases) <= 2
-    assert len(calls) == 3 * 3 * 3
+    assert len(calls) == 3 * 3 * 4
     run_staggered([Running(ours, **case) for case in cases])
-    assert len(calls) == (3 * 3 + 5) * 3
+    assert len(calls) == (3 * 3 + 5) * 4
     calls.clear()
     monkeypatch.setattr("stagepipe.stages.wan.expert._FEW_TOKENS", 0)  # The two prompts now take a pass each.
-    assert levels_apart(ours.frames(**STILL), eager.frames(**STILL)) <= 2 and len(calls) == 2 * 3 * 3
+    assert levels_apart(ours.frames(**STILL), eager.frames(**STILL)) <= 2 and len(calls) == 3 * (4 + 3)
     calls.clear()
     for case in (CASE, STILL | WITH_ADAPTER):
         assert levels_apart(ours.frames(**case), eager.frames(**case)) == 0
-    assert (len(graphs), calls) == (4, [])
+    assert (len(graphs), calls) == (6, [])
 
 
 def test_a_compiler_that_fails_stops_the_start(wan21, compile_with):

@@ -75,7 +75,7 @@ class CompiledBlocks:
         from torch import _dynamo, _inductor  # Slow to import.
 
         _keep_kernels_on_disk()
-        # Each shape takes up to four of the eight graphs that are allowed by default.
+        # Each shape takes several of the eight graphs that are allowed by default.
         _dynamo.config.recompile_limit = _dynamo.config.accumulated_recompile_limit
         self._mark_varying = _dynamo.maybe_mark_dynamic
         self._varying_sizes = varying_sizes

@@ -117,10 +117,11 @@ class Expert:
         if self._is_fast:
             keeps_weights = not (options.fp8_weights or options.fp8_matmul)
             lean_transformer.install(model, self._context.device, keeps_weights, not (options.offload or self._swapper))
+        first = lean_transformer.FirstAttention(model.blocks[0])
         if self._compiled_shapes.may_have_any:
-            self._compiled = CompiledBlocks(model.blocks, _varying_sizes)
+            self._compiled = CompiledBlocks([*model.blocks, first], _varying_sizes)
         if self._is_fast:
-            lean_transformer.lift_first_attention(model.blocks[0])
+            first.attach()
             for block in model.blocks:
                 supply_keys(block)
 

@@ -52,6 +52,30 @@ class LeanFeedForward(torch.nn.Module):
         return result
 
 
+class FirstAttention:
+    """Computes the first block's self-attention apart from the rest of the block, so that a pass can leave it out.
+
+    Every pass takes this way, or one that computes it and one that reuses it could round differently when compiled.
+    """
+
+    def __init__(self, block: Any) -> None:
+        self._block = block
+
+    def forward(self, tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor) -> Tensor:
+        """It takes a block's arguments, so that it can be compiled like one."""
+        return _self_attention(self._block, tokens, timesteps, turn)
+
+    def attach(self) -> None:
+        self._block.forward = partial(self._run_block, self._block.forward)
+
+    def _run_block(self, rest: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        shared = _first_attention.get()
+        change = shared[0] if shared else self.forward(*arguments)
+        if shared is not None:
+            shared[:] = [change]
+        return rest(*arguments, change)
+
+
 def install(model: Any, device: torch.device, keeps_weights: bool, is_resident: bool) -> None:
     """The model is on the host. `keeps_weights` is false if its linear layers are yet to be changed to fp8.
 
@@ -64,14 +88,6 @@ def install(model: Any, device: torch.device, keeps_weights: bool, is_resident: 
         block.attn2.set_processor(CachedTextAttention())
         block.ffn = LeanFeedForward(block.ffn.net, may_fuse)
         block.forward = partial(_block, block)
-
-
-def lift_first_attention(block: Any) -> None:
-    """Takes the first block's self-attention out of its compiled part, so that a pass can leave it out.
-
-    It is lifted for every pass, or a pass that computes it and one that reuses it could round differently.
-    """
-    block.forward = partial(_first_block, block, block.forward)
 
 
 @contextmanager
@@ -104,16 +120,6 @@ def _pass(model: Any, latents: Tensor, timestep: Tensor, text: Tensor, image: Te
     patches: Tensor = model.proj_out(_modulated(model.norm_out, tokens, shift, scale, leading))
     by_patch = patches.reshape(len(latents), *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
     return by_patch.reshape(len(latents), -1, *latents.shape[2:])
-
-
-def _first_block(
-    block: Any, forward: Callable[..., Tensor], tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor
-) -> Tensor:
-    shared = _first_attention.get()
-    change = shared[0] if shared else _self_attention(block, tokens, timesteps, turn)
-    if shared is not None:
-        shared[:] = [change]
-    return forward(tokens, to, timesteps, turn, change)
 
 
 def _self_attention(block: Any, tokens: Tensor, timesteps: Timesteps, turn: Tensor) -> Tensor:
