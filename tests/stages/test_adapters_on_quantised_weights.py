@@ -73,4 +73,4 @@ def test_a_merged_adapter_runs_in_compiled_blocks(wan21, quantised, tmp_path, co
     ours = serving(wan21, weights, draft.save(tmp_path / "a.safetensors"), True, **compiled)
     calls.clear()
     assert levels_apart(ours.frames(**CASE), expected_with(stock, draft.changes)) <= 2
-    assert len(calls) == 2 * 3
+    assert len(calls) == 2 * 4, "three blocks, of which the first has two parts"
