@@ -63,7 +63,8 @@ class FirstAttention:
 
     def forward(self, tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor) -> Tensor:
         """It takes a block's arguments, so that it can be compiled like one."""
-        return _self_attention(self._block, tokens, timesteps, turn)
+        shift, scale, *_ = (self._block.scale_shift_table + timesteps.values).unbind(2)
+        return _self_attention(self._block, tokens, shift, scale, timesteps.leading, turn)
 
     def attach(self) -> None:
         self._block.forward = partial(self._run_block, self._block.forward)
@@ -122,9 +123,8 @@ def _pass(model: Any, latents: Tensor, timestep: Tensor, text: Tensor, image: Te
     return by_patch.reshape(len(latents), -1, *latents.shape[2:])
 
 
-def _self_attention(block: Any, tokens: Tensor, timesteps: Timesteps, turn: Tensor) -> Tensor:
-    shift, scale, *_ = (block.scale_shift_table + timesteps.values).unbind(2)
-    change: Tensor = block.attn1(_modulated(block.norm1, tokens, shift, scale, timesteps.leading), rotary_emb=turn)
+def _self_attention(block: Any, tokens: Tensor, shift: Tensor, scale: Tensor, leading: int, turn: Tensor) -> Tensor:
+    change: Tensor = block.attn1(_modulated(block.norm1, tokens, shift, scale, leading), rotary_emb=turn)
     return change
 
 
@@ -132,10 +132,10 @@ def _block(
     block: Any, tokens: Tensor, to: Attended, timesteps: Timesteps, turn: Tensor, change: Tensor | None = None
 ) -> Tensor:
     """`change` is the self-attention's, if it is known. No argument changes in place, as a step cache keeps them."""
-    *_, gate, late_shift, late_scale, late_gate = (block.scale_shift_table + timesteps.values).unbind(2)
+    shift, scale, gate, late_shift, late_scale, late_gate = (block.scale_shift_table + timesteps.values).unbind(2)
     leading = timesteps.leading
     if change is None:
-        change = _self_attention(block, tokens, timesteps, turn)
+        change = _self_attention(block, tokens, shift, scale, leading, turn)
     tokens = _gated(tokens, change, gate, leading)
     del change
     tokens += block.attn2(_normalised(block.norm2, tokens), to)
