@@ -3,13 +3,15 @@
 import base64
 import io
 import json
+from functools import partial
 
 import av
 import numpy as np
 import openai
 import pytest
 
-from tests.support.clips import data_url, decode_mp4, decode_picture, load_npy
+from tests.support import clips
+from tests.support.clips import decode_mp4, decode_picture, load_npy
 from tests.support.editing import STAGES, encode_clip, png, ramp
 from tests.support.server import Server
 from tests.support.steering import POOLS
@@ -18,6 +20,7 @@ RED, GREEN, BLUE = (200, 0, 0), (0, 200, 0), (0, 0, 200)
 SEED = {"seed": 1}
 NPY = SEED | {"output_format": "npy"}
 CLIP = encode_clip(ramp(14))
+data_url = partial(clips.data_url, media_type="application/octet-stream")
 
 
 @pytest.fixture(scope="module")
@@ -121,8 +124,8 @@ def test_a_clip_as_the_mask_repaints_frame_by_frame(server):
     mask = np.zeros_like(ramp(5))
     mask[2] = 255
     inputs = {
-        "video_reference": {"video_url": data_url(CLIP, "video/mp4")},
-        "mask": data_url(encode_clip(mask), "application/octet-stream"),
+        "video_reference": {"video_url": data_url(CLIP)},
+        "mask": data_url(encode_clip(mask)),
     }
     changes = np.abs(server.frames(**inputs, strength=1).astype(int) - ramp(5)).max(axis=(1, 2, 3))
     assert list(changes > 10) == [False, False, True, False, False]
